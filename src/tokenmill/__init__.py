@@ -1,0 +1,1 @@
+"""An inference engine for language models that writes its own CPU kernels."""

@@ -1,0 +1,1 @@
+"""The op protocol, and the back ends that implement it."""

@@ -1,0 +1,29 @@
+"""The errors that a user can cause. Each message names the cause and is fit to show as it is."""
+
+
+class TokenmillError(Exception):
+    """The base of every error that tokenmill raises on purpose."""
+
+
+class ModelError(TokenmillError):
+    """A model is missing, damaged or unsupported, or cannot run with the options given."""
+
+
+class RequestError(TokenmillError, ValueError):
+    """A prompt or an option of one request is invalid. Other requests are unaffected."""
+
+
+class ContextLengthError(RequestError):
+    """The prompt leaves no room in the context for an answer."""
+
+    def __init__(self, prompt_tokens: int, context: int) -> None:
+        super().__init__(
+            f"prompt is too long: {prompt_tokens} tokens > {context - 1} maximum "
+            f"(the context of {context} tokens must also hold the answer)"
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context = context
+
+
+class EngineError(TokenmillError):
+    """The model was closed, or a step failed, before the request finished."""
