@@ -61,6 +61,8 @@ class Runner(Protocol):
     """Page ids are below this. Memory is touched as pages are first used."""
     max_rows: int
     """The most tokens in one batch."""
+    summary: str
+    """One line for the log: where and how the model runs."""
 
     def run(self, batch: Batch) -> list[list[Scores]]:
         """For each entry, the scores of its wanted rows. An invalid batch is a ValueError."""

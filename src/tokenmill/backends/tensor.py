@@ -1,5 +1,6 @@
 """A weight as a checkpoint stores it. Nothing is read until a back end asks for rows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+FLOAT_FORMATS = ("F32", "F16", "BF16")
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +24,25 @@ class Tensor:
 
     @property
     def rows(self) -> int:
-        return int(np.prod(self.shape[:-1]))
+        return math.prod(self.shape[:-1])
 
     def floats(self, start: int = 0, stop: int | None = None) -> Floats:
         """Rows [start, stop) as float32, shaped (rows, columns)."""
         return dequantize(self.read(start, self.rows if stop is None else stop), self.format)
+
+    def converted(self, format: str) -> "Tensor":
+        """The same matrix in F32, F16, Q8_0 or Q4_0. Zeros pad its rows to whole blocks."""
+        if format == self.format:
+            return self
+        columns = self.shape[1] + -self.shape[1] % 32
+
+        def read(start: int, stop: int) -> Bytes:
+            import gguf
+
+            rows = np.pad(self.floats(start, stop), [(0, 0), (0, columns - self.shape[1])])
+            return gguf.quantize(rows, gguf.GGMLQuantizationType[format]).view(np.uint8)
+
+        return Tensor(self.name, format, (self.rows, columns), read)
 
 
 def dequantize(rows: Bytes, format: str) -> Floats:

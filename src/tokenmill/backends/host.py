@@ -1,0 +1,57 @@
+"""How many cores and how much memory this process may really use."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores within the affinity mask, capped by a container's CPU quota."""
+    if sys.platform != "linux":
+        import psutil
+
+        return psutil.cpu_count(logical=False) or 1
+    cores = {
+        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+        for cpu in os.sched_getaffinity(0)
+    }
+    limits = [len(cores)]
+    for group in _cgroups(root, "cpu"):
+        old = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(group / "cpu.max") or old).partition(" ")
+        if quota.isdigit():
+            limits.append(max(1, math.floor(int(quota) / int(period))))
+    return min(limits)
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """Bytes of physical memory, capped by a container's limit."""
+    if sys.platform != "linux":
+        import psutil
+
+        return int(psutil.virtual_memory().total)
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control groups, of either version, and their parents, whose limits bind too."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / level
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text().strip()
+    return ""

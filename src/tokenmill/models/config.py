@@ -1,0 +1,33 @@
+"""Checked reading of a model's config, whose values end up as sizes in generated code."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.errors import ModelError
+
+
+class Config:
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values.get(key, default)
+
+    def size(self, key: str, default: int | None = None, most: int = 2**24) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 0 < value <= most:
+            raise ModelError(f"the config's {key} must be from 1 to {most}, not {value!r}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise ModelError(f"the config's {key} must be a positive number, not {value!r}")
+        return float(value)
+
+    def section(self, key: str) -> dict[str, Any]:
+        value = self.get(key, {})
+        if not isinstance(value, Mapping):
+            raise ModelError(f"the config's {key} must be an object, not {value!r}")
+        return dict(value)

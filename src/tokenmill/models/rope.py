@@ -1,0 +1,104 @@
+"""RoPE's frequencies, under each of the scalings that stretch a model's context."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.ops import Rotary
+from tokenmill.errors import ModelError
+from tokenmill.models.config import Config
+
+Frequencies = NDArray[np.float64]
+Scaling = Callable[[Config, Frequencies, int], tuple[Frequencies, float]]
+"""From the settings, the plain frequencies and the context: new frequencies, and a gain."""
+
+
+def rotary(config: Config, head_size: int, context: int) -> Rotary:
+    """The factors are fixed by the context's size, never by a sequence's length."""
+    trained = config.get("max_position_embeddings")
+    settings = Config(
+        {"original_max_position_embeddings": trained}
+        | config.values
+        | Config(config.section("rope_parameters") | config.section("rope_scaling")).values
+    )
+    kind = str(settings.get("rope_type", settings.get("type", "default")))
+    if kind not in SCALINGS:
+        raise ModelError(f"RoPE scaling {kind!r} is not supported; known: {', '.join(SCALINGS)}")
+    pairs = int(head_size * settings.number("partial_rotary_factor", 1)) // 2
+    if not 0 < 2 * pairs <= head_size:
+        raise ModelError(f"RoPE cannot turn {2 * pairs} of a head's {head_size} elements")
+    plain = settings.number("rope_theta", 10000) ** -(np.arange(pairs) / pairs)
+    if "rope_divisors" in config.values:
+        plain = plain / _per_pair(config, "rope_divisors", pairs)
+    frequencies, gain = SCALINGS[kind](settings, plain, context)
+    return Rotary(frequencies.astype(np.float32), gain)
+
+
+def _linear(settings: Config, plain: Frequencies, context: int) -> tuple[Frequencies, float]:
+    return plain / settings.number("factor"), 1.0
+
+
+def _dynamic(settings: Config, plain: Frequencies, context: int) -> tuple[Frequencies, float]:
+    factor, trained = settings.number("factor"), settings.size("max_position_embeddings")
+    stretch = factor * max(context / trained, 1) - factor + 1
+    return plain / stretch ** np.linspace(0, 1, len(plain)), 1.0
+
+
+def _llama3(settings: Config, plain: Frequencies, context: int) -> tuple[Frequencies, float]:
+    turns = plain * settings.size("original_max_position_embeddings") / (2 * math.pi)
+    band = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    return plain * np.interp(turns, band, (1 / settings.number("factor"), 1)), 1.0
+
+
+def _yarn(settings: Config, plain: Frequencies, context: int) -> tuple[Frequencies, float]:
+    original, factor = settings.size("original_max_position_embeddings"), _factor(settings)
+
+    def pair_that_turns(times: float) -> float:
+        theta = settings.number("rope_theta", 10000)
+        return len(plain) * math.log(original / (2 * math.pi * times), max(theta, 2))
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low = pair_that_turns(settings.number("beta_fast", 32))
+    high = pair_that_turns(settings.number("beta_slow", 1))
+    if settings.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    band = max(low, 0), min(high, 2 * len(plain) - 1)
+    usual = gain(1)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        usual = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
+    scaled = plain * np.interp(np.arange(len(plain)), band, (1, 1 / factor))
+    return scaled, settings.number("attention_factor", usual)
+
+
+def _longrope(settings: Config, plain: Frequencies, context: int) -> tuple[Frequencies, float]:
+    original = settings.size("original_max_position_embeddings")
+    divisors = "long_factor" if context > original else "short_factor"
+    usual = math.sqrt(1 + math.log(max(_factor(settings), 1), max(original, 2)))
+    gain = settings.number("attention_factor", usual)
+    return plain / _per_pair(settings, divisors, len(plain)), gain
+
+
+def _factor(settings: Config) -> float:
+    original = settings.size("original_max_position_embeddings")
+    return settings.number("factor", settings.size("max_position_embeddings") / original)
+
+
+def _per_pair(settings: Config, key: str, pairs: int) -> Frequencies:
+    values = settings.get(key)
+    if not isinstance(values, list) or len(values) != pairs:
+        raise ModelError(f"the config's {key} must be a list of {pairs} numbers")
+    return np.array([Config({key: value}).number(key) for value in values])
+
+
+SCALINGS: dict[str, Scaling] = {
+    "default": lambda settings, plain, context: (plain, 1.0),
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
