@@ -44,7 +44,7 @@ class Sampling:
 @dataclass(frozen=True, slots=True)
 class Request:
     prompt: Sequence[int]
-    sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
+    sampling: Sampling = Sampling()
     max_tokens: int | None = None
     """None runs until the context is full. 0 only reads the prompt into the cache."""
     stop: Sequence[str] = ()

@@ -1,0 +1,105 @@
+"""Guesses the next tokens of a sequence by finding its latest ones earlier in itself."""
+
+# Each guess is of a kind, whose chance of being right starts here and is then learnt.
+# Kinds 1 to 5 follow a match whose length has that many bits.
+_PRIORS = (0.5, 0.12, 0.3, 0.6, 0.82, 0.92, 0.7)
+_RESUMED, _SWAPPED = 0, 6
+_LONG = 16  # Matches of this length and more are of one kind.
+_TRUSTED = 6  # A match this long is a copy being made, and a mismatch in it is an edit.
+_EDIT = 8  # The most tokens that an edit is expected to add or remove.
+
+
+class Lookup:
+    """Follows a source: an earlier place that matches the end of the tokens.
+
+    Every token is checked against what would have been guessed, drafted or not, so the chances
+    are learnt at no cost.
+    """
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        self._seen = end = len(tokens) - 1
+        # The place after the latest occurrence of each run of 1, 2 and 4 tokens.
+        self._after: dict[tuple[int, ...], int] = {}
+        for n in (1, 2, 4):
+            runs = zip(*(tokens[i:end] for i in range(n)), strict=False)
+            self._after.update(zip(runs, range(n, end + 1), strict=False))
+        self._source = 0  # the place of the token that is expected next, or 0
+        self._length = 0  # of the match before it; 0 right after an edit
+        self._edit = (0, -_EDIT)  # where the latest edit began, in the source and in the copy
+        self._swaps: dict[int, int] = {}  # earlier edits of one token, as in a renaming
+        self._chances = list(_PRIORS)
+        self._trials = [4] * len(_PRIORS)
+
+    def guess(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
+        """Likely next tokens, each with the chance that it and all before it are right."""
+        tokens = self._tokens
+        while self._seen < len(tokens):
+            self._seen += 1
+            self._advance(self._seen)
+        draft: list[int] = []
+        chances: list[float] = []
+        source, length, chance = self._source, self._length, 1.0
+        while source and len(draft) < most:
+            # A source that runs into the draft is a repeating pattern.
+            original = tokens[source] if source < len(tokens) else draft[source - len(tokens)]
+            token, kind = self._expect(original, length)
+            chance *= self._chances[kind]
+            if chance < least_chance:
+                break
+            draft.append(token)
+            chances.append(chance)
+            source, length = source + 1, _extended(length)
+        return draft, chances
+
+    def _expect(self, original: int, length: int) -> tuple[int, int]:
+        if length >= _TRUSTED and original in self._swaps:
+            return self._swaps[original], _SWAPPED
+        return original, min(length, _LONG).bit_length()
+
+    def _advance(self, end: int) -> None:
+        """Take in the token before `end`."""
+        tokens, after = self._tokens, self._after
+        if self._source:
+            self._follow(end)
+        one, two = (tokens[end - 1],), tuple(tokens[max(end - 2, 0) : end])
+        four = tuple(tokens[max(end - 4, 0) : end])
+        found = after.get(four) or after.get(two) or after.get(one)
+        after[one] = after[two] = after[four] = end
+        if not found or self._length >= _LONG:
+            return
+        length, most = 1, min(found, _LONG)
+        while length < most and tokens[found - length - 1] == tokens[end - length - 1]:
+            length += 1
+        # One or two matching tokens are weaker evidence than the source of a copy being edited.
+        if length > self._length and (length > 2 or end - self._edit[1] >= _EDIT):
+            self._source, self._length = found, length
+
+    def _follow(self, end: int) -> None:
+        tokens, source = self._tokens, self._source
+        token, original = tokens[end - 1], tokens[source]
+        expected, kind = self._expect(original, self._length)
+        self._trials[kind] = trials = min(self._trials[kind] + 1, 48)
+        self._chances[kind] += ((token == expected) - self._chances[kind]) / trials
+        if token in (expected, original):
+            if token != expected:
+                del self._swaps[original]
+            elif kind == _RESUMED and self._edit == (source - 1, end - 1):
+                self._swaps[tokens[source - 1]] = tokens[end - 2]
+            self._source, self._length = source + 1, _extended(self._length)
+            return
+        if self._length >= _TRUSTED:
+            self._edit = source, end
+        lost, began = self._edit
+        nearby = tokens[lost : min(lost + _EDIT, end - 1)]
+        if end - began >= _EDIT:
+            self._source, self._length = 0, 0
+        elif end > began and token in nearby:
+            self._source, self._length = lost + nearby.index(token) + 1, _TRUSTED - 2
+        else:  # Suppose that the new tokens replace one of the source.
+            self._source, self._length = lost + 1, 0
+
+
+def _extended(length: int) -> int:
+    """The length of a match after one more token. One that resumes a copy is trusted again."""
+    return length + 1 if length else _TRUSTED + 2

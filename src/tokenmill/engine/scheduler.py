@@ -1,0 +1,145 @@
+"""Decides what each step computes. It reads no clock and touches no tensor.
+
+A sequence waits, then its prompt is read in chunks, then it streams. When pages run out it is
+pre-empted: it waits again, and all that it knows by then is its prompt.
+"""
+
+from bisect import bisect_left, insort
+from itertools import count
+from operator import attrgetter
+
+from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Want
+from tokenmill.engine.cache import Match, PageCache
+from tokenmill.engine.pacing import Pace, depth_of
+from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.speculation import Speculator
+
+# Shorter prompts overtake one until this many times its own length has been read.
+_PATIENCE = 4
+# A prompt waits a step for another that is computing at least this many of its next tokens.
+_WORTH_SHARING = 8
+_rank = attrgetter("rank")
+
+
+class Scheduler:
+    def __init__(self, pages: int, max_rows: int, pace: Pace, speculator: Speculator | None):
+        self.cache = PageCache(pages)
+        self.waiting: list[Sequence] = []  # by rank; these hold no pages
+        self.reading: list[Sequence] = []  # by rank; these hold pages for their whole prompt
+        self.streams: list[Sequence] = []  # oldest first; one token short of computed
+        self.planned: list[Sequence] = []  # one for each entry of the latest batch
+        self.preemptions = 0
+        self._max_rows, self._pace, self._speculator = max_rows, pace, speculator
+        self._arrivals = count()
+        self._rows_read = 0
+        self._full = False  # The next to wait did not fit, and nothing has come or gone since.
+
+    def add(self, sequence: Sequence) -> None:
+        unread = len(sequence.tokens) - self.cache.find(sequence).length
+        sequence.rank = (self._rows_read + _PATIENCE * unread, next(self._arrivals))
+        insort(self.waiting, sequence, key=_rank)
+        self._full = False
+
+    def remove(self, sequence: Sequence, *, failed: bool = False) -> None:
+        """Take a sequence out, in whatever state. If its step `failed`, keep only full pages."""
+        if not sequence.pages:
+            del self.waiting[bisect_left(self.waiting, sequence.rank, key=_rank)]
+        else:
+            (self.reading if sequence in self.reading else self.streams).remove(sequence)
+        if failed:
+            self.cache.discard(sequence)
+        self.cache.release(sequence)
+        if self._speculator:
+            self._speculator.forget(sequence, failed=failed)
+        self._full = False
+
+    def plan(self) -> Batch:
+        """A token for each stream, then prompts as time allows, or else drafts."""
+        for stream in self.streams:
+            if stream.computed == len(stream.pages) * PAGE_TOKENS:
+                self._make_room(stream)
+        self.planned = self.streams.copy()
+        batch = Batch(
+            [Entry(s.tokens[-1:], s.computed, s.pages, s.sampler.want) for s in self.streams]
+        )
+        if self.reading or self.waiting:
+            self._plan_prompts(batch)
+        if self._speculator and len(self.planned) == len(self.streams):
+            self._plan_drafts(batch, self._speculator)
+        return batch
+
+    def commit(self, sequence: Sequence, entry: Entry) -> None:
+        """Record that an entry was computed, once the tokens that it yielded are appended."""
+        end = entry.start + len(entry.tokens)
+        # Rows past the last accepted token are wrong drafts, and will be written over.
+        sequence.computed = min(end, len(sequence.tokens) - 1) if entry.want.rows else end
+        if self.reading and sequence in self.reading:
+            self.cache.publish(sequence)
+            if entry.want.rows:
+                self.reading.remove(sequence)
+                self.streams.append(sequence)
+        elif sequence.computed // PAGE_TOKENS > sequence.sealed:
+            self.cache.publish(sequence)
+
+    def _make_room(self, stream: Sequence) -> None:
+        """Find a stream its next page, pre-empting prompts first and then the youngest streams."""
+        while stream.pages and not self.cache.grow(stream, len(stream.tokens)):
+            victim = (self.reading or self.streams)[-1]
+            victim.reached = max(victim.reached, victim.computed)
+            self.remove(victim)
+            insort(self.waiting, victim, key=_rank)
+            self.preemptions += 1
+
+    def _plan_prompts(self, batch: Batch) -> None:
+        rows, depth = len(self.streams), sum(stream.computed for stream in self.streams)
+        seats = 0 if self._full else self._max_rows - len(self.streams) - len(self.reading)
+        under_way = set()
+        for sequence in sorted(self.reading + self.waiting[:seats], key=_rank):
+            if self._full and not sequence.pages:
+                continue
+            match = self.cache.find(sequence)
+            start, unread = match.length, len(sequence.tokens) - match.length
+            room = self._pace.room(rows, depth, start, first=rows == len(self.streams))
+            room = min(room, self._max_rows - rows)
+            upcoming = sequence.tokens[start - start % PAGE_TOKENS : start + _WORTH_SHARING]
+            work = (match.parent, *upcoming)
+            if not room or (unread > _WORTH_SHARING and work in under_way):
+                break
+            if not self._seat(sequence, match, batch):
+                self._full = True
+                continue
+            chunks = -(-unread // room)
+            size = -(-unread // chunks)  # even, since a tiny last chunk would cost a whole step
+            samples = chunks == 1 and len(sequence.tokens) < sequence.limit
+            want = sequence.sampler.want if samples else Want()
+            batch.entries.append(
+                Entry(sequence.tokens[start : start + size], start, sequence.pages, want)
+            )
+            self.planned.append(sequence)
+            self._rows_read += size
+            if chunks > 1:
+                break
+            rows, depth = rows + size, depth + depth_of(start, size)
+            under_way.add(work)
+
+    def _seat(self, sequence: Sequence, match: Match, batch: Batch) -> bool:
+        """Give a prompt its pages, with all that the cache has of it by now."""
+        waited, had = not sequence.pages, max(sequence.computed, sequence.reached)
+        # A newcomer that took the streams' next pages would only be pre-empted.
+        if not self.cache.adopt(sequence, match, batch.copies, len(self.streams) if waited else 0):
+            return False
+        sequence.cached += max(match.length - had, 0)
+        if waited:
+            self.waiting.remove(sequence)
+            insort(self.reading, sequence, key=_rank)
+        return True
+
+    def _plan_drafts(self, batch: Batch, speculator: Speculator) -> None:
+        drafts = speculator.propose(self.streams, self._max_rows - len(self.streams))
+        for number, draft in drafts.items():
+            stream = self.streams[number]
+            if self.cache.grow(stream, len(stream.tokens) + len(draft)):
+                want = stream.sampler.want._replace(rows=1 + len(draft))
+                tokens = [stream.tokens[-1], *draft]
+                batch.entries[number] = Entry(tokens, stream.computed, stream.pages, want)
+                stream.drafted += len(draft)
