@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -44,7 +44,7 @@ class Sampling:
 @dataclass(frozen=True, slots=True)
 class Request:
     prompt: Sequence[int]
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
     """None runs until the context is full. 0 only reads the prompt into the cache."""
     stop: Sequence[str] = ()
