@@ -1,0 +1,64 @@
+"""Checks messages in OpenAI's shape, and puts them in the shape that chat templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.errors import RequestError
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def normalize(messages: object) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list of at least one message")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _message(given: object, where: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise RequestError(f"{where} must be an object with a role and content")
+    # Clients send null for what is absent, while templates ask whether a key is present.
+    message = {key: value for key, value in given.items() if value is not None}
+    if (role := message.get("role")) not in _ROLES:
+        raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r:.40}")
+    if role == "developer":
+        message["role"] = "system"
+    content = message.get("content", "" if role == "assistant" else None)
+    message["content"] = _text(content, f"{where}.content")
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list | tuple):
+        raise RequestError(f"{where}.tool_calls must be a list")
+    if calls:
+        message["tool_calls"] = [
+            _call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)
+        ]
+    return message
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{where} must be a string or a list of text parts")
+    for index, part in enumerate(content):
+        if not isinstance(part, Mapping) or "type" not in part:
+            raise RequestError(f"{where}[{index}] must be an object with a type")
+        if part["type"] != "text":
+            raise RequestError(f"{where}[{index}]: {part['type']!r:.40} parts are not supported")
+        if not isinstance(part.get("text"), str):
+            raise RequestError(f"{where}[{index}].text must be a string")
+    return "\n".join(part["text"] for part in content)
+
+
+def _call(call: object, where: str) -> dict[str, Any]:
+    """OpenAI sends a call's arguments as JSON text, and templates want the object."""
+    if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
+        raise RequestError(f"{where} must be an object with a function")
+    function = dict(call["function"])
+    if isinstance(arguments := function.get("arguments"), str):
+        try:
+            function["arguments"] = json.loads(arguments or "{}")
+        except ValueError as error:
+            raise RequestError(f"{where}.function.arguments is not valid JSON: {error}") from None
+    return {**call, "function": function}

@@ -1,0 +1,5 @@
+"""Finds a model, on disk or on the hub, and reads it into one shape whatever its format."""
+
+from tokenmill.checkpoints.checkpoint import Checkpoint, open_checkpoint
+
+__all__ = ["Checkpoint", "open_checkpoint"]

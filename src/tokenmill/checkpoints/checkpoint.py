@@ -1,0 +1,63 @@
+"""Opens a checkpoint. After the first time that costs a few `stat` calls and one small read."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from tokenmill import storage
+from tokenmill.backends.tensor import Tensor
+from tokenmill.checkpoints.contents import VERSION, Contents
+from tokenmill.checkpoints.files import Stamp, reading, tensor_at
+from tokenmill.checkpoints.locate import Source, locate
+from tokenmill.text import Tokenizer
+
+
+class Checkpoint:
+    """A model in transformers' terms, whatever its format. No weight is read until asked for."""
+
+    def __init__(self, source: Source, contents: Contents, stamps: Mapping[str, Stamp]) -> None:
+        self.name = source.name
+        self.is_gguf = source.is_gguf
+        self.config: Mapping[str, Any] = contents.config
+        self.tensors: Mapping[str, Tensor] = {
+            name: tensor_at(name, place, stamps[place.file])
+            for name, place in contents.places.items()
+        }
+        self.tokenizer = Tokenizer(contents.vocabulary)
+        self.chat_template = contents.chat_template
+        self.end_tokens = contents.end_tokens
+        self.sampling: Mapping[str, float] = contents.sampling
+        self._weights = [stamps[path.name] for path in source.weights]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights' files. Lazy, so that a model can be refused before it is read."""
+        return hashlib.sha256(b"".join(map(_file_hash, self._weights))).hexdigest()
+
+
+def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
+    """Open a folder, a GGUF file, a hub id or `repo:QUANT`, downloading it if need be."""
+    source = locate(name)
+    stamps = {path.name: Stamp.of(path) for path in source.weights + source.settings}
+    path = storage.cache_path("checkpoints", VERSION, sys.byteorder, stamps)
+    stored = storage.remembered(path, lambda: _parse(source).to_bytes())
+    return Checkpoint(source, Contents.from_bytes(stored), stamps)
+
+
+def _parse(source: Source) -> Contents:
+    # A warm start needs neither parser.
+    from tokenmill.checkpoints.folder import parse_folder
+    from tokenmill.checkpoints.gguf_model import parse_gguf
+
+    return parse_gguf(source.weights) if source.is_gguf else parse_folder(source.weights)
+
+
+def _file_hash(stamp: Stamp) -> bytes:
+    def compute() -> bytes:
+        with reading(stamp.path), open(stamp.path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    return storage.remembered(storage.cache_path("hashes", "sha256", stamp), compute)

@@ -1,0 +1,51 @@
+"""All that a checkpoint holds but the weights' bytes, in a form that is quick to keep on disk."""
+
+import logging
+import marshal
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tokenmill.checkpoints.files import Place
+from tokenmill.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+# Raise the first number whenever the same files would give other contents, vocabulary included.
+VERSION = (1, marshal.version)
+
+
+class Contents(NamedTuple):
+    config: dict[str, Any]
+    places: dict[str, Place]
+    vocabulary: Vocabulary
+    chat_template: str | None
+    end_tokens: frozenset[int]
+    sampling: dict[str, float]
+
+    def to_bytes(self) -> bytes:
+        plain = {name: tuple(place) for name, place in self.places.items()}
+        return marshal.dumps((self.config, plain, tuple(self.vocabulary), *self[3:]))
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> "Contents":
+        config, plain, vocabulary, *rest = marshal.loads(stored)
+        places = {name: Place(*place) for name, place in plain.items()}
+        return cls(config, places, Vocabulary(*vocabulary), *rest)
+
+
+def recommended_sampling(declared: Mapping[str, Any]) -> dict[str, float]:
+    """The usable recommendations. A bad one would otherwise fail every request."""
+    sampling = {}
+    for name, usable in (
+        ("temperature", lambda value: 0 <= value < math.inf),
+        ("top_k", lambda value: type(value) is int and value >= 0),
+        ("top_p", lambda value: 0 < value <= 1),
+        ("min_p", lambda value: 0 <= value <= 1),
+    ):
+        value: Any = declared.get(name)
+        if type(value) in (int, float) and usable(value):
+            sampling[name] = round(value, 6)  # GGUF keeps them as float32
+        elif value is not None:
+            log.warning("The model recommends an invalid %s of %r: using the default.", name, value)
+    return sampling

@@ -1,0 +1,127 @@
+"""What the formats share: where a tensor lies, how it is read, and how damage is reported."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenmill.backends.tensor import Bytes, Tensor
+from tokenmill.errors import ModelError
+
+MAX_HEADER = 100_000_000  # bytes: safetensors' own limit, and several times the largest GGUF header
+
+
+class Place(NamedTuple):
+    """Where a tensor is stored."""
+
+    file: str
+    offset: int
+    format: str
+    shape: tuple[int, ...]
+    row_bytes: int
+    paired_head: int = 0
+    """The size of a head whose two halves are interleaved, as in GGUF's Q and K; else 0."""
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape[:-1]) * self.row_bytes
+
+
+class Stamp(NamedTuple):
+    """Tells one state of a file from another without reading it."""
+
+    path: str
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        with reading(path):
+            status = path.stat()
+        return cls(os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """Report a file that cannot be read, or that lacks the structure of its format."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise ModelError(f"{path} is missing") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except KeyError as error:
+        raise ModelError(f"{path} is damaged: it lacks {error}") from error
+    except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError) as error:
+        raise ModelError(f"{path} is damaged: {error}") from error
+    except RecursionError:
+        raise ModelError(f"{path} is damaged: it is nested too deeply") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it does not hold a JSON object")
+    return content
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version "):
+        raise ModelError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+
+
+def check_layout(path: Path, places: Iterable[tuple[str, Place]]) -> None:
+    """Every tensor must lie within the file, apart from the others."""
+    size, end = path.stat().st_size, 0
+    for name, place in sorted(places, key=lambda item: item[1].offset):
+        if place.offset < end:
+            raise ModelError(f"{path} is damaged: tensor {name} overlaps another")
+        if (end := place.end) > size:
+            raise ModelError(
+                f"{path} is truncated or damaged: it has {size:,} bytes, "
+                f"but tensor {name} ends at byte {end:,}"
+            )
+
+
+def tensor_at(name: str, place: Place, stamp: Stamp) -> Tensor:
+    read = _read_unpaired if place.paired_head else _read
+    return Tensor(name, place.format, place.shape, partial(read, place, stamp))
+
+
+def _read(place: Place, stamp: Stamp, start: int, stop: int) -> Bytes:
+    _check_rows(place, start, stop)
+    rows = np.empty((stop - start, place.row_bytes), np.uint8)
+    # Mapped pages would count as resident memory, and a shared handle would need a lock.
+    with reading(stamp.path), open(stamp.path, "rb") as file:
+        file.seek(place.offset + start * place.row_bytes)
+        count = file.readinto(rows.reshape(-1).data)
+        if count != rows.size or os.fstat(file.fileno()).st_mtime_ns != stamp.modified_ns:
+            raise ModelError(f"{stamp.path} changed while the model was loading")
+    return rows
+
+
+def _read_unpaired(place: Place, stamp: Stamp, start: int, stop: int) -> Bytes:
+    """Stored outputs 2i and 2i + 1 of a head are transformers' i and i + half."""
+    _check_rows(place, start, stop)
+    head = place.paired_head
+    if len(place.shape) == 1:  # a bias, whose outputs lie along its one row
+        row = _read(place, stamp, start, stop)
+        pairs = row.reshape(-1, head // 2, 2, place.row_bytes // place.shape[0])
+        return pairs.swapaxes(1, 2).reshape(row.shape)
+    first = start // head * head
+    rows = _read(place, stamp, first, -(-stop // head) * head)
+    halves = rows.reshape(-1, head // 2, 2, place.row_bytes).swapaxes(1, 2)
+    return halves.reshape(rows.shape)[start - first : stop - first]
+
+
+def _check_rows(place: Place, start: int, stop: int) -> None:
+    if not 0 <= start <= stop <= math.prod(place.shape[:-1]):
+        raise IndexError(f"rows {start} to {stop} are outside a tensor of shape {place.shape}")

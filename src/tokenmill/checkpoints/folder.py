@@ -1,0 +1,113 @@
+"""Reads a model in transformers' layout: safetensors, and the JSON files beside them."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenmill.checkpoints.contents import Contents, recommended_sampling
+from tokenmill.checkpoints.files import Place, read_json, reading
+from tokenmill.checkpoints.safetensors import read_places
+from tokenmill.errors import ModelError
+from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, compile_vocabulary
+
+
+def parse_folder(weights: list[Path]) -> Contents:
+    folder = weights[0].parent
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config"):
+        with reading(folder / "config.json"):
+            method = config["quantization_config"].get("quant_method", "an unnamed method")
+        raise ModelError(
+            f"{folder} is quantized with {method}, which is not supported: "
+            "use the original weights or a GGUF file"
+        )
+    places: dict[str, Place] = {}
+    for path in weights:
+        found = read_places(path)
+        if repeated := found.keys() & places.keys():
+            raise ModelError(f"{path} is damaged: tensor {min(repeated)} is in another shard too")
+        places |= found
+
+    generation = _optional(folder / "generation_config.json")
+    if generation.get("do_sample") is False:
+        generation["temperature"] = 0.0
+    settings = _optional(folder / "special_tokens_map.json")
+    settings |= _optional(folder / "tokenizer_config.json")
+    with reading(f"the tokenizer of {folder}"):
+        vocabulary = _vocabulary(read_json(folder / "tokenizer.json"), settings)
+
+    ends = [t["id"] for t in vocabulary.added if t["content"] == vocabulary.named.get("eos_token")]
+    for declared in (config.get("eos_token_id"), generation.get("eos_token_id")):
+        ends += declared if isinstance(declared, list) else [] if declared is None else [declared]
+    if any(type(token) is not int for token in ends):
+        raise ModelError(f"{folder} is damaged: eos_token_id must be an id or a list of ids")
+    return Contents(
+        config=config,
+        places=places,
+        vocabulary=vocabulary,
+        chat_template=_chat_template(folder, settings),
+        end_tokens=frozenset(token for token in ends if token >= 0),
+        sampling=recommended_sampling(generation),
+    )
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _chat_template(folder: Path, settings: Json) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        with reading(path):
+            return path.read_text(encoding="utf-8-sig") or None
+    with reading(folder / "tokenizer_config.json"):
+        template = settings.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}
+        if isinstance(template, dict):
+            template = template.get("default")
+        if not isinstance(template, str | None):
+            raise ValueError("chat_template is not text")
+    return template or None
+
+
+def _vocabulary(spec: dict[str, Any], settings: Json) -> Vocabulary:
+    """tokenizer.json, amended by tokenizer_config.json as transformers amends it."""
+    named = {
+        name: _spelling(value)
+        for name, value in settings.items()
+        if name.endswith("_token") and value and isinstance(value, str | dict)
+    }
+    added = {token["content"]: token for token in spec.get("added_tokens") or []}
+    for id, token in (settings.get("added_tokens_decoder") or {}).items():
+        added[token["content"]] = {"special": False, **token, "id": int(id)}
+    special = [named.get(name) for name in ("bos_token", "eos_token", "unk_token")]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        listed = settings.get(key) or []
+        special += map(_spelling, listed.values() if isinstance(listed, dict) else listed)
+    for spelling in special:
+        if spelling in added:
+            added[spelling]["special"] = True
+        elif spelling in spec["model"]["vocab"]:
+            id = spec["model"]["vocab"][spelling]
+            added[spelling] = {"id": id, "content": spelling, "special": True}
+    spec["added_tokens"] = list(added.values())
+
+    is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if is_llama and spec["model"].get("byte_fallback"):
+        # For this class the settings say where dummy spaces go, whatever tokenizer.json says.
+        scheme = "always" if settings.get("legacy") else "first"
+        metaspace = {
+            "type": "Metaspace",
+            "replacement": SPACE,
+            "prepend_scheme": "never" if settings.get("add_prefix_space") is False else scheme,
+            "split": False,
+        }
+        spec |= {"normalizer": None, "pre_tokenizer": metaspace, "decoder": metaspace}
+
+    vocabulary = compile_vocabulary(spec, named=named)
+    if settings.get("add_bos_token") and not vocabulary.prefix and named.get("bos_token") in added:
+        return vocabulary._replace(prefix=[added[named["bos_token"]]["id"]])
+    return vocabulary
+
+
+def _spelling(token: str | Json) -> str:
+    return token if isinstance(token, str) else str(token["content"])

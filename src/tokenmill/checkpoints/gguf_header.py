@@ -1,0 +1,126 @@
+"""Reads the header of one GGUF file. The gguf package's reader takes seconds over it."""
+
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from tokenmill.checkpoints.files import MAX_HEADER, Place, check_layout, reading, refuse_lfs_pointer
+from tokenmill.errors import ModelError
+
+T = TypeVar("T")
+
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_MAX_ITEMS = 1 << 22
+
+
+class Metadata(dict[str, Any]):
+    """Look-ups check the type. Errors are fit for `reading`."""
+
+    def value(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self[key] if default is None else self.get(key, default)
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind:
+            raise ValueError(f"{key} should be of type {kind.__name__}, not {type(value).__name__}")
+        return value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        if (value := self.value(key, int, default)) < 1:
+            raise ValueError(f"{key} is {value}")
+        return value
+
+    def values_of(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
+        values = self.value(key, list, default)
+        if values and type(values[0]) is not kind:
+            raise ValueError(f"{key} should be a list of {kind.__name__}")
+        return values
+
+
+def read_header(path: Path) -> tuple[Metadata, dict[str, Place]]:
+    with reading(path), path.open("rb") as file:
+        start = file.read(8)
+        refuse_lfs_pointer(path, start)
+        if start[:4] != b"GGUF":
+            raise ModelError(f"{path} is not a GGUF file")
+        file.seek(4)
+        reader = _Reader(path, file)
+        if (version := reader.number("I")) not in (2, 3):
+            kind = f"version {version}" if version & 0xFFFF else "in big-endian order"
+            raise ModelError(f"{path}: GGUF {kind} is not supported")
+        tensor_count, key_count = reader.count(), reader.count()
+        metadata = Metadata(
+            (reader.string(), reader.value(reader.number("I"))) for _ in range(key_count)
+        )
+        entries = [reader.tensor() for _ in range(tensor_count)]
+
+        alignment = metadata.count("general.alignment", 32)
+        data = -(-file.tell() // alignment) * alignment
+        places = {name: place._replace(offset=data + place.offset) for name, place in entries}
+        if len(places) < len(entries):
+            raise ValueError("two tensors have the same name")
+        check_layout(path, places.items())
+    return metadata, places
+
+
+class _Reader:
+    """Checks each length against the file before it is believed."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file = path, file
+        self._left = min(path.stat().st_size - file.tell(), MAX_HEADER)
+
+    def take(self, size: int) -> bytes:
+        self._left -= size
+        if self._left < 0:
+            raise ModelError(f"{self._path} is truncated or damaged: its header does not fit")
+        return self._file.read(size)
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
+
+    def count(self) -> int:
+        if (count := int(self.number("Q"))) > _MAX_ITEMS:
+            raise ValueError(f"its header claims {count:,} items")
+        return count
+
+    def string(self) -> str:
+        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind in _NUMBERS:
+            return self.number(_NUMBERS[kind])
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            raise ValueError(f"its header has a value of unknown type {kind}")
+        kind, count = self.number("I"), self.count()
+        if kind in _NUMBERS:
+            layout = f"<{count}{_NUMBERS[kind]}"
+            return list(struct.unpack(layout, self.take(struct.calcsize(layout))))
+        return [self.value(kind) for _ in range(count)]
+
+    def tensor(self) -> tuple[str, Place]:
+        name, rank = self.string(), self.number("I")
+        if not 1 <= rank <= 4:
+            raise ValueError(f"tensor {name!r} has {rank} dimensions")
+        shape = tuple(reversed([self.number("Q") for _ in range(rank)]))
+        format, block, block_bytes = self._format(name, self.number("I"))
+        if min(shape) < 1 or shape[-1] % block:
+            raise ValueError(f"tensor {name!r} has the shape {shape}, impossible in {format}")
+        row_bytes = shape[-1] // block * block_bytes
+        return name, Place(self._path.name, self.number("Q"), format, shape, row_bytes)
+
+    def _format(self, tensor: str, number: int) -> tuple[str, int, int]:
+        import gguf
+
+        format = {kind.value: kind for kind in gguf.GGMLQuantizationType}.get(number)
+        # The package has a class for each type that it can dequantize, but the two plain ones.
+        if format is None or not (
+            format.name in ("F32", "F16") or hasattr(gguf.quants, format.name)
+        ):
+            raise ModelError(
+                f"{self._path}: tensor {tensor!r} has the type "
+                f"{f'number {number}' if format is None else format.name}, which is not supported"
+            )
+        return format.name, *gguf.GGML_QUANT_SIZES[format]

@@ -1,0 +1,156 @@
+"""Builds a tokenizer from GGUF metadata alone, by restating it as a tokenizer.json."""
+
+from typing import Any, NamedTuple
+
+from tokenmill.checkpoints.gguf_header import Metadata
+from tokenmill.errors import ModelError
+from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, compile_vocabulary
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+
+
+class PreTokenizer(NamedTuple):
+    """What GGUF leaves out of a byte-level tokenizer, and stands for with a name."""
+
+    patterns: tuple[str, ...]
+    """Each splits the pieces of the one before."""
+    whole_words: bool = False
+    adds_bos: bool = False
+    normalizer: Json | None = None
+
+
+_SPACES = r"\s+(?!\S)|\s+"
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
+_CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+_REST_WITH_SLASHES = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+_LLAMA3 = rf"{_WORD}|\p{{N}}{{1,3}}|{_REST}"
+_QWEN2 = rf"{_WORD}|\p{{N}}|{_REST}"
+_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_REST_WITH_SLASHES}"
+_GPT4O = rf"(?:{_CASED_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_REST_WITH_SLASHES}"
+
+PRE_TOKENIZERS = {
+    name: pre_tokenizer
+    for names, pre_tokenizer in {
+        "gpt-2 phi-2 mpt olmo": PreTokenizer((_GPT2,)),
+        "smollm starcoder refact command-r codeshell exaone": PreTokenizer((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3 pixtral": PreTokenizer((_LLAMA3,), True, True),
+        "smaug-bpe dbrx": PreTokenizer((_LLAMA3,)),
+        "qwen2 deepseek-r1-qwen": PreTokenizer((_QWEN2,), normalizer={"type": "NFC"}),
+        "stablelm2": PreTokenizer((_QWEN2,)),
+        "tekken": PreTokenizer((_TEKKEN,), True, True),
+        "gpt-4o llama4": PreTokenizer((_GPT4O,)),
+    }.items()
+    for name in names.split()
+}
+# Most converters write no EOT or EOM id, though the chat template ends its turns with one of these.
+_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
+
+
+def end_tokens(metadata: Metadata) -> frozenset[int]:
+    tokens = metadata.values_of("tokenizer.ggml.tokens", str)
+    template = metadata.value("tokenizer.chat_template", str, "")
+    ends = {_token_id(metadata, name) for name in ("eos", "eot", "eom")}
+    ends |= {tokens.index(end) for end in _TURN_ENDS if end in template and end in tokens}
+    return frozenset(id for id in ends if id is not None)
+
+
+def read_vocabulary(metadata: Metadata) -> Vocabulary:
+    tokens = metadata.values_of("tokenizer.ggml.tokens", str)
+    kinds = list(metadata.values_of("tokenizer.ggml.token_type", int, [_NORMAL] * len(tokens)))
+    if len(kinds) != len(tokens):
+        raise ValueError(f"it has {len(tokens)} tokens but {len(kinds)} token types")
+    bos, eos, unknown = (_token_id(metadata, name) for name in ("bos", "eos", "unknown"))
+    # Some files type these as plain text, which users could then forge.
+    for id in (bos, *end_tokens(metadata)):
+        if id is not None and len(tokens[id]) > 1:
+            kinds[id] = _CONTROL
+    vocab = {token: id for id, token in enumerate(tokens) if kinds[id] != _UNUSED}
+
+    ranks = None
+    if (model := metadata.value("tokenizer.ggml.model", str)) == "gpt2":
+        spec, adds_bos = _byte_level(metadata)
+    elif model == "llama":
+        (spec, ranks), adds_bos = _sentencepiece(metadata, vocab), True
+    else:
+        raise ModelError(f"the GGUF tokenizer {model!r} is not supported (supported: gpt2, llama)")
+    spec["model"] |= {"vocab": vocab, "unk_token": None}
+    if model == "llama" and unknown is not None:
+        spec["model"]["unk_token"] = tokens[unknown]
+    spec["added_tokens"] = [
+        {"id": id, "content": tokens[id], "special": kind != _USER_DEFINED}
+        for id, kind in enumerate(kinds)
+        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+    ]
+    ids = {"bos": bos, "eos": eos, "unk": unknown, "pad": _token_id(metadata, "padding")}
+    named = {f"{name}_token": tokens[id] for name, id in ids.items() if id is not None}
+    adds_bos = metadata.value("tokenizer.ggml.add_bos_token", bool, adds_bos)
+    adds_eos = metadata.value("tokenizer.ggml.add_eos_token", bool, False)
+    # GGUF templates are written for llama.cpp, which adds the BOS if they do not.
+    return compile_vocabulary(spec, named=named, ranks=ranks, prefix_in_chat=True)._replace(
+        prefix=[bos] if adds_bos and bos is not None else [],
+        suffix=[eos] if adds_eos and eos is not None else [],
+    )
+
+
+def _token_id(metadata: Metadata, name: str) -> int | None:
+    key = f"tokenizer.ggml.{name}_token_id"
+    is_llama = metadata.get("tokenizer.ggml.model") == "llama"
+    default = {"unknown": 0, "bos": 1, "eos": 2}.get(name, -1) if is_llama else -1
+    if (id := metadata.value(key, int, default)) in (-1, 0xFFFFFFFF):
+        return None
+    if not 0 <= id < len(metadata["tokenizer.ggml.tokens"]):
+        raise ValueError(f"{key} is {id}, outside the vocabulary")
+    return id
+
+
+def _byte_level(metadata: Metadata) -> tuple[dict[str, Any], bool]:
+    name = metadata.value("tokenizer.ggml.pre", str, "default")
+    if name not in PRE_TOKENIZERS:
+        raise ModelError(
+            f"the GGUF pre-tokenizer {name!r} is not supported "
+            f"(supported: {', '.join(sorted(PRE_TOKENIZERS))})"
+        )
+    pre = PRE_TOKENIZERS[name]
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in pre.patterns
+    ]
+    to_bytes = {"type": "ByteLevel"} | dict.fromkeys(
+        ("add_prefix_space", "trim_offsets", "use_regex"), False
+    )
+    merges = metadata.values_of("tokenizer.ggml.merges", str)
+    return {
+        "normalizer": pre.normalizer,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+        "model": {"merges": merges, "ignore_merges": pre.whole_words},
+        "decoder": to_bytes,
+    }, pre.adds_bos
+
+
+def _sentencepiece(metadata: Metadata, vocab: dict[str, int]) -> tuple[dict[str, Any], list[int]]:
+    """SentencePiece lists no merges: any two pieces that spell a third merge, best score first."""
+    count = len(metadata["tokenizer.ggml.tokens"])
+    scores = metadata.values_of("tokenizer.ggml.scores", float, [0.0] * count)
+    if len(scores) != count:
+        raise ValueError(f"it has {count} tokens but {len(scores)} scores")
+    rank_of = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
+    lengths = sorted({len(token) for token in vocab})
+    merges = [
+        (token[:cut], token[cut:])
+        for token in vocab
+        for cut in lengths
+        if 0 < cut < len(token) and token[:cut] in vocab and token[cut:] in vocab
+    ]
+    normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+    if dummy_space := metadata.value("tokenizer.ggml.add_space_prefix", bool, True):
+        normalizers.append({"type": "Prepend", "prepend": SPACE})
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "model": {"merges": merges, "byte_fallback": True, "fuse_unk": True},
+        "decoder": {"type": "Metaspace", "prepend_scheme": "always" if dummy_space else "never"},
+    }, [rank_of[scores[vocab[left + right]]] for left, right in merges]

@@ -1,0 +1,91 @@
+"""Models from the Hugging Face hub. One that is cached whole needs neither network nor client."""
+
+import os
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+
+from tokenmill import storage
+from tokenmill.checkpoints import naming
+from tokenmill.checkpoints.files import read_json
+from tokenmill.errors import ModelError
+
+
+def fetch(repo: str, quant: str | None) -> Path:
+    """The model's folder, or its first GGUF file."""
+    caches = [_shared_cache()]
+    if os.environ.get("TOKENMILL_CACHE"):
+        caches.insert(0, storage.cache_root() / "hub")
+    for cache in caches:
+        with suppress(ModelError, OSError, KeyError, ValueError):
+            return _cached(repo, quant, cache)
+    return _download(repo, quant, caches[0])
+
+
+def _shared_cache() -> Path:
+    """Where huggingface_hub keeps models. Asking it would mean importing it."""
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or f"{base}/huggingface"
+    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    return Path(os.path.expandvars(os.path.expanduser(cache or f"{home}/hub")))
+
+
+def _gather(
+    repo: str, quant: str | None, files: Collection[str], get: Callable[[str], Path]
+) -> Path:
+    """`get` each file that the model needs. The weights come last, so they vouch for the rest."""
+    if quant or not naming.has_safetensors(repo, files):
+        first = None
+        names = naming.choose_gguf(repo, files, quant)
+    else:
+        first, *_ = (get(name).parent for name in naming.SETTINGS if name in files)
+        whole = naming.WEIGHTS in files
+        names = [naming.WEIGHTS] if whole else naming.indexed_shards(get(naming.INDEX))
+    if missing := [name for name in names if name not in files]:
+        raise ModelError(f"{repo} lacks the shard {missing[0]}")
+    paths = [get(name) for name in names]
+    if {path.parent for path in paths} != {first or paths[0].parent}:
+        raise ModelError(f"{repo} was updated during the download: try again")
+    return first or paths[0]
+
+
+def _cached(repo: str, quant: str | None, cache: Path) -> Path:
+    root = cache / f"models--{repo.replace('/', '--')}"
+    commit = (root / "refs" / "main").read_text().strip()
+    snapshot = root / "snapshots" / commit
+    files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
+    # Other programs download in any order, but may leave a listing of what the repository holds.
+    if (listing := root / "trees" / f"{commit}.json").exists():
+        files.update(read_json(listing)["files"])
+
+    def get(name: str) -> Path:
+        (snapshot / name).stat()  # the client links a file here only once it is whole
+        return snapshot / name
+
+    return _gather(repo, quant, files, get)
+
+
+def _download(repo: str, quant: str | None, cache: Path) -> Path:
+    from huggingface_hub import HfApi, errors
+
+    api = HfApi(library_name="tokenmill")
+    try:
+        files = {file.rfilename for file in api.model_info(repo, timeout=30).siblings or []}
+        return _gather(
+            repo, quant, files, lambda name: Path(api.hf_hub_download(repo, name, cache_dir=cache))
+        )
+    except ModelError:
+        raise
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{repo} is gated: accept its terms on the hub, then set HF_TOKEN"
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise ModelError(
+            f"{repo} is neither a folder here nor a model on the hub (a private one needs HF_TOKEN)"
+        ) from None
+    except Exception as error:  # the client lets those of its HTTP and transfer libraries through
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(
+            f"{repo} is not cached whole, and the download failed: {reason}"
+        ) from error

@@ -1,0 +1,50 @@
+"""From the name that a user gives to the files on disk."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenmill.checkpoints import hub, naming
+from tokenmill.checkpoints.files import reading
+from tokenmill.errors import ModelError
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w./-]*))?", re.ASCII)
+
+
+class Source(NamedTuple):
+    name: str
+    is_gguf: bool
+    weights: list[Path]
+    settings: list[Path]
+
+
+def locate(model: str | os.PathLike[str]) -> Source:
+    name = os.fspath(model)
+    local = os.path.expanduser(name)
+    if os.path.exists(local):
+        return _local(Path(os.path.abspath(local)))
+    if not isinstance(model, str) or name.lower().partition(":")[0].endswith(".gguf"):
+        raise ModelError(f"{name} does not exist")
+    if not (hub_id := _HUB_ID.fullmatch(name)):
+        raise ModelError(f"{name!r} is not a file, a folder, or a hub id like owner/name[:QUANT]")
+    path = hub.fetch(hub_id[1], hub_id[2])
+    return _local(path)._replace(name=name.partition("/")[2])
+
+
+def _local(path: Path) -> Source:
+    if not os.path.isdir(path):
+        if path.suffix == ".safetensors":
+            raise ModelError(f"{path} holds only weights: name its folder instead")
+        if not path.is_file():  # reading a pipe or a device could block for ever
+            raise ModelError(f"{path} is not a regular file")
+        shards = [path.with_name(name) for name in naming.gguf_shards(path.name)]
+        return Source(naming.gguf_stem(path.name), True, shards, [])
+    with reading(path):
+        files = set(os.listdir(path))
+    if not naming.has_safetensors(str(path), files):
+        return _local(path / naming.choose_gguf(str(path), files, None)[0])
+    whole = naming.WEIGHTS in files
+    weights = [naming.WEIGHTS] if whole else naming.indexed_shards(path / naming.INDEX)
+    settings = [path / name for name in naming.SETTINGS if name in files]
+    return Source(path.name, False, [path / name for name in weights], settings)

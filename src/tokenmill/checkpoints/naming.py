@@ -1,0 +1,87 @@
+"""Which files make up a model, judged by their names: the same in a folder and on the hub."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from tokenmill.checkpoints.files import read_json, reading
+from tokenmill.errors import ModelError
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+REQUIRED = ("config.json", "tokenizer.json")
+SETTINGS = (
+    *REQUIRED,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+def has_safetensors(model: str, files: Collection[str]) -> bool:
+    """Whether `files` are a model in transformers' layout. If they are part of one, say so."""
+    if WEIGHTS not in files and INDEX not in files:
+        return False
+    for name in REQUIRED:
+        if name not in files:
+            raise ModelError(f"{model} has no {name}")
+    return True
+
+
+def indexed_shards(index: Path) -> list[str]:
+    with reading(index):
+        names = sorted(set(read_json(index)["weight_map"].values()))
+        if not names:
+            raise ValueError("it lists no weights")
+        for name in names:
+            if not re.fullmatch(r"[^/\\:]+\.safetensors", name):
+                raise ValueError(f"{name!r} is not a safetensors file beside it")
+    return names
+
+
+def gguf_shards(name: str) -> list[str]:
+    """All the files of the model that `name` is one file of."""
+    if not (shard := _SHARD.search(name)) or not 1 <= int(shard[1]) <= int(shard[2]):
+        return [name]
+    head, tail = name[: shard.start(1)], name[shard.end(1) :]
+    return [f"{head}{number:05}{tail}" for number in range(1, int(shard[2]) + 1)]
+
+
+def gguf_stem(name: str) -> str:
+    return PurePosixPath(_SHARD.sub("", name)).stem
+
+
+def choose_gguf(model: str, files: Collection[str], quant: str | None) -> list[str]:
+    """The shards of the one model among `files` that is in `quant`."""
+    models = sorted(
+        {
+            _SHARD.sub(r"-00001-of-\2", name)
+            for name in files
+            if name.lower().endswith(".gguf") and not re.search("mmproj|imatrix\\.gguf", name, re.I)
+        }
+    )
+    if not models:
+        wanted = "GGUF files" if quant else f"{WEIGHTS}, {INDEX} or GGUF file"
+        raise ModelError(f"{model} has no {wanted}")
+    found = _in_quant(models, quant) if quant else models
+    if len(found) == 1:
+        return gguf_shards(found[0])
+    if not found:
+        raise ModelError(f"{model} has no {quant} file. It has: {', '.join(models)}")
+    raise ModelError(
+        f"{model} holds several models: {', '.join(found)}. "
+        "Name one by its path, or on the hub as repo:QUANT or repo:FILE"
+    )
+
+
+def _in_quant(models: list[str], quant: str) -> list[str]:
+    if exact := [name for name in models if name.lower() == quant.lower()]:
+        return exact
+    # An underscore may come before the name, but after it would continue it: Q4_K is not Q4_K_M.
+    pattern = re.compile(rf"(?:^|[-._/]){re.escape(quant)}(?:$|[-./])", re.IGNORECASE)
+    found = [name for name in models if pattern.search(_SHARD.sub("", name))]
+    # Unsloth's dynamic quantizations answer to the plain name, unless there is a plain file too.
+    return [name for name in found if not re.search("(?:^|[-._/])UD-", name, re.I)] or found

@@ -1,0 +1,37 @@
+"""Reads the header of a safetensors file."""
+
+import json
+from pathlib import Path
+
+from tokenmill.checkpoints.files import MAX_HEADER, Place, check_layout, reading, refuse_lfs_pointer
+from tokenmill.errors import ModelError
+
+_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+
+
+def read_places(path: Path) -> dict[str, Place]:
+    with reading(path), path.open("rb") as file:
+        start = file.read(8)
+        refuse_lfs_pointer(path, start)
+        length = int.from_bytes(start, "little")
+        if length > min(MAX_HEADER, path.stat().st_size - 8):
+            raise ModelError(f"{path} is truncated or is not safetensors: its header does not fit")
+        places = {}
+        for name, entry in json.loads(file.read(length)).items():
+            if name == "__metadata__":
+                continue
+            format, shape = entry["dtype"], tuple(entry["shape"]) or (1,)
+            if format not in _ELEMENT_BYTES:
+                raise ModelError(
+                    f"{path}: tensor {name} has the type {format}, which is not supported "
+                    f"(supported: {', '.join(_ELEMENT_BYTES)})"
+                )
+            begin, end = entry["data_offsets"]
+            if any(type(n) is not int for n in (*shape, begin, end)) or min(shape) < 1 or begin < 0:
+                raise ValueError(f"tensor {name} has an impossible shape or offset")
+            row_bytes = shape[-1] * _ELEMENT_BYTES[format]
+            places[name] = Place(path.name, 8 + length + begin, format, shape, row_bytes)
+            if places[name].end != 8 + length + end:
+                raise ValueError(f"the size of tensor {name} does not match its shape")
+        check_layout(path, places.items())
+    return places

@@ -1,0 +1,6 @@
+"""Text to tokens and back: the tokenizer, and the stream of one answer with its stop strings."""
+
+from tokenmill.text.stream import TextStream
+from tokenmill.text.tokenizer import Tokenizer, require_unicode
+
+__all__ = ["TextStream", "Tokenizer", "require_unicode"]

@@ -1,0 +1,44 @@
+"""Finds added tokens in text: those that are matched whole, before any merging."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from tokenmill.text.vocabulary import Json
+
+_WORD = re.compile(r"\w")
+
+
+class AddedTokens:
+    def __init__(self, by_spelling: Mapping[str, Json]) -> None:
+        self.by_spelling = by_spelling
+        # One pattern of every spelling would be slow to compile: some models have a thousand.
+        lengths: dict[str, set[int]] = {}
+        for spelling in by_spelling:
+            lengths.setdefault(spelling[0], set()).add(len(spelling))
+        self._lengths = {first: sorted(found, reverse=True) for first, found in lengths.items()}
+        self._first = re.compile("|".join(map(re.escape, lengths)) or "(?!)")
+
+    def find(self, text: str) -> Iterator[tuple[int, int, Json]]:
+        """Start, end and token of each spelling: the leftmost, and there the longest."""
+        done = 0
+        for match in self._first.finditer(text):
+            if (start := match.start()) >= done:
+                for length in self._lengths[match[0]]:
+                    if token := self.by_spelling.get(text[start : start + length]):
+                        done = min(start + length, len(text))
+                        yield start, done, token
+                        break
+
+    def split(self, text: str) -> list[str | int]:
+        """The ids of the tokens in `text`, and the text between them."""
+        parts: list[str | int] = []
+        done, strip_next = 0, False
+        for start, end, token in self.find(text):
+            in_word = (start and _WORD.match(text, start - 1)) or _WORD.match(text, end)
+            if token.get("single_word") and in_word:
+                continue
+            between = text[done:start].lstrip() if strip_next else text[done:start]
+            parts += [between.rstrip() if token.get("lstrip") else between, token["id"]]
+            done, strip_next = end, bool(token.get("rstrip"))
+        parts.append(text[done:].lstrip() if strip_next else text[done:])
+        return [part for part in parts if part != ""]

@@ -1,0 +1,55 @@
+"""Turns one answer's tokens into whole characters as they come, and ends it at a stop string."""
+
+from codecs import utf_8_decode
+from collections import deque
+from collections.abc import Sequence
+
+from tokenmill.text.stops import StopMatcher
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """A token's id is released with the last of its text, so never if it overlaps the stop."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, starts_text: bool = False
+    ) -> None:
+        """`starts_text` drops SentencePiece's dummy space: right for a chat, not a completion."""
+        self._token_bytes = tokenizer.token_bytes
+        self._stops = StopMatcher(stop) if stop else None
+        self._drop_space = starts_text and tokenizer.dummy_space
+        self._partial = b""  # the start of a character
+        self._held: deque[tuple[int, int]] = deque()  # a token, and where its characters end
+        self._decoded = self._released = 0  # characters
+        self.stopped_by: str | None = None
+
+    def push(self, token: int) -> tuple[list[int], str]:
+        """The ids and the text that are safe to release now. Not to be called after a stop."""
+        data = self._partial + self._token_bytes(token)
+        if self._drop_space and data:
+            data, self._drop_space = data.removeprefix(b" "), False
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        safe = self._stops.push(text) if self._stops else text
+        if not self._held and not self._partial and safe == text:
+            return [token], text
+        self._decoded += len(text)
+        self._held.append((token, self._decoded + bool(self._partial)))
+        return self._release(safe)
+
+    def finish(self) -> tuple[list[int], str]:
+        """What was held back. The bytes of an unfinished character become U+FFFD."""
+        if self.stopped_by is not None:
+            return [], ""
+        text, self._partial = self._partial.decode(errors="replace"), b""
+        if self._stops:
+            text = self._stops.push(text) + self._stops.flush()
+        return self._release(text)
+
+    def _release(self, text: str) -> tuple[list[int], str]:
+        self._released += len(text)
+        tokens = []
+        while self._held and self._held[0][1] <= self._released:
+            tokens.append(self._held.popleft()[0])
+        self.stopped_by = self._stops.matched if self._stops else None
+        return tokens, text

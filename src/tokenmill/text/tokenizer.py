@@ -1,0 +1,132 @@
+"""Text to token ids and back, for byte-level BPE and for SentencePiece. Safe across threads."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+
+import tokenizers
+
+from tokenmill.errors import ModelError, RequestError
+from tokenmill.text.added import AddedTokens
+from tokenmill.text.bpe import Bpe
+from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, steps
+
+_WORD_START = re.compile(f"(?<=[!-~])(?={SPACE})")
+_CHUNK_START = re.compile(f"(?<=[a-z])[ {SPACE}](?=[a-z])")
+_CHUNK_LENGTH = 4096
+
+
+def require_unicode(text: str) -> None:
+    """JSON and Python can both carry half of a surrogate pair, which is no character."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"text is not valid Unicode: it has the lone surrogate U+{ord(text[error.start]):04X}"
+        ) from None
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._bpe = Bpe(vocabulary)
+        self.vocab_size = self._bpe.size
+        self.dummy_space = vocabulary.dummy_space
+        self.named = vocabulary.named
+
+        # A dummy space of the scheme "first" is not for text that follows an added token.
+        first = [*steps(vocabulary.pre_tokenizer)]
+        later = [
+            {**step, "prepend_scheme": "never"} if step.get("prepend_scheme") == "first" else step
+            for step in first
+        ]
+        stages = _library_stages(vocabulary.normalizer, first)
+        self._normalizer = stages.normalizer
+        self._split_first = stages.pre_tokenizer
+        self._split_later = _library_stages(None, later).pre_tokenizer
+
+        special, raw, normalized = {}, {}, {}
+        for token in vocabulary.added:
+            if token["special"]:
+                special[token["content"]] = token
+            elif not token.get("normalized"):
+                raw[token["content"]] = token
+            elif spelling := self._normalize(token["content"]):
+                normalized[spelling] = token
+        self.special = AddedTokens(special)
+        self._raw, self._normalized = AddedTokens(raw), AddedTokens(normalized)
+
+    def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
+        """`add_special` adds the BOS, if the model has one and the text does not start with it.
+
+        `parse_special` turns the spelling of a control token into that token.
+        """
+        require_unicode(text)
+        tokens = self._encode(self.special.split(text) if parse_special else [text])
+        return self._with_prefix(tokens) + self._vocabulary.suffix if add_special else tokens
+
+    def encode_chat(self, parts: Iterable[str | int]) -> list[int]:
+        """Encode a rendered chat, given as control tokens and the plain text between them."""
+        tokens = self._encode(parts)
+        return self._with_prefix(tokens) if self._vocabulary.prefix_in_chat else tokens
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for a control token, and for the ids that pad a model's embeddings."""
+        return self._bpe.token_bytes(token)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """A whole text, so without its dummy space. Bad bytes become U+FFFD."""
+        text = b"".join(map(self._bpe.token_bytes, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self.dummy_space else text
+
+    def _with_prefix(self, tokens: list[int]) -> list[int]:
+        prefix = self._vocabulary.prefix
+        return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
+
+    def _encode(self, parts: Iterable[str | int]) -> list[int]:
+        tokens: list[int] = []
+        for index, part in enumerate(self._split_added(parts)):
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                for word in self._words(part, first=index == 0):
+                    tokens += self._bpe.encode(word)
+        return tokens
+
+    def _split_added(self, parts: Iterable[str | int]) -> Iterator[str | int]:
+        for part in parts:
+            for piece in [part] if isinstance(part, int) else self._raw.split(part):
+                if isinstance(piece, int):
+                    yield piece
+                else:
+                    yield from self._normalized.split(self._normalize(piece))
+
+    def _normalize(self, text: str) -> str:
+        return str(self._normalizer.normalize_str(text)) if self._normalizer else text
+
+    def _words(self, text: str, *, first: bool) -> Iterator[str]:
+        splitter = self._split_first if first else self._split_later
+        may_cut = self._vocabulary.spaces_start_words
+        start = 0
+        while start < len(text):
+            # The library holds the GIL, and about 100 bytes a character, so it gets chunks.
+            cut = _CHUNK_START.search(text, start + _CHUNK_LENGTH) if may_cut else None
+            end = cut.start() if cut else len(text)
+            for word, _ in splitter.pre_tokenize_str(text[start:end]):
+                if may_cut and SPACE in word:  # SentencePiece has no words, but they cache well
+                    yield from _WORD_START.split(word)
+                else:
+                    yield word
+            start = end
+
+
+def _library_stages(normalizer: Json | None, pre_tokenizers: list[Json]) -> tokenizers.Tokenizer:
+    spec = {
+        "normalizer": normalizer,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
+    }
+    try:
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"the tokenizer's normalizer or splitter is invalid: {error}") from None
