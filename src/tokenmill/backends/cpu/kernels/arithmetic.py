@@ -1,0 +1,47 @@
+"""Vector arithmetic that several kernels share, each with one fixed order of operations."""
+
+from collections.abc import Callable
+
+from tokenmill.backends.cpu.ir import F32, I8, I32, Value
+from tokenmill.backends.cpu.jit import Kernel
+
+LOG2_E = 1.4426950408889634
+_ROUNDER = 1.5 * 2**23
+"""Adding this to a float leaves the nearest integer in its lowest bits."""
+_EXP2 = (1.326472e-3, 9.671513e-3, 5.550734e-2, 0.2402224, 0.6931470, 1.0)
+"""2 ** x for |x| <= 0.5, to 2e-7; the highest power first."""
+
+
+def exp2(k: Kernel, x: Value) -> Value:
+    """2 ** x for x < 128. Exactly 1 at 0, and exactly 0 from -127 down and for NaN."""
+    x = k.max(x, -127.0)
+    biased = x + (_ROUNDER + 127)
+    fraction = x - (biased - (_ROUNDER + 127))
+    result = k.value(_EXP2[0], x.type)
+    for coefficient in _EXP2[1:]:
+        result = k.isa.fma(result, fraction, k.value(coefficient, x.type))
+    return result * (biased.view(I32) << 23).view(F32)
+
+
+def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine the lanes, a power of two of them, as a tree."""
+    while (lanes := len(x)) > 1:
+        x = combine(x.pick(range(lanes // 2)), x.pick(range(lanes // 2, lanes)))
+    return x[0]
+
+
+def lane_numbers(k: Kernel, like: Value) -> Value:
+    return k.value(list(range(len(like))), like.view(I32).type)
+
+
+def quantize(k: Kernel, x: Value) -> tuple[Value, Value]:
+    """x as integers from -127 to 127, in 32-bit lanes, and their scale."""
+    peak = k.intrinsic("vector.reduce.smax", x.view(I32) & 0x7FFFFFFF).view(F32)
+    peak = k.max(k.value(1e-30, F32), peak)  # in this order, a NaN reaches the scale
+    rounded = x * (k.value(127, F32) / peak) + _ROUNDER
+    return rounded.view(I32) - k.value(_ROUNDER, F32).view(I32), peak / 127
+
+
+def to_bytes(k: Kernel, integers: Value) -> Value:
+    """Clamping changes nothing here, but lets LLVM use the packing instructions."""
+    return k.min(k.max(integers, -128), 127).to(I8)

@@ -1,0 +1,318 @@
+"""Causal attention over pages.
+
+Positions are cut into segments at fixed multiples of SEGMENT. A query's softmax is taken over each
+segment alone, and the segments are merged in order. `attend` does that itself when there are
+blocks of queries enough for every thread. Otherwise a task is a single segment, and `merge` does
+it. Merging into the empty state is exact, so both ways give the same bits.
+
+A state is a query's weighted sum of values, then its largest score, then its sum of weights.
+Scores are in units of log2.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tokenmill.backends.batch import PAGE_TOKENS
+from tokenmill.backends.cpu.ir import F32, I32, Integer, Pointer, Value, Variable, vector
+from tokenmill.backends.cpu.jit import Kernel
+from tokenmill.backends.cpu.kernels.arithmetic import LOG2_E, exp2, fold, lane_numbers
+from tokenmill.backends.cpu.kernels.pages import Heads, page_id, rotated
+from tokenmill.backends.cpu.step import BLOCK, BLOCK_TOKENS, HEADER, ROW, SEGMENT
+
+_PAGES = SEGMENT // PAGE_TOKENS
+_TILE_ROWS = 6
+
+
+def state_bytes(heads: Heads) -> int:
+    return 4 * heads.padded + 64
+
+
+def scratch_bytes(heads: Heads) -> int:
+    return _Scratch.QUERIES + BLOCK_TOKENS * heads.queries * 4 * heads.size
+
+
+class _Scratch:
+    SCORES = 0
+    FACTORS = _TILE_ROWS * 4 * SEGMENT
+    PAGES = FACTORS + 64
+    QUERIES = PAGES + 2 * 8 * _PAGES + 64
+
+
+def attend(
+    k: Kernel,
+    heads: Heads,
+    pairs: int,
+    scale: float,
+    *,
+    header: Pointer,
+    rows: Pointer,
+    blocks: Pointer,
+    tables: Pointer,
+    angles: Pointer,
+    q: Pointer,
+    q_stride: Integer,
+    cache: Pointer,
+    page_bytes: Integer,
+    states: Pointer,
+) -> None:
+    """A task is one key-value head, one block of tokens, and all its segments or one."""
+    splits, block_count = HEADER.read(k, header, 0, "splits"), HEADER.read(k, header, 0, "blocks")
+    for task in k.tasks():
+        split, block, head = (
+            task % splits,
+            task // splits % block_count,
+            task // splits // block_count,
+        )
+        first, tokens = (
+            BLOCK.read(k, blocks, block, "first"),
+            BLOCK.read(k, blocks, block, "tokens"),
+        )
+        position = ROW.read(k, rows, first, "position")
+        table = tables + ROW.read(k, rows, first, "table") * 4
+        state = _state_at(k, heads, header, states, head, split, first)
+        segments = position // SEGMENT + 1
+
+        with k.when(split < segments):
+            for row in k.range(0, tokens * heads.queries):
+                token, number = row // heads.queries, head * heads.queries + row % heads.queries
+                source = q + (first + token) * q_stride + number * (4 * heads.size)
+                query = rotated(k, source, heads.size, pairs, angles, position + token)
+                k.store(
+                    k.scratch + _Scratch.QUERIES + row * (4 * heads.size), query * (scale * LOG2_E)
+                )
+                _clear(k, heads, state + row * state_bytes(heads))
+
+            last_page = (position + tokens - 1) // PAGE_TOKENS
+            for segment in k.range(split, k.select(splits > 1, split + 1, segments)):
+                # This segment's pages, then those to prefetch: the next segment's, or head's.
+                for i in k.range(0, 2 * _PAGES):
+                    index = segment * _PAGES + i
+                    wraps = (i >= _PAGES) & (segment + 1).equals(segments)
+                    index = k.min(k.select(wraps, i - _PAGES, index), last_page)
+                    page = cache + page_id(k, table, index) * page_bytes
+                    page += k.select(wraps, head + 1, head) * heads.head_bytes
+                    k.store(k.scratch + _Scratch.PAGES + i * 8, page)
+                seen = position + 1 - segment * SEGMENT
+                for row, size in _tiles(k, heads, tokens * heads.queries):
+                    _Tile(k, heads, row, size, seen, state + row * state_bytes(heads)).run()
+
+
+def merge(
+    k: Kernel,
+    heads: Heads,
+    *,
+    header: Pointer,
+    rows: Pointer,
+    states: Pointer,
+    out: Pointer,
+    out_stride: Integer,
+) -> None:
+    """A task is one row."""
+    values = vector(F32, heads.size)
+    for row in k.tasks():
+        segments = ROW.read(k, rows, row, "position") // SEGMENT + 1
+        splits = k.min(HEADER.read(k, header, 0, "splits"), segments)
+        for number in k.range(0, heads.count * heads.queries):
+            _clear(k, heads, k.scratch)
+            for split in k.range(0, splits):
+                state = _state_at(k, heads, header, states, number // heads.queries, split, row)
+                state += number % heads.queries * state_bytes(heads)
+                peak, weight = (k.load(F32, state + 4 * (heads.padded + i)) for i in range(2))
+                old, new = _merge_weights(k, heads, k.scratch, peak, weight)
+                merged = k.isa.fma(k.load(values, k.scratch), old, k.load(values, state) * new)
+                k.store(k.scratch, merged)
+            result = k.load(values, k.scratch) * (
+                k.value(1, F32) / k.load(F32, k.scratch + 4 * (heads.padded + 1))
+            )
+            k.store(out + row * out_stride + number * (4 * heads.size), result)
+
+
+def _state_at(
+    k: Kernel, heads: Heads, header: Value, states: Value, head: Value, split: Value, row: Value
+) -> Value:
+    splits, rows = HEADER.read(k, header, 0, "splits"), HEADER.read(k, header, 0, "rows")
+    return states + ((head * splits + split) * rows + row) * (heads.queries * state_bytes(heads))
+
+
+def _clear(k: Kernel, heads: Heads, state: Value) -> None:
+    k.store(state, k.value(0, vector(F32, heads.padded)))
+    k.store(state + 4 * heads.padded, k.value(-math.inf, F32))
+    k.store(state + 4 * (heads.padded + 1), k.value(0, F32))
+
+
+def _merge_weights(
+    k: Kernel, heads: Heads, state: Value, peak: Value, weight: Value
+) -> tuple[Value, Value]:
+    """Take a segment's peak and weight into a state. Returns the factors for the two sums."""
+    peak_at, weight_at = state + 4 * heads.padded, state + 4 * (heads.padded + 1)
+    joint = k.max(k.load(F32, peak_at), peak)
+    old, new = exp2(k, k.load(F32, peak_at) - joint), exp2(k, peak - joint)
+    k.store(peak_at, joint)
+    k.store(weight_at, k.isa.fma(k.load(F32, weight_at), old, weight * new))
+    return old, new
+
+
+def _tiles(k: Kernel, heads: Heads, rows: Value) -> Iterator[tuple[Value, int]]:
+    """Cover a block's queries with tiles, the largest first. One token's heads fit exactly."""
+    done = Variable(k.value(0))
+    smallest = math.gcd(heads.queries, _TILE_ROWS)
+    for size in sorted({_TILE_ROWS, heads.queries % _TILE_ROWS or _TILE_ROWS, smallest})[::-1]:
+        for row in k.range(done.value, rows - (size - 1), size):
+            yield row, size
+            done.value = row + size
+
+
+class _Tile(NamedTuple):
+    """Some queries against one segment."""
+
+    k: Kernel
+    heads: Heads
+    first: Value
+    size: int
+    seen: Value
+    """Positions from the segment's start that the block's first token can see."""
+    state: Value
+
+    def run(self) -> None:
+        visible = self.visible(self.k.value(self.size - 1))
+        pages = (visible + (PAGE_TOKENS - 1)) // PAGE_TOKENS
+        self.score(pages)
+        for row in self.k.range(0, self.size):
+            self.softmax(row, pages)
+        self.mix(pages, visible)
+
+    def visible(self, row: Value) -> Value:
+        return self.k.min(self.seen + (self.first + row) // self.heads.queries, SEGMENT)
+
+    def page(self, index: Value) -> Value:
+        return self.k.load(self.state.type, self.k.scratch + _Scratch.PAGES + index * 8)
+
+    def scores(self, row: Value | int, position: Value) -> Value:
+        return self.k.scratch + position * 4 + row * (4 * SEGMENT)
+
+    def width(self, vectors: int) -> int:
+        """How many of some vectors to take at once: all sums have to stay in registers."""
+        room = (self.k.isa.registers - 4) // self.size
+        return max(n for n in range(1, min(room, 8) + 1) if vectors % n == 0)
+
+    def products(self, sums: list[list[Variable]], cached: Value, scalars: list[Value]) -> None:
+        """sums[row][i] += the row's scalar times the i-th vector at `cached`."""
+        k, step = self.k, self.k.isa.lanes * self.heads.element
+
+        def add(total: Variable, vector: Value, scalar: Value) -> None:
+            total.value = k.isa.pin(k.isa.fma(vector, scalar, total.value))
+
+        def cached_vector(i: int) -> Value:
+            return self.heads.load(k, cached + i * step)
+
+        def broadcast(row: int) -> Value:
+            return k.value(k.load(F32, scalars[row]), k.floats)
+
+        # Whichever side is shorter is held in registers, while the other passes by.
+        if len(sums) < len(sums[0]):
+            held = [broadcast(row) for row in range(self.size)]
+            for i, column in enumerate(zip(*sums, strict=True)):
+                vector = cached_vector(i)
+                for total, scalar in zip(column, held, strict=True):
+                    add(total, vector, scalar)
+        else:
+            held = [cached_vector(i) for i in range(len(sums[0]))]
+            for row, totals in enumerate(sums):
+                scalar = broadcast(row)
+                for total, vector in zip(totals, held, strict=True):
+                    add(total, vector, scalar)
+
+    def zeros(self, width: int) -> list[list[Variable]]:
+        zero = self.k.value(0, self.k.floats)
+        return [[Variable(zero) for _ in range(width)] for _ in range(self.size)]
+
+    def prefetch(self, start: Value, step: Value, width: int) -> None:
+        """The `step`-th piece behind `start`, as large as what `products` reads."""
+        size = width * self.k.isa.lanes * self.heads.element
+        for line in range(0, size, 64):
+            self.k.prefetch(start + step * size + line, locality=2)
+
+    def score(self, pages: Value) -> None:
+        """Queries times keys. Meanwhile the page's values are fetched."""
+        k, heads, lanes = self.k, self.heads, self.k.isa.lanes
+        width, unroll = self.width(PAGE_TOKENS // lanes), math.gcd(heads.size, 4)
+        queries = k.scratch + _Scratch.QUERIES + self.first * (4 * heads.size)
+        for index in k.range(0, pages):
+            page = self.page(index)
+            for slot in k.range(0, PAGE_TOKENS, width * lanes):
+                sums = self.zeros(width)
+                ahead = page + heads.values_at + slot * (heads.size * heads.element)
+                for start in k.range(0, heads.size, unroll):
+                    self.prefetch(ahead, start // unroll, width * unroll)
+                    for element in (start + i for i in range(unroll)):
+                        keys = page + (element * PAGE_TOKENS + slot) * heads.element
+                        at = [
+                            queries + element * 4 + 4 * heads.size * row for row in range(self.size)
+                        ]
+                        self.products(sums, keys, at)
+                for row, totals in enumerate(sums):
+                    for i, total in enumerate(totals):
+                        score = total.value
+                        if heads.type == "q8":
+                            score *= k.load(
+                                k.floats, page + heads.scales_at + (slot + i * lanes) * 4
+                            )
+                        k.store(self.scores(row, index * PAGE_TOKENS + slot + i * lanes), score)
+
+    def softmax(self, row: Value, pages: Value) -> None:
+        """Scores into weights. Those past the row's own position are hidden by select, since a
+        page may hold anything there."""
+        k, heads, visible = self.k, self.heads, self.visible(row)
+        page_floats = vector(F32, PAGE_TOKENS)
+
+        def masked(index: Value, x: Value, otherwise: float) -> Value:
+            left = (visible - index * PAGE_TOKENS).to(I32)
+            return k.select(lane_numbers(k, x) < left, x, otherwise)
+
+        for index in k.range(visible // PAGE_TOKENS, pages):
+            at = self.scores(row, index * PAGE_TOKENS)
+            k.store(at, masked(index, k.load(page_floats, at), -math.inf))
+        peaks, weights = (
+            Variable(k.value(-math.inf, page_floats)),
+            Variable(k.value(0, page_floats)),
+        )
+        for index in k.range(0, pages):
+            peaks.value = k.max(
+                k.load(page_floats, self.scores(row, index * PAGE_TOKENS)), peaks.value
+            )
+        peak = fold(peaks.value, k.max)
+        for index in k.range(0, pages):
+            at = self.scores(row, index * PAGE_TOKENS)
+            weight = exp2(k, k.load(page_floats, at) - peak)
+            weights.value += weight
+            if heads.type == "q8":
+                scales = self.page(index) + (heads.scales_at + 4 * PAGE_TOKENS)
+                weight *= masked(index, k.load(page_floats, scales), 0.0)
+            k.store(at, weight)
+        state = self.state + row * state_bytes(heads)
+        factors = _merge_weights(k, heads, state, peak, fold(weights.value, Value.__add__))
+        for i, factor in enumerate(factors):
+            k.store(k.scratch + _Scratch.FACTORS + row * 8 + 4 * i, factor)
+
+    def mix(self, pages: Value, visible: Value) -> None:
+        """Weights times values, merged into the states. Meanwhile the next keys are fetched."""
+        k, heads, lanes = self.k, self.heads, self.k.isa.lanes
+        width = self.width(heads.padded // lanes)
+        for element in k.range(0, heads.padded, width * lanes):
+            sums = self.zeros(width)
+            for index in k.range(0, pages):
+                values = self.page(index) + heads.values_at + element * heads.element
+                ahead = self.page(index + _PAGES) + element * (PAGE_TOKENS * heads.element)
+                weights = self.scores(0, index * PAGE_TOKENS)
+                for slot in k.range(0, k.min(visible - index * PAGE_TOKENS, PAGE_TOKENS)):
+                    self.prefetch(ahead, slot, width)
+                    at = [weights + slot * 4 + row * 4 * SEGMENT for row in range(self.size)]
+                    self.products(sums, values + slot * (heads.padded * heads.element), at)
+            for row, totals in enumerate(sums):
+                old, new = (
+                    k.load(F32, k.scratch + (_Scratch.FACTORS + 8 * row + i)) for i in (0, 4)
+                )
+                for i, total in enumerate(totals):
+                    at_state = self.state + row * state_bytes(heads) + (element + i * lanes) * 4
+                    k.store(at_state, k.isa.fma(k.load(k.floats, at_state), old, total.value * new))

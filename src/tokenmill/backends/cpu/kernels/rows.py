@@ -1,0 +1,64 @@
+"""Kernels that fetch whole rows: from the embeddings, or from other activations."""
+
+from tokenmill.backends.cpu.formats import FORMATS
+from tokenmill.backends.cpu.ir import F32, I8, I32, Integer, Pointer, Value, vector
+from tokenmill.backends.cpu.jit import Kernel
+from tokenmill.backends.cpu.kernels import unpack
+from tokenmill.backends.cpu.panels import FLOAT_BYTES, strip_group_bytes
+from tokenmill.backends.cpu.step import ROW
+
+
+def embed(
+    k: Kernel,
+    format: str,
+    *,
+    rows: Pointer,
+    table: Pointer,
+    groups: Integer,
+    out: Pointer,
+    out_stride: Integer,
+) -> None:
+    """Reads each token's lane of the packed matrix, so that tied embeddings need no copy."""
+    group_bytes = strip_group_bytes(format, k.isa.strip)
+    for row in k.tasks():
+        token = ROW.read(k, rows, row, "source")
+        strip, place = table + token // k.isa.strip * groups * group_bytes, token % k.isa.strip
+        target = out + row * out_stride
+        if format in FLOAT_BYTES:
+            for column in k.range(0, groups * 32):
+                source = strip + (column * k.isa.strip + place) * FLOAT_BYTES[format]
+                k.store(target + column * 4, unpack.floats(k, format, source, 1))
+            continue
+        for first in k.range(0, groups, 8):
+            count = k.min(groups - first, 8)
+            chunk = unpack.Chunk(k, FORMATS[format], strip + first * group_bytes, count, k.scratch)
+            for group in k.range(0, count):
+                for step in range(8):
+                    four = _dequantize(k, chunk, group, step, place)
+                    k.store(target + (first + group) * 128 + 16 * step, four)
+
+
+def _dequantize(k: Kernel, chunk: unpack.Chunk, group: Value, step: int, place: Value) -> Value:
+    panel, lane = place // k.isa.lanes, place % k.isa.lanes
+    word = chunk.integers(group, step, panel).view(I32)[lane]
+    integers = k.value(word, vector(I32, 1)).view(I8).to(I32) - chunk.format.offset
+    weights = integers.to(F32) * chunk.factor(group, step, panel)[lane]
+    if chunk.format.minimum:
+        weights += chunk.factor(group, step, panel, minimum=True)[lane]
+    return weights
+
+
+def gather(
+    k: Kernel,
+    *,
+    rows: Pointer,
+    x: Pointer,
+    x_stride: Integer,
+    size: Integer,
+    out: Pointer,
+    out_stride: Integer,
+) -> None:
+    for row in k.tasks():
+        source = x + ROW.read(k, rows, row, "source") * x_stride
+        for offset in k.range(0, size, 4 * k.isa.lanes):
+            k.store(out + row * out_stride + offset, k.load(k.floats, source + offset))

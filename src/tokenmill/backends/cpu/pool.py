@@ -1,0 +1,75 @@
+"""The process's one pool of threads. They run programs in native code, and sleep in Python."""
+
+import ctypes
+import os
+import sys
+import threading
+
+import numpy as np
+
+from tokenmill.backends.cpu import jit, memory
+from tokenmill.backends.cpu.isa import SETS
+from tokenmill.backends.cpu.kernels import walk
+
+SCRATCH_BYTES = 2**20
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+
+class _Walker:
+    """One thread's way into the native loop."""
+
+    def __init__(self, shared: np.ndarray, thread: int) -> None:
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        address = ctypes.cast(give_way, ctypes.c_void_p).value
+        self._walk = _KERNEL(jit.load(walk.walk, SETS["plain"]))
+        self._arguments = (ctypes.c_int64 * 4)(shared.ctypes.data, 0, thread, address)
+        self._scratch = memory.allocate(SCRATCH_BYTES)
+        self._scratch_address = self._scratch.ctypes.data
+
+    def walk(self, program: int = 0) -> None:
+        self._arguments[1] = program
+        self._walk(self._arguments, 0, 0, self._scratch_address)
+
+
+class Pool:
+    """Programs take turns, so that several models never spin against each other."""
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+        self._shared = memory.allocate(8 * walk.SHARED_WORDS).view(np.int64)
+        self._leader: _Walker | None = None
+        self._alarms: list[threading.Event] = []
+
+    def run(self, program: int, threads: int) -> None:
+        """Run the program at an address, on the calling thread and `threads - 1` workers."""
+        with self._turn:
+            self._leader = self._leader or _Walker(self._shared, 0)
+            while len(self._alarms) < threads - 1:
+                self._hire()
+            self._shared[walk.THREADS] = threads
+            self._shared[walk.RUNNING] = 1
+            for alarm in self._alarms[: threads - 1]:
+                if not alarm.is_set():
+                    alarm.set()
+            self._leader.walk(program)
+
+    def _hire(self) -> None:
+        alarm, number = threading.Event(), len(self._alarms) + 1
+        walker = _Walker(self._shared, number)
+
+        def work() -> None:
+            # An alarm that comes just before `clear` is lost. That costs one program one worker.
+            while alarm.wait():
+                walker.walk()
+                alarm.clear()
+
+        threading.Thread(target=work, name=f"tokenmill-worker-{number}", daemon=True).start()
+        self._alarms.append(alarm)
+
+
+POOL = Pool()
+if sys.platform != "win32":  # a forked child has none of the threads
+    os.register_at_fork(after_in_child=lambda: Pool.__init__(POOL))

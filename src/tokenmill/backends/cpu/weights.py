@@ -1,0 +1,89 @@
+"""A model's packed matrices: one block of memory, packed once and then mapped from the disk."""
+
+import logging
+import mmap
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from tokenmill import storage
+from tokenmill.backends.cpu import memory, panels
+from tokenmill.backends.cpu.formats import FORMATS
+from tokenmill.backends.ops import Network
+from tokenmill.backends.options import Options
+from tokenmill.backends.tensor import FLOAT_FORMATS, Bytes, Tensor
+
+log = logging.getLogger(__name__)
+
+_PIECE = 2**20
+"""Weights that are packed at a time, which bounds the memory that loading needs."""
+
+
+class Weights:
+    def __init__(self, network: Network, options: Options, strip: int) -> None:
+        self._options, self._strip = options, strip
+        self._offsets: dict[tuple[Tensor, ...], int] = {}
+        self._size = 0
+        self.formats = {m: options.format_of(m, network) for m in network.matrices}
+        widened = {m: f for m, f in self.formats.items() if f not in (*FORMATS, *FLOAT_FORMATS)}
+        for format, count in Counter(widened.values()).items():
+            log.warning("%s has no kernel: %d tensors are widened to 8 bits.", format, count)
+        self.formats |= dict.fromkeys(widened, "Q8_0")
+        self.bytes = sum(map(self.size_of, self.formats))
+
+    def size_of(self, matrix: Tensor) -> int:
+        rows, columns = matrix.shape
+        return panels.round_up(rows, self._strip) * panels.row_bytes(self.formats[matrix], columns)
+
+    def place(self, matrices: Sequence[Tensor]) -> Callable[[], int]:
+        """Lay matrices of one format end to end. Their address is known after `load`."""
+        key = tuple(matrices)
+        if key not in self._offsets:
+            self._offsets[key] = self._size
+            self._size += panels.round_up(sum(map(self.size_of, key)), 64)
+        return lambda: self._address + self._offsets[key]
+
+    def load(self) -> None:
+        mapped = self._from_disk() if self._options.fingerprint else None
+        if mapped is None:
+            mapped, done = memory.allocate(self._size, huge=True), 0
+            for piece in self._pack():
+                mapped[done : done + len(piece)] = piece
+                done += len(piece)
+        self._block = mapped
+        self._address = int(mapped.ctypes.data)
+
+    def _from_disk(self) -> Bytes | None:
+        layout = [[(m.name, m.shape, self.formats[m]) for m in key] for key in self._offsets]
+        key = panels.VERSION, self._options.fingerprint, self._strip, layout
+        path = storage.cache_path("weights", *key)
+
+        def mapped() -> Bytes | None:
+            with suppress(OSError), path.open("rb") as file:
+                if path.stat().st_size == self._size:
+                    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    memory.prefer_huge_pages(mapping)
+                    return np.frombuffer(mapping, np.uint8)
+            return None
+
+        if (found := mapped()) is None:
+            storage.write_whole(path, (piece.data for piece in self._pack()))
+        return mapped() if found is None else found
+
+    def _pack(self) -> Iterator[Bytes]:
+        done = 0
+        for key in self._offsets:
+            for matrix in (m.converted(self.formats[m]) for m in key):
+                rows, columns = matrix.shape
+                step = panels.round_up(max(_PIECE // columns, 1), self._strip)
+                for start in range(0, rows, step):
+                    stored = matrix.read(start, min(start + step, rows))
+                    piece = panels.pack(stored, matrix.format, columns, self._strip)
+                    done += len(piece)
+                    yield piece
+                if self._options.progress:
+                    self._options.progress(panels.round_up(done, 64), self._size)
+            yield np.zeros(-done % 64, np.uint8)
+            done = panels.round_up(done, 64)
