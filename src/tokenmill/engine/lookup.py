@@ -2,7 +2,7 @@
 
 # Each guess is of a kind, whose chance of being right starts here and is then learnt.
 # Kinds 1 to 5 follow a match whose length has that many bits.
-_PRIORS = (0.5, 0.12, 0.3, 0.6, 0.82, 0.92, 0.7)
+_PRIORS = (0.5, 0.08, 0.25, 0.6, 0.82, 0.92, 0.7)
 _RESUMED, _SWAPPED = 0, 6
 _LONG = 16  # Matches of this length and more are of one kind.
 _TRUSTED = 6  # A match this long is a copy being made, and a mismatch in it is an edit.
@@ -94,7 +94,7 @@ class Lookup:
         nearby = tokens[lost : min(lost + _EDIT, end - 1)]
         if end - began >= _EDIT:
             self._source, self._length = 0, 0
-        elif end > began and token in nearby:
+        elif token in nearby:  # The edit is over, or only removed tokens.
             self._source, self._length = lost + nearby.index(token) + 1, _TRUSTED - 2
         else:  # Suppose that the new tokens replace one of the source.
             self._source, self._length = lost + 1, 0

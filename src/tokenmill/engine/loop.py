@@ -73,7 +73,7 @@ class Engine:
         self._steps = self._computed_tokens = 0
         self._runner_seconds = self._step_seconds = 0.0
 
-        # Other threads touch only these.
+        # Other threads write only to these.
         self._wake = threading.Condition()
         self._arrivals: deque[Answer] = deque()
         self._cancels: deque[Sequence] = deque()
@@ -107,7 +107,8 @@ class Engine:
                 raise EngineError("the model is closed")
             self._arrivals.append(Answer(sequence, text, end_tokens, sink))
             self._wake.notify()
-        return Ticket(lambda: self._cancel(sequence))
+        # No lock, so that a finalizer may cancel. While the request lives, the thread is awake.
+        return Ticket(lambda: self._cancels.append(sequence))
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
@@ -131,11 +132,6 @@ class Engine:
             self._thread.join()
             atexit.unregister(self.close)
 
-    def _cancel(self, sequence: Sequence) -> None:
-        with self._wake:
-            self._cancels.append(sequence)
-            self._wake.notify()
-
     def _run(self) -> None:
         with ExitStack() as runners:
             for runner in filter(None, (self._runner, self._draft)):
@@ -156,9 +152,9 @@ class Engine:
 
     def _receive(self) -> None:
         with self._wake:
-            while not (self._answers or self._arrivals or self._cancels or self._closed):
+            while not (self._answers or self._arrivals or self._closed):
                 self._wake.wait()
-            # Counted together, so that no cancellation is seen before its request.
+            # Counted under the lock, so that no cancellation is seen before its request.
             arrivals, cancels = len(self._arrivals), len(self._cancels)
         for _ in range(arrivals):
             answer = self._arrivals[0]

@@ -1,0 +1,26 @@
+import pytest
+
+from tests.engine.fakes import Clock, FakeRunner, Rig, noise
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr("tokenmill.engine.loop.perf_counter", clock)
+    monkeypatch.setattr("tokenmill.engine.draft_model.perf_counter", clock)
+    return clock
+
+
+@pytest.fixture
+def rig(clock):
+    """Makes engines over fake runners, on the fake clock."""
+    engines = []
+
+    def make(model=noise, *, end_tokens=(), speculate=True, draft=None, **runner):
+        runner = FakeRunner(clock, model, **runner)
+        engines.append(Rig(runner, end_tokens=end_tokens, speculate=speculate, draft=draft))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.close()
