@@ -12,8 +12,6 @@ from tokenmill.text import Tokenizer, require_unicode
 if TYPE_CHECKING:
     from jinja2 import Template
 
-Parts = list[str | int]  # control tokens, and the text between them
-
 
 class ChatTemplate:
     def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
@@ -34,12 +32,15 @@ class ChatTemplate:
 
         # The light mask leaves ordinary messages as they are, for templates that look inside them.
         # But a template that joins or edits texts could assemble a spelling. The strict mask rules
-        # that out, so it tells which control tokens are the template's own.
-        parts, masked = self._render(light, add_generation_prompt), light != plain
+        # that out, so it is used if it yields other control tokens and the template's branching
+        # does not explain why.
+        given = {**self._tokenizer.named, "add_generation_prompt": add_generation_prompt}
+        text, masked = _render(self._template, light, given), light != plain
         if strict != light:
-            safe = self._render(strict, add_generation_prompt)
-            if _controls(safe) != _controls(parts):
-                parts, masked = safe, True
+            safe = _render(self._template, strict, given)
+            if self._controls(safe) != self._controls(text) and self._assembled(text, light, given):
+                text, masked = safe, True
+        parts = self._tokenizer.special.split(text)
         if masked:
             parts = [self._masks.reveal(p) if isinstance(p, str) else p for p in parts]
         require_unicode("".join(part for part in parts if isinstance(part, str)))
@@ -47,38 +48,44 @@ class ChatTemplate:
 
     @cached_property
     def _template(self) -> "Template":
-        if self._source is None:
-            raise RequestError(
-                "this model has no chat template, so it cannot take messages: give it a text prompt"
-            )
-        from tokenmill.chat.sandbox import compile_template  # completions never import Jinja
+        return _compile(self._source)
 
-        try:
-            return compile_template(self._source)
-        except Exception as error:  # Jinja's errors, and Python's on the code that Jinja writes
-            raise RequestError(f"the model's chat template is invalid: {error}") from error
+    @cached_property
+    def _masked_template(self) -> "Template":
+        return _compile(self._source and self._masks.hide_spellings(self._source))
 
-    def _render(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> Parts:
-        template = self._template
-        try:
-            text = template.render(
-                self._tokenizer.named,
-                messages=messages,
-                tools=None,
-                documents=None,
-                add_generation_prompt=add_generation_prompt,
-            )
-        except RequestError:
-            raise
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(
-                f"the model's chat template fails on these messages: {error!r}"
-            ) from error
-        return self._tokenizer.special.split(text)
+    def _controls(self, text: str) -> list[int]:
+        return [token["id"] for _, _, token in self._tokenizer.special.find(text)]
+
+    def _assembled(self, text: str, messages: object, given: Mapping[str, object]) -> bool:
+        """Whether `text` may have a control token that the template does not spell out whole."""
+        hidden = _map_strings(given, self._masks.hide_spellings)
+        rest = _render(self._masked_template, messages, hidden)
+        return bool(self._controls(rest)) or self._masks.reveal(rest) != self._masks.reveal(text)
 
 
-def _controls(parts: Parts) -> list[int]:
-    return [part for part in parts if isinstance(part, int)]
+def _compile(source: str | None) -> "Template":
+    if source is None:
+        raise RequestError(
+            "this model has no chat template, so it cannot take messages: give it a text prompt"
+        )
+    from tokenmill.chat.sandbox import compile_template  # completions never import Jinja
+
+    try:
+        return compile_template(source)
+    except Exception as error:  # Jinja's errors, and Python's on the code that Jinja writes
+        raise RequestError(f"the model's chat template is invalid: {error}") from error
+
+
+def _render(template: "Template", messages: object, given: Mapping[str, object]) -> str:
+    try:
+        return template.render(given, messages=messages, tools=None, documents=None)
+    except RequestError:
+        raise
+    except Exception as error:  # a template is a program, and may raise anything
+        raise RequestError(
+            f"the model's chat template fails on these messages: {error!r}"
+        ) from error
 
 
 def _checked(text: str) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -38,9 +38,12 @@ class Checkpoint:
         return hashlib.sha256(b"".join(map(_file_hash, self._weights))).hexdigest()
 
 
-def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
-    """Open a folder, a GGUF file, a hub id or `repo:QUANT`, downloading it if need be."""
-    source = locate(name)
+def open_checkpoint(name: str | os.PathLike[str], *, families: Collection[str] = ()) -> Checkpoint:
+    """Open a folder, a GGUF file, a hub id or `repo:QUANT`, downloading it if need be.
+
+    If `families` lists model types, the safetensors of any other type are not downloaded.
+    """
+    source = locate(name, families)
     stamps = {path.name: Stamp.of(path) for path in source.weights + source.settings}
     path = storage.cache_path("checkpoints", VERSION, sys.byteorder, stamps)
     stored = storage.remembered(path, lambda: _parse(source).to_bytes())

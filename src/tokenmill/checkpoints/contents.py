@@ -25,7 +25,8 @@ class Contents(NamedTuple):
 
     def to_bytes(self) -> bytes:
         plain = {name: tuple(place) for name, place in self.places.items()}
-        return marshal.dumps((self.config, plain, tuple(self.vocabulary), *self[3:]))
+        fields: tuple[Any, ...] = (self.config, plain, tuple(self.vocabulary), *self[3:])
+        return marshal.dumps(fields)
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> "Contents":

@@ -10,16 +10,21 @@ from tokenmill.errors import ModelError
 from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, compile_vocabulary
 
 
-def parse_folder(weights: list[Path]) -> Contents:
-    folder = weights[0].parent
+def read_config(folder: Path, model: str) -> dict[str, Any]:
     config = read_json(folder / "config.json")
-    if config.get("quantization_config"):
+    if quantization := config.get("quantization_config"):
         with reading(folder / "config.json"):
-            method = config["quantization_config"].get("quant_method", "an unnamed method")
+            method = quantization.get("quant_method", "an unnamed method")
         raise ModelError(
-            f"{folder} is quantized with {method}, which is not supported: "
+            f"{model} is quantized with {method}, which is not supported: "
             "use the original weights or a GGUF file"
         )
+    return config
+
+
+def parse_folder(weights: list[Path]) -> Contents:
+    folder = weights[0].parent
+    config = read_config(folder, str(folder))
     places: dict[str, Place] = {}
     for path in weights:
         found = read_places(path)

@@ -1,5 +1,6 @@
 """Models from the Hugging Face hub. One that is cached whole needs neither network nor client."""
 
+import json
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -11,7 +12,7 @@ from tokenmill.checkpoints.files import read_json
 from tokenmill.errors import ModelError
 
 
-def fetch(repo: str, quant: str | None) -> Path:
+def fetch(repo: str, quant: str | None, families: Collection[str]) -> Path:
     """The model's folder, or its first GGUF file."""
     caches = [_shared_cache()]
     if os.environ.get("TOKENMILL_CACHE"):
@@ -19,7 +20,7 @@ def fetch(repo: str, quant: str | None) -> Path:
     for cache in caches:
         with suppress(ModelError, OSError, KeyError, ValueError):
             return _cached(repo, quant, cache)
-    return _download(repo, quant, caches[0])
+    return _download(repo, quant, caches[0], families)
 
 
 def _shared_cache() -> Path:
@@ -54,9 +55,10 @@ def _cached(repo: str, quant: str | None, cache: Path) -> Path:
     commit = (root / "refs" / "main").read_text().strip()
     snapshot = root / "snapshots" / commit
     files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
-    # Other programs download in any order, but may leave a listing of what the repository holds.
-    if (listing := root / "trees" / f"{commit}.json").exists():
-        files.update(read_json(listing)["files"])
+    # A listing of the whole repository, ours or the client's, shows what is not here yet.
+    for listing in (_listing(repo, commit), root / "trees" / f"{commit}.json"):
+        if listing.exists():
+            files.update(read_json(listing)["files"])
 
     def get(name: str) -> Path:
         (snapshot / name).stat()  # the client links a file here only once it is whole
@@ -65,15 +67,33 @@ def _cached(repo: str, quant: str | None, cache: Path) -> Path:
     return _gather(repo, quant, files, get)
 
 
-def _download(repo: str, quant: str | None, cache: Path) -> Path:
+def _listing(repo: str, commit: str | None) -> Path:
+    return storage.cache_path("listings", 1, repo, commit)
+
+
+def _download(repo: str, quant: str | None, cache: Path, families: Collection[str]) -> Path:
     from huggingface_hub import HfApi, errors
 
+    from tokenmill.checkpoints.folder import read_config
+
     api = HfApi(library_name="tokenmill")
+
+    def get(name: str) -> Path:
+        path = Path(api.hf_hub_download(repo, name, cache_dir=cache))
+        if name == "config.json":
+            family = str(read_config(path.parent, repo).get("model_type"))
+            if families and family not in families:
+                raise ModelError(
+                    f"{repo}: the architecture {family!r} is not supported "
+                    f"(supported: {', '.join(families)})"
+                )
+        return path
+
     try:
-        files = {file.rfilename for file in api.model_info(repo, timeout=30).siblings or []}
-        return _gather(
-            repo, quant, files, lambda name: Path(api.hf_hub_download(repo, name, cache_dir=cache))
-        )
+        info = api.model_info(repo, timeout=30)
+        files = [file.rfilename for file in info.siblings or []]
+        storage.write_whole(_listing(repo, info.sha), [json.dumps({"files": files}).encode()])
+        return _gather(repo, quant, files, get)
     except ModelError:
         raise
     except errors.GatedRepoError:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,16 +20,16 @@ class Source(NamedTuple):
     settings: list[Path]
 
 
-def locate(model: str | os.PathLike[str]) -> Source:
+def locate(model: str | os.PathLike[str], families: Collection[str]) -> Source:
     name = os.fspath(model)
     local = os.path.expanduser(name)
     if os.path.exists(local):
         return _local(Path(os.path.abspath(local)))
-    if not isinstance(model, str) or name.lower().partition(":")[0].endswith(".gguf"):
+    if not isinstance(model, str) or (name.lower().endswith(".gguf") and ":" not in name):
         raise ModelError(f"{name} does not exist")
     if not (hub_id := _HUB_ID.fullmatch(name)):
         raise ModelError(f"{name!r} is not a file, a folder, or a hub id like owner/name[:QUANT]")
-    path = hub.fetch(hub_id[1], hub_id[2])
+    path = hub.fetch(hub_id[1], hub_id[2], families)
     return _local(path)._replace(name=name.partition("/")[2])
 
 

@@ -1,0 +1,186 @@
+import json
+from functools import cache
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from tokenizers import AddedToken, normalizers, pre_tokenizers
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+from tests import tiny
+from tests.text import samples
+from tests.text.samples import from_gguf, ours, plain, seeded, sentencepiece, smol, texts
+from tokenmill.errors import ModelError, RequestError
+
+
+def wrapped(backend):
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def edited(theirs, **model):
+    spec = json.loads(theirs.backend_tokenizer.to_str())
+    spec["model"] |= model
+    return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+
+def with_added_tokens():
+    backend = tiny.byte_level_tokenizer()
+    backend.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+    backend.add_special_tokens([AddedToken("<r>", rstrip=True), AddedToken("<l>", lstrip=True)])
+    backend.add_tokens(
+        [AddedToken("<Think>", normalized=False), "SKY BLUE", AddedToken("zz", single_word=True)]
+    )
+    return ours(wrapped(backend)), wrapped(backend)
+
+
+def older_sentencepiece():
+    backend = edited(sentencepiece()[1])
+    backend.pre_tokenizer = None
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    return wrapped(backend)
+
+
+def paired(theirs):
+    return ours(theirs), theirs
+
+
+PAIRS = {
+    "smol": smol,
+    "smol from gguf": lambda: (
+        from_gguf(samples.byte_level_metadata(smol()[1], "smollm")),
+        smol()[1],
+    ),
+    "added tokens": with_added_tokens,
+    "sentencepiece": sentencepiece,
+    "legacy sentencepiece": lambda: sentencepiece(legacy=True),
+    "older sentencepiece": lambda: paired(older_sentencepiece()),
+    "sentencepiece from gguf": lambda: (
+        from_gguf(samples.sentencepiece_metadata()),
+        older_sentencepiece(),
+    ),
+    "no byte fallback": lambda: paired(
+        wrapped(edited(sentencepiece()[1], byte_fallback=False, unk_token="<unk>"))
+    ),
+}
+pair = cache(lambda name: PAIRS[name]())
+
+
+@pytest.mark.parametrize("name", PAIRS)
+@seeded
+@given(texts("<|im_end|>", "</s>", "<r>", "<l>", "<Think>", "Sky blue", "zz"))
+def test_ids_equal_transformers(name, text):
+    tokenizer, theirs = pair(name)
+    assert tokenizer.encode(text, add_special=True, parse_special=True) == theirs.encode(text)
+
+
+@pytest.mark.parametrize("name", ["smol", "sentencepiece", "sentencepiece from gguf"])
+@seeded
+@given(texts("</s>", "<|im_end|>"))
+def test_decoding_equals_transformers(name, text):
+    tokenizer, theirs = pair(name)
+    ids = theirs.encode(text)
+    assert tokenizer.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", ["smol", "sentencepiece", "sentencepiece from gguf"])
+@pytest.mark.parametrize("unit", [" ".join(samples.FRAGMENTS), "the", " ", "日本語"])
+def test_long_texts_and_huge_words_equal_transformers(name, unit):
+    tokenizer, theirs = pair(name)
+    text = unit * (30_000 // len(unit))
+    assert plain(tokenizer, text) == theirs.backend_tokenizer.encode(text, None, False, False).ids
+
+
+@cache
+def with_pre_tokenizer(pre):
+    """Trained across word borders, so that a border in the wrong place changes the ids."""
+    backend = tiny.byte_level_tokenizer()
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = to_bytes
+    trainer = tokenizers.trainers.BpeTrainer(
+        special_tokens=tiny.SPECIAL_TOKENS,
+        initial_alphabet=to_bytes.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(
+        [a + b for a in samples.FRAGMENTS for b in samples.FRAGMENTS], trainer
+    )
+    if pre == "llama-bpe":
+        backend = edited(wrapped(backend), ignore_merges=True)
+        split = pre_tokenizers.Split(tokenizers.Regex(TikTokenConverter().pattern), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    else:
+        family = {"gpt-2": transformers.GPT2Tokenizer, "qwen2": transformers.Qwen2Tokenizer}[pre]
+        stages = family().backend_tokenizer
+        backend.normalizer, backend.pre_tokenizer = stages.normalizer, stages.pre_tokenizer
+    return from_gguf(samples.byte_level_metadata(wrapped(backend), pre)), backend
+
+
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "qwen2"])
+@seeded
+@given(texts())
+def test_gguf_pre_tokenizers_equal_their_families_in_transformers(pre, text):
+    tokenizer, theirs = with_pre_tokenizer(pre)
+    assert plain(tokenizer, text) == theirs.encode(text).ids
+
+
+def test_gguf_splits_digits_before_spaces_for_smollm():
+    assert plain(pair("smol from gguf")[0], "a  42") == [81, 256, 36, 34]
+
+
+def test_tekken_takes_a_word_whole_and_splits_it_by_case():
+    tokens = ["<unk>", "<s>", "</s>", *"HeloWrd12", "Hello", "World", "HelloWorld", "12"]
+    metadata = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "tekken",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.merges": ["1 2"],
+        "tokenizer.ggml.bos_token_id": 1,
+    }
+    ids = from_gguf(metadata).encode("HelloWorld12", add_special=True, parse_special=False)
+    assert [tokens[id] for id in ids] == ["<s>", "Hello", "World", "1", "2"]
+
+
+def test_control_tokens_are_parsed_only_on_request():
+    tokenizer = smol()[0]
+    assert plain(tokenizer, "a<|im_end|>b") == [81, 44, 108, 306, 79, 486, 108, 46, 82]
+    assert tokenizer.encode("a<|im_end|>b", add_special=False, parse_special=True) == [81, 2, 82]
+
+
+def test_merges_cannot_spell_a_control_token():
+    metadata = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", "▁", "<", "s", ">", "<s"],
+    }
+    assert plain(from_gguf(metadata), "<s>") == [3, 7, 6]
+
+
+@pytest.mark.parametrize("text", ["Hi", "<s>Hi"])
+def test_a_text_gets_exactly_one_bos(text):
+    ids = sentencepiece()[0].encode(text, add_special=True, parse_special=True)
+    assert ids[0] == 1 and ids.count(1) == 1
+
+
+def test_the_settings_can_ask_for_a_bos():
+    tokenizer = ours(
+        wrapped(tiny.byte_level_tokenizer()), add_bos_token=True, bos_token="<|im_start|>"
+    )
+    assert tokenizer.encode("", add_special=True, parse_special=False) == [1]
+
+
+def test_control_and_padding_tokens_have_no_bytes():
+    tokenizer = smol()[0]
+    assert tokenizer.vocab_size == 49152
+    assert [tokenizer.token_bytes(id) for id in (2, 81, 49152, -1)] == [b"", b"a", b"", b""]
+
+
+def test_a_lone_surrogate_is_refused():
+    with pytest.raises(RequestError, match=r"U\+D83E"):
+        plain(smol()[0], "a\ud83e")
+
+
+def test_other_kinds_of_tokenizer_are_refused_by_name():
+    with pytest.raises(ModelError, match="WordPiece"):
+        ours(transformers.BertTokenizer())
