@@ -1,0 +1,73 @@
+"""From a model's name to a running model."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tokenmill import backends, models
+from tokenmill.backends.batch import Runner
+from tokenmill.checkpoints import Checkpoint, open_checkpoint
+from tokenmill.errors import ModelError
+from tokenmill.library.model import Model
+
+log = logging.getLogger(__name__)
+
+_WEIGHTS = ("auto", "q8", "q4", "f16", "f32")
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    weights: str = "auto",
+    ctx_size: int | None = None,
+    threads: int | None = None,
+    device: str = "auto",
+    kv_type: str = "auto",
+    draft: str | os.PathLike[str] | None = None,
+    speculate: bool = True,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> Model:
+    """Load a Hugging Face id, `repo:QUANT`, a folder or a GGUF file.
+
+    `on_progress` gets the bytes done and their total while weights are packed, on a first load.
+    """
+    if weights not in _WEIGHTS:
+        raise ModelError(f"weights must be one of {', '.join(_WEIGHTS)}, not {weights!r}")
+    # Made first, so that a bad option is refused before a download.
+    options = backends.Options(
+        kv_type=kv_type, context=ctx_size, threads=threads, device=device, progress=on_progress
+    )
+
+    with ExitStack() as on_failure:
+
+        def start(checkpoint: Checkpoint) -> Runner:
+            network = models.build(checkpoint.config, checkpoint.tensors)
+            automatic = "stored" if checkpoint.is_gguf else "q8"
+            format = automatic if weights == "auto" else weights
+            own = replace(options, weights=format, fingerprint=checkpoint.fingerprint)
+            runner = backends.start(network, own)
+            on_failure.callback(runner.close)
+            log.info("%s: %s", checkpoint.name, runner.summary)
+            return runner
+
+        target = open_checkpoint(model)
+        drafter = None if draft is None else open_checkpoint(draft)
+        if drafter is not None:
+            _check_vocabulary(drafter, target)
+        runner = start(target)
+        draft_runner = None if drafter is None else start(drafter)
+        loaded = Model(target, runner, draft=draft_runner, speculate=speculate)
+        on_failure.pop_all()
+        return loaded
+
+
+def _check_vocabulary(drafter: Checkpoint, target: Checkpoint) -> None:
+    theirs, ours = drafter.tokenizer, target.tokenizer
+    for token in range(max(theirs.vocab_size, ours.vocab_size)):
+        if theirs.token_bytes(token) != ours.token_bytes(token):
+            raise ModelError(
+                f"{drafter.name} cannot draft for {target.name}: "
+                f"their vocabularies differ, first at token {token}"
+            )

@@ -1,0 +1,76 @@
+import json
+import shutil
+
+import pytest
+
+import tokenmill
+from tests import tiny
+from tests.scripted import SMOL
+from tokenmill import backends
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.write_folder(tmp_path_factory.mktemp("tiny"))
+
+
+def test_a_real_model_remembers_a_conversation():
+    with tokenmill.load(SMOL, ctx_size=256) as model:
+        assert model.ctx_size == 256
+        chat = model.chat(temperature=0, max_tokens=24)
+        assert "Paris" in chat.send("What is the capital of France?").text
+        second = chat.send("And of Italy?")
+    assert "Rome" in second.text
+    assert second.usage.cached_tokens > 40
+
+
+def test_options_reach_the_back_end(folder, tmp_path, monkeypatch):
+    seen, start = [], backends.start
+    monkeypatch.setattr(backends, "start", lambda n, o: (seen.append(o), start(n, o))[1])
+    gguf = tiny.write_gguf(folder, tmp_path / "tiny.gguf")
+    tokenmill.load(folder).close()
+    tokenmill.load(gguf).close()
+    tokenmill.load(gguf, weights="f16", ctx_size=64, threads=1, kv_type="f32", device="cpu").close()
+    assert [options.weights for options in seen] == ["q8", "stored", "f16"]
+    last = seen[-1]
+    assert (last.context, last.threads, last.kv_type, last.device) == (64, 1, "f32", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weights": "q3"}, "weights must be one of auto"),
+        ({"kv_type": "q1"}, "kv_type"),
+        ({"ctx_size": 0}, "context"),
+        ({"threads": "two"}, "threads"),
+        ({"device": "cuda:0"}, "cuda:0"),
+    ],
+)
+def test_a_bad_option_is_refused_before_the_model_is_looked_for(tmp_path, options, message):
+    with pytest.raises(tokenmill.ModelError, match=message):
+        tokenmill.load(tmp_path / "absent.gguf", **options)
+
+
+def test_a_draft_model_changes_no_answer(folder):
+    options = {"max_tokens": 48, "seed": 1, "ignore_eos": True}
+    with tokenmill.load(folder, speculate=False) as model:
+        plain = model.generate("Once upon a time", **options)
+    with tokenmill.load(folder, draft=folder) as model:
+        drafted = model.generate("Once upon a time", **options)
+    assert drafted.token_ids == plain.token_ids
+    assert plain.usage.drafted_tokens == 0 < drafted.usage.drafted_tokens
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(folder, tmp_path):
+    other = shutil.copytree(folder, tmp_path / "other")
+    spec = json.loads((other / "tokenizer.json").read_bytes())
+    vocab = spec["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    (other / "tokenizer.json").write_text(json.dumps(spec))
+    with pytest.raises(tokenmill.ModelError, match="vocabularies differ"):
+        tokenmill.load(folder, draft=other)
+
+
+def test_a_draft_model_without_speculation_is_refused(folder):
+    with pytest.raises(tokenmill.ModelError, match="speculation turned off"):
+        tokenmill.load(folder, draft=folder, speculate=False)
