@@ -1,0 +1,6 @@
+"""HTTP. Each API dialect is one module that translates to and from the library."""
+
+from tokenmill.server.app import create_app
+from tokenmill.server.listener import bind, serve
+
+__all__ = ["bind", "create_app", "serve"]

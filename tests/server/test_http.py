@@ -1,0 +1,216 @@
+"""What every route shares: errors, keys, routing, disconnects and shutdown."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+import tokenmill
+from tests.scripted import HI, PATIENCE, ScriptedModel, eventually
+from tokenmill.server import create_app
+from tokenmill.server.wire import MAX_BODY_BYTES
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+
+
+def refusal(reply):
+    status, body = reply
+    error = json.loads(body)["error"]
+    assert error.keys() == {"code", "message", "type"} and error["code"] == status
+    return status, error["type"], error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        (CHAT, b'{"messages": [', "Invalid JSON"),
+        (CHAT, b"", "Invalid JSON"),
+        (TEXT, b'{"prompt": "\xff"}', "Invalid JSON"),
+        (TEXT, b'{"prompt": "\\ud800"}', "Invalid JSON"),
+        (TEXT, b'{"prompt":' + b"[" * 5000, "Invalid JSON"),
+        (CHAT, b"[]", "object"),
+        (CHAT, {}, "messages"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": "Hi"}, "messages"),
+        (CHAT, {"messages": [5, 6]}, "messages"),
+        (CHAT, {"messages": [{"role": "user"}]}, "content"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        (TEXT, {}, "prompt"),
+        (TEXT, {"prompt": None}, "prompt"),
+        (TEXT, {"prompt": ""}, "empty"),
+        (TEXT, {"prompt": []}, "empty"),
+        (TEXT, {"prompt": HI}, "prompt"),
+        (TEXT, {"prompt": [1, "a"]}, "prompt"),
+        (TEXT, {"prompt": [True]}, "prompt"),
+        (TEXT, {"prompt": ["a", "b"]}, "batch"),
+        (TEXT, {"prompt": [5, 49152]}, "49152 is outside the vocabulary"),
+        (TEXT, {"prompt": [-1]}, "outside the vocabulary"),
+        (TEXT, {"prompt": [2**70]}, "outside the vocabulary"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_body_gets_a_400_that_names_the_cause(red, path, body, cause):
+    status, kind, message = refusal(red.raw(path, body))
+    assert (status, kind) == (400, "invalid_request_error") and cause in message
+    assert red.chat(HI).choices[0].message.content == "red green"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("temperature", value) for value in ("0.5", -1, True, float("nan"), float("inf"))],
+        *[("max_tokens", value) for value in ("2", -2, 1.5)],
+        *[("stop", value) for value in (5, [5], [""], {"a": 1})],
+        ("top_p", 1.5),
+        ("top_k", -2),
+        ("min_p", 2),
+        ("seed", "x"),
+        ("stream", "yes"),
+        ("stream_options", {"include_usage": 1}),
+        ("model", 5),
+        ("n", 2),
+        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("tool_choice", "required"),
+        ("logprobs", True),
+        ("logprobs", 0),
+        ("presence_penalty", 0.5),
+        ("repeat_penalty", 1.1),
+        ("response_format", {"type": "json_object"}),
+        ("echo", True),
+        ("suffix", "end"),
+        ("logit_bias", {"5": 1}),
+        ("grammar", 'root ::= "a"'),
+        ("json_schema", {}),
+    ],
+)
+def test_a_mistyped_out_of_range_or_unsupported_option_is_refused_by_name(red, name, value):
+    for path in (CHAT, TEXT):
+        status, _, message = refusal(red.raw(path, {"messages": HI, "prompt": "Hi", name: value}))
+        assert status == 400 and message.startswith(name)
+
+
+def test_neutral_null_and_unknown_options_are_accepted(red):
+    neutral = {"n": 1, "tools": [], "tool_choice": "auto", "logprobs": False, "logit_bias": {}}
+    neutral |= {"presence_penalty": 0, "frequency_penalty": 0.0, "repeat_penalty": 1.0}
+    neutral |= {"response_format": {"type": "text"}, "user": "me", "shoe_size": 44}
+    null = dict.fromkeys(["stop", "temperature", "max_tokens", "stream", "grammar", "model"])
+    assert red.raw(CHAT, {"messages": HI, **neutral, **null})[0] == 200
+
+
+def test_a_body_saved_with_a_bom_and_crlf_is_read(red):
+    assert red.raw(TEXT, b'\xef\xbb\xbf{\r\n"prompt": "Hi"\r\n}\r\n')[0] == 200
+
+
+def test_a_body_has_a_size_limit(red):
+    body = b'{"prompt": "Hi"}'.ljust(MAX_BODY_BYTES)
+    assert red.raw(TEXT, body)[0] == 200
+    status, _, message = refusal(red.raw(TEXT, body + b" "))
+    assert status == 413 and "8 MiB" in message
+
+
+def test_unknown_paths_and_methods_get_the_envelope(red):
+    assert refusal(red.raw("/v2/nothing"))[:2] == (404, "not_found_error")
+    assert refusal(red.raw(CHAT))[:2] == (405, "invalid_request_error")
+
+
+def test_a_bug_gets_the_envelope_without_its_details(red, monkeypatch):
+    monkeypatch.setattr(red.model, "astream", lambda *_, **__: {}["secret"])
+    status, kind, message = refusal(red.raw(CHAT, {"messages": HI}))
+    assert (status, kind) == (500, "server_error") and "secret" not in message
+
+
+def test_api_keys(serve):
+    served = serve("red", api_keys=["first", "second"])
+    body = {"prompt": "Hi"}
+    for key in ("", "Bearer", "Bearer firs", "Bearer first2", "Bearer é", "Basic first", "first"):
+        reply = served.raw(TEXT, body, {"Authorization": key})
+        assert refusal(reply)[:2] == (401, "authentication_error")
+    with pytest.raises(openai.AuthenticationError):
+        served.chat(HI)
+    assert not served.model.requests
+    assert served.raw(TEXT, body, {"Authorization": "bearer first"})[0] == 200
+    assert served.raw(TEXT, body, {"X-Api-Key": "second"})[0] == 200
+    assert served.raw("/health") == (200, b'{"status":"ok"}')
+    assert served.raw("/v1/models")[0] == 200
+
+
+def test_several_models_are_routed_by_name(serve):
+    served = serve(ScriptedModel("red", name="a"), ScriptedModel("green", name="org/b"))
+    assert [model.id for model in served.client.models.list()] == ["a", "org/b"]
+    assert [m["name"] for m in json.loads(served.raw("/v1/models")[1])["models"]] == ["a", "org/b"]
+    assert served.client.models.retrieve("org/b").id == "org/b"
+    reply = served.complete("Hi", model="org/b")
+    assert (reply.model, reply.choices[0].text) == ("org/b", "green")
+    assert json.loads(served.raw(TEXT, {"prompt": "Hi"})[1])["model"] == "a"
+    with pytest.raises(openai.NotFoundError, match="this server has a, org/b"):
+        served.complete("Hi", model="c")
+
+
+def test_two_models_cannot_share_a_name(red):
+    with pytest.raises(tokenmill.ModelError, match="two models are named"):
+        create_app([red.model, red.model])
+
+
+def test_tokenizing_a_prompt_holds_up_no_other_request(red, monkeypatch):
+    tokenizer, entered, leave = red.model._tokenizer, threading.Event(), threading.Event()
+    encode = tokenizer.encode
+
+    def slow_encode(text, **options):
+        entered.set()
+        assert leave.wait(PATIENCE)
+        return encode(text, **options)
+
+    monkeypatch.setattr(tokenizer, "encode", slow_encode)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(red.raw, TEXT, {"prompt": "Hi"})
+        assert entered.wait(PATIENCE)
+        assert red.raw(TEXT, {"prompt": [5]})[0] == 200
+        leave.set()
+        assert slow.result()[0] == 200
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
+def test_a_disconnect_stops_the_work_and_frees_the_memory(serve, caplog, phase, stream):
+    served = serve(ScriptedModel("red green", ends=False))
+    model, runner = served.model, served.model.runner
+    runner.pause_at = 2
+    if phase == "queued":
+        ahead = model.stream([7], max_tokens=6)
+        assert runner.paused.wait(PATIENCE)
+    prompt = [5] * (400 if phase == "prefill" else 1)
+    connection = served.send(TEXT, {"prompt": prompt, "stream": stream})
+    eventually(
+        lambda: runner.paused.is_set() and model.requests[-1:] and 5 in model.requests[-1].prompt
+    )
+    assert not model.cancelled
+    connection.close()
+    eventually(lambda: model.cancelled)
+    runner.resume.set()
+    model.wait_until_idle()
+    if phase == "queued":
+        assert ahead.answer().finish_reason == "length" and 5 not in runner.seen
+    else:
+        assert runner.steps == 3
+    served.close()
+    assert not caplog.records
+
+
+def test_a_client_that_leaves_in_mid_body_is_no_error(serve, caplog):
+    served = serve("red")
+    served.send(TEXT, b"{", {"Content-Length": "100"}).close()
+    assert served.raw("/health")[0] == 200
+    served.close()
+    assert not caplog.records
+
+
+def test_shutdown_ends_open_answers_with_an_error(serve):
+    served = serve(ScriptedModel("red green", ends=False, context=2**24, pages=2**19))
+    connection = served.send(TEXT, {"prompt": "Hi"})
+    eventually(lambda: served.model.requests)
+    served.close()
+    reply = connection.getresponse()
+    assert refusal((reply.status, reply.read()))[:2] == (503, "unavailable_error")
+    connection.close()
