@@ -1,0 +1,47 @@
+"""The `tokenmill` command. Each subcommand is a module with `add_arguments` and `execute`.
+
+These modules import little at their top, so that no command waits for another's libraries.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from tokenmill.cli import run, serve
+from tokenmill.cli.flags import Parser
+from tokenmill.cli.terminal import print_error
+from tokenmill.errors import TokenmillError
+
+_COMMANDS = {"run": run, "serve": serve}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    logging.basicConfig(format="%(message)s")
+    try:
+        args = _parser().parse_args(argv)
+        _COMMANDS[args.command].execute(args)
+    except TokenmillError as error:
+        print_error(error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python's last flush must not fail on that too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="tokenmill", description="Run and serve language models.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=module.SUMMARY,
+            description=module.SUMMARY,
+            epilog="Every flag has a variable: --ctx-size is TOKENMILL_CTX_SIZE. The flag wins.",
+        )
+        module.add_arguments(command)
+    return parser

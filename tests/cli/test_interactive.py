@@ -1,0 +1,53 @@
+"""The terminal chat, with its keys typed into prompt_toolkit's own pipe."""
+
+import signal
+
+import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
+
+from tests.scripted import ScriptedModel, smol
+from tokenmill.cli import interactive
+
+CTRL_C, CTRL_D, ALT_ENTER = "\x03", "\x04", "\x1b\r"
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel("red green blue") as model:
+        yield model
+
+
+def converse(model, keys):
+    """The prompts that these keys lead to."""
+    with create_pipe_input() as typed, create_app_session(typed, DummyOutput()):
+        typed.send_text(keys)
+        interactive.converse(model, "Be brief.", {})
+    return [smol().tokenizer.decode(request.prompt) for request in model.requests]
+
+
+def test_turns_build_on_each_other_until_clear(model, capsys):
+    keys = f"one\r\rdropped{CTRL_C}two{ALT_ENTER}lines\r/clear\rthree\r{CTRL_D}"
+    _, second, third = converse(model, keys)
+    assert second.endswith("one\nassistant\nred green blue\nuser\ntwo\nlines\nassistant\n")
+    assert third == "system\nBe brief.\nuser\nthree\nassistant\n"
+    assert capsys.readouterr().out == "red green blue\n" * 3
+
+
+def test_a_message_that_does_not_fit_leaves_the_chat_open(model, capsys):
+    (prompt,) = converse(model, "1" * 600 + "\rshort\r/exit\r")
+    assert "1" not in prompt and "prompt is too long" in capsys.readouterr().err
+
+
+def test_ctrl_c_stops_the_answer_and_the_chat_goes_on(model, monkeypatch):
+    def interrupt_once(text):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        model.runner.resume.set()
+
+    model.runner.pause_at = 1
+    monkeypatch.setattr(interactive, "print_text", interrupt_once)
+    _, second = converse(model, f"one\rtwo\r{CTRL_D}")
+    assert "one\nassistant\nred" in second and "blue" not in second
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
