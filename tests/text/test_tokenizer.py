@@ -126,6 +126,16 @@ def test_gguf_pre_tokenizers_equal_their_families_in_transformers(pre, text):
     assert plain(tokenizer, text) == theirs.encode(text).ids
 
 
+def test_a_run_of_spaces_too_long_for_the_regex_engine_is_encoded():
+    metadata = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "llama-bpe",
+        "tokenizer.ggml.tokens": ["x", "Ġ" * 2**19],  # a whole word, which spares the test merging
+        "tokenizer.ggml.merges": [],
+    }
+    assert plain(from_gguf(metadata), " " * 20 * 2**19 + "x") == [1] * 20 + [0]
+
+
 def test_gguf_splits_digits_before_spaces_for_smollm():
     assert plain(pair("smol from gguf")[0], "a  42") == [81, 256, 36, 34]
 

@@ -14,6 +14,7 @@ from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, steps
 _WORD_START = re.compile(f"(?<=[!-~])(?={SPACE})")
 _CHUNK_START = re.compile(f"(?<=[a-z])[ {SPACE}](?=[a-z])")
 _CHUNK_LENGTH = 4096
+_LONGEST_CHUNK = 1 << 19  # the library's regular expressions panic on a match of some millions
 
 
 def require_unicode(text: str) -> None:
@@ -106,17 +107,23 @@ class Tokenizer:
 
     def _words(self, text: str, *, first: bool) -> Iterator[str]:
         splitter = self._split_first if first else self._split_later
-        may_cut = self._vocabulary.spaces_start_words
-        start = 0
-        while start < len(text):
-            # The library holds the GIL, and about 100 bytes a character, so it gets chunks.
-            cut = _CHUNK_START.search(text, start + _CHUNK_LENGTH) if may_cut else None
-            end = cut.start() if cut else len(text)
-            for word, _ in splitter.pre_tokenize_str(text[start:end]):
-                if may_cut and SPACE in word:  # SentencePiece has no words, but they cache well
+        for chunk in self._chunks(text):
+            for word, _ in splitter.pre_tokenize_str(chunk):
+                # SentencePiece leaves the text in one piece, but words cache well.
+                if SPACE in word and self._vocabulary.spaces_start_words:
                     yield from _WORD_START.split(word)
                 else:
                     yield word
+
+    def _chunks(self, text: str) -> Iterator[str]:
+        """The library holds the GIL and about 100 bytes a character, so cut between words."""
+        start = 0
+        while start < len(text):
+            end = start + _LONGEST_CHUNK if self._vocabulary.byte_level else len(text)
+            cut = _CHUNK_START.search(text, start + _CHUNK_LENGTH, end)
+            if cut and self._vocabulary.spaces_start_words:
+                end = cut.start()
+            yield text[start:end]
             start = end
 
 
