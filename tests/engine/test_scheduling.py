@@ -30,9 +30,16 @@ def test_a_stream_keeps_flowing_during_the_first_long_prompt(rig, clock, machine
     assert clock.now < 1.3 * MACHINES[machine](4096, 4096**2 / 2)
 
 
+def test_a_slow_first_step_is_soon_forgotten(rig, clock):
+    engine = rig(cost=lambda rows, depth: cpu_cost(rows, depth) * (1 if clock.now else 50))
+    engine.one(ask([1, 2, 3], 2))
+    engine.one(ask(words(0, 30)))
+    assert engine.runner.steps[2:] == [[(0, 30, 1)]]
+
+
 def test_a_prompt_alone_is_read_in_large_even_chunks(rig):
     engine = rig(context=4096)
-    engine.one(ask(words(0, 200)))
+    engine.one(ask(words(0, 450)))
     del engine.runner.steps[:]
     engine.one(ask(words(1, 3000)))
     seconds = [cpu_cost(n, n * (start + n / 2)) for [(start, n, _)] in engine.runner.steps]

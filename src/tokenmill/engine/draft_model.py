@@ -8,6 +8,7 @@ from time import perf_counter
 
 from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Runner, Want
 from tokenmill.engine.cache import PageCache, PageTable
+from tokenmill.engine.lookup import Guess
 from tokenmill.engine.pacing import STREAM_GAP, Pace, depth_of, load_of
 from tokenmill.engine.sequence import Sequence
 
@@ -26,18 +27,16 @@ class DraftModel:
         self._chance, self._trials = 0.7, 4
         self._credit = 0.0  # seconds
 
-    def improve(
-        self, guesses: dict[int, tuple[list[int], list[float]]], streams: list[Sequence]
-    ) -> None:
-        """Replace the guesses of those streams for which this model is the better bet."""
+    def improve(self, guesses: dict[Sequence, Guess], streams: list[Sequence]) -> None:
+        """Guess for those streams where this model is a better bet than what is there."""
         for stream in list(self._unchecked):
             self._check(stream)
-        weak = {
-            streams[number]: number
-            for number, (_, chances) in guesses.items()
-            if (not chances or chances[0] < self._chance)
-            and len(streams[number].tokens) + _LONGEST_DRAFT <= self._context
-        }
+        weak = [
+            stream
+            for stream in streams
+            if (stream not in guesses or guesses[stream][0][1] < self._chance)
+            and len(stream.tokens) < min(stream.limit - 1, self._context - _LONGEST_DRAFT)
+        ]
         if not weak:
             return
         rows, depth = len(streams), sum(stream.computed for stream in streams)
@@ -54,8 +53,7 @@ class DraftModel:
         started = perf_counter()
         for stream, draft in self._guess(chosen, length).items():
             self._unchecked[stream] = len(stream.tokens), draft
-            usable = draft[: stream.limit - len(stream.tokens) - 1]
-            guesses[weak[stream]] = usable, [self._chance ** (i + 1) for i in range(len(usable))]
+            guesses[stream] = [(token, self._chance**n) for n, token in enumerate(draft, 1)]
         if not saving:
             self._credit -= perf_counter() - started
 

@@ -1,6 +1,9 @@
 """Guesses the next tokens of a sequence by finding its latest ones earlier in itself."""
 
-# Each guess is of a kind, whose chance of being right starts here and is then learnt.
+Guess = list[tuple[int, float]]
+"""Likely next tokens, each with the chance that it and all before it are right."""
+
+# Each guessed token is of a kind, whose chance of being right starts here and is then learnt.
 # Kinds 1 to 5 follow a match whose length has that many bits.
 _PRIORS = (0.5, 0.08, 0.25, 0.6, 0.82, 0.92, 0.7)
 _RESUMED, _SWAPPED = 0, 6
@@ -31,26 +34,23 @@ class Lookup:
         self._chances = list(_PRIORS)
         self._trials = [4] * len(_PRIORS)
 
-    def guess(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
-        """Likely next tokens, each with the chance that it and all before it are right."""
+    def guess(self, most: int, least_chance: float) -> Guess:
         tokens = self._tokens
         while self._seen < len(tokens):
             self._seen += 1
             self._advance(self._seen)
-        draft: list[int] = []
-        chances: list[float] = []
+        draft: Guess = []
         source, length, chance = self._source, self._length, 1.0
         while source and len(draft) < most:
             # A source that runs into the draft is a repeating pattern.
-            original = tokens[source] if source < len(tokens) else draft[source - len(tokens)]
+            original = tokens[source] if source < len(tokens) else draft[source - len(tokens)][0]
             token, kind = self._expect(original, length)
             chance *= self._chances[kind]
             if chance < least_chance:
                 break
-            draft.append(token)
-            chances.append(chance)
+            draft.append((token, chance))
             source, length = source + 1, _extended(length)
-        return draft, chances
+        return draft
 
     def _expect(self, original: int, length: int) -> tuple[int, int]:
         if length >= _TRUSTED and original in self._swaps:
@@ -62,8 +62,8 @@ class Lookup:
         tokens, after = self._tokens, self._after
         if self._source:
             self._follow(end)
-        one, two = (tokens[end - 1],), tuple(tokens[max(end - 2, 0) : end])
-        four = tuple(tokens[max(end - 4, 0) : end])
+        four = tuple(tokens[end - 4 if end > 4 else 0 : end])
+        one, two = four[-1:], four[-2:]
         found = after.get(four) or after.get(two) or after.get(one)
         after[one] = after[two] = after[four] = end
         if not found or self._length >= _LONG:

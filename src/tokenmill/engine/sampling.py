@@ -6,9 +6,7 @@ nothing else, so a token can be sampled again, early or in any batch with the sa
 """
 
 import os
-from bisect import bisect_left, bisect_right
-from itertools import accumulate
-from math import exp, inf, isfinite, isnan, log
+from math import exp, inf, log
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +22,7 @@ _HUGE = 1e30
 
 
 class Sampler:
-    """The sampling of one answer. It has no state, so nothing rolls back when a draft fails."""
+    """The sampling of one answer. Choosing changes nothing, so a wrong draft needs no undoing."""
 
     def __init__(self, sampling: Sampling, vocab_size: int, choice: int = 0) -> None:
         seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed
@@ -35,59 +33,68 @@ class Sampler:
         self._log_min_p = log(sampling.min_p) if sampling.min_p else -inf
         self._greedy = self._temperature < _COLDEST or self._top_k == 1
         self._unfiltered = self._top_k == vocab_size and self._top_p == 1 and not sampling.min_p
+        self._needs_mass = self._top_k > MAX_TOP_K and (self._unfiltered or self._top_p < 1)
+        self._draws: dict[int, float] = {}
         if self._greedy:
             self.want = Want(1, 1)
-        elif self._top_k <= MAX_TOP_K:
-            self.want = Want(1, self._top_k)
-        elif self._unfiltered:
-            self.want = Want(1, MAX_TOP_K, self._temperature)
+        elif self._needs_mass and self._top_k == vocab_size:  # A back end sums all or nothing.
+            self.want = Want(1, MAX_TOP_K, self._temperature if self._unfiltered else 1.0)
         else:
-            needs_mass = self._top_k == vocab_size and self._top_p < 1
-            self.want = Want(1, MAX_TOP_K, 1.0 if needs_mass else 0.0)
+            self.want = Want(1, min(self._top_k, MAX_TOP_K))
 
     def choose(self, scores: Scores, generated: int) -> int:
-        """The token that follows `generated` tokens of the answer."""
+        """The token that follows `generated` tokens of the answer.
+
+        A step has just flushed the CPU's caches, so what costs here is each piece of library code
+        that is touched, not the arithmetic: plain loops are the fastest.
+        """
         if self._greedy:
             return scores.ids[0]
-        draw = (_mix(self._key, generated) >> 11) / 2**53
-        top, best, temperature = scores.top, scores.top[0], self._temperature
-        if not isfinite(best) or isnan(sum(top) + scores.mass):
-            return self._choose_from_row(scores, draw)
-        if self._unfiltered and self._top_k > MAX_TOP_K:
-            return self._choose_unfiltered(scores, draw)
-        kept = self._survivors(scores)
-        if kept is None:
-            return self._choose_from_row(scores, draw)
-        sums = list(accumulate([exp((logit - best) / temperature) for logit in top[:kept]]))
-        return scores.ids[bisect_left(sums, draw * sums[-1])]
+        if generated not in self._draws:
+            ahead = range(generated, generated + 64)
+            self._draws = {count: (_mix(self._key, count) >> 11) / 2**53 for count in ahead}
+        draw, top = self._draws[generated], scores.top
+        best, mass = top[0], 0.0
+        for logit in top:
+            if not logit - best <= 0.0:  # NaN, or an infinite best
+                return self._choose_from_row(scores, draw)
+            mass += exp(logit - best)
+        if self._needs_mass:
+            mass = scores.mass
+            if not mass > 0.0:  # NaN, or not on offer
+                return self._choose_from_row(scores, draw)
 
-    def _survivors(self, scores: Scores) -> int | None:
-        """How many of the best tokens pass the filters, or None if those alone cannot tell."""
-        top, best = scores.top, scores.top[0]
-        complete = self._top_k <= MAX_TOP_K
-        kept = len(top) + (not complete)
-        if self._top_p < 1:
-            if not complete and not self.want.temperature:
-                return None
-            sums = list(accumulate([exp(logit - best) for logit in top]))
-            kept = bisect_left(sums, self._top_p * (sums[-1] if complete else scores.mass)) + 1
-        least = best + self._log_min_p
-        if top[-1] < least:
-            kept = min(kept, bisect_right(top, -least, key=float.__neg__))
-        return kept if kept <= len(top) else None
+        # Walk down the best tokens until a filter stops.
+        nucleus = self._top_p * mass if self._top_p < 1.0 else inf
+        sums, held, tempered = [], 0.0, 0.0
+        for logit in top:
+            if logit - best < self._log_min_p:
+                break
+            tempered += exp((logit - best) / self._temperature)
+            sums.append(tempered)
+            held += exp(logit - best)
+            if held >= nucleus:
+                break
+        else:
+            if self._top_k > MAX_TOP_K:  # Some that are not among the best pass too.
+                if not self._unfiltered:
+                    return self._choose_from_row(scores, draw)
+                if draw * mass > tempered:
+                    beyond = (draw * mass - tempered) / (mass - tempered)
+                    return self._choose_from_tail(scores, beyond)
+                tempered = mass
+        place, point = 0, draw * tempered
+        while sums[place] < point:
+            place += 1
+        return scores.ids[place]
 
-    def _choose_unfiltered(self, scores: Scores, draw: float) -> int:
-        """The best tokens come first in the draw's range, so the rest are seldom fetched."""
-        best = scores.top[0]
-        sums = list(accumulate([exp((x - best) / self._temperature) for x in scores.top]))
-        point = draw * scores.mass
-        if point <= sums[-1]:
-            return scores.ids[bisect_left(sums, point)]
+    def _choose_from_tail(self, scores: Scores, draw: float) -> int:
+        """With no filter, the best tokens come first in a draw's range and the rest after."""
         logits = _relative_logits(scores)
         logits[scores.ids] = -inf
         if logits.max() < -_HUGE / 2:  # No other token is possible: the mass was rounded up.
             return scores.ids[0]
-        return self._pick(logits - logits.max(), (point - sums[-1]) / (scores.mass - sums[-1]))
+        return self._pick(logits - logits.max(), draw)
 
     def _choose_from_row(self, scores: Scores, draw: float) -> int:
         """The same filters over the whole row, sorting only what could pass top-p."""

@@ -55,13 +55,14 @@ class Scheduler:
 
     def plan(self) -> Batch:
         """A token for each stream, then prompts as time allows, or else drafts."""
-        for stream in self.streams:
-            if stream.computed == len(stream.pages) * PAGE_TOKENS:
-                self._make_room(stream)
-        self.planned = self.streams.copy()
-        batch = Batch(
-            [Entry(s.tokens[-1:], s.computed, s.pages, s.sampler.want) for s in self.streams]
-        )
+        batch, self.planned = Batch([], []), []
+        for stream in self.streams:  # Pre-emption shortens the list, but only from its end.
+            if stream.computed < len(stream.pages) * PAGE_TOKENS or self._make_room(stream):
+                last = [stream.tokens[-1]]
+                batch.entries.append(
+                    Entry(last, stream.computed, stream.pages, stream.sampler.want)
+                )
+                self.planned.append(stream)
         if self.reading or self.waiting:
             self._plan_prompts(batch)
         if self._speculator and len(self.planned) == len(self.streams):
@@ -81,14 +82,15 @@ class Scheduler:
         elif sequence.computed // PAGE_TOKENS > sequence.sealed:
             self.cache.publish(sequence)
 
-    def _make_room(self, stream: Sequence) -> None:
-        """Find a stream its next page, pre-empting prompts first and then the youngest streams."""
+    def _make_room(self, stream: Sequence) -> bool:
+        """Find a stream its next page, pre-empting prompts and then streams, up to itself."""
         while stream.pages and not self.cache.grow(stream, len(stream.tokens)):
             victim = (self.reading or self.streams)[-1]
             victim.reached = max(victim.reached, victim.computed)
             self.remove(victim)
             insort(self.waiting, victim, key=_rank)
             self.preemptions += 1
+        return bool(stream.pages)
 
     def _plan_prompts(self, batch: Batch) -> None:
         rows, depth = len(self.streams), sum(stream.computed for stream in self.streams)

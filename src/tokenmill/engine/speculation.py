@@ -6,7 +6,7 @@ wrong guess are thrown away, so nothing here can change an answer.
 
 from tokenmill.backends.batch import Runner
 from tokenmill.engine.draft_model import DraftModel
-from tokenmill.engine.lookup import Lookup
+from tokenmill.engine.lookup import Guess, Lookup
 from tokenmill.engine.pacing import STREAM_GAP, Pace
 from tokenmill.engine.sequence import Sequence
 
@@ -23,34 +23,37 @@ class Speculator:
 
     def propose(self, streams: list[Sequence], spare_rows: int) -> dict[int, list[int]]:
         """Drafts, by the stream's place in the list."""
-        rows, depth = len(streams), sum([stream.computed for stream in streams])
-        seconds = self._pace.seconds(rows, depth)
-        # No row is cheaper than the first, so a guess that cannot pay for that one is useless.
-        cheapest = self._pace.seconds(rows + 1, depth + depth // rows) - seconds
-        least = max(cheapest * rows / seconds, _LEAST_CHANCE)
-        guesses = {}
-        for number, stream in enumerate(streams):
-            most = min(stream.limit - len(stream.tokens) - 1, spare_rows, _LONGEST_DRAFT)
-            if most > 0:
+        guesses: dict[Sequence, Guess] = {}
+        for stream in streams:
+            if stream.limit - len(stream.tokens) > 1:
                 if stream not in self._lookups:
                     self._lookups[stream] = Lookup(stream.tokens)
-                guesses[number] = self._lookups[stream].guess(most, least)
-        if self._model:
+                if guess := self._lookups[stream].guess(_LONGEST_DRAFT, _LEAST_CHANCE):
+                    guesses[stream] = guess
+        if self._model and spare_rows:
             self._model.improve(guesses, streams)
+        return self._choose(guesses, streams, spare_rows) if guesses else {}
 
-        # Take the likeliest tokens for as long as each raises the step's tokens per second.
-        offers = [(chance, n) for n, (_, chances) in guesses.items() for chance in chances]
-        offers.sort(reverse=True)
+    def _choose(
+        self, guesses: dict[Sequence, Guess], streams: list[Sequence], spare_rows: int
+    ) -> dict[int, list[int]]:
+        """Take the likeliest tokens for as long as each raises the step's tokens per second."""
+        offers, rows, depth = [], len(streams), 0
+        for number, stream in enumerate(streams):
+            depth += stream.computed
+            usable = guesses.get(stream, [])[: stream.limit - len(stream.tokens) - 1]
+            offers += [(-chance, number, i, token) for i, (token, chance) in enumerate(usable)]
+        offers.sort()
+        expected, seconds = float(rows), self._pace.seconds(rows, depth)
+        longest = max(STREAM_GAP, 1.5 * seconds)
         drafts: dict[int, list[int]] = {}
-        expected, longest = float(rows), max(STREAM_GAP, 1.5 * seconds)
-        for chance, number in offers[:spare_rows]:
+        for minus_chance, number, _, token in offers[:spare_rows]:
             rows, depth = rows + 1, depth + streams[number].computed
-            longer = self._pace.seconds(rows, depth)
-            if (expected + chance) * seconds <= expected * longer or longer > longest:
+            more, longer = expected - minus_chance, self._pace.seconds(rows, depth)
+            if more / longer <= expected / seconds or longer > longest:
                 break
-            expected, seconds = expected + chance, longer
-            draft = drafts.setdefault(number, [])
-            draft.append(guesses[number][0][len(draft)])
+            expected, seconds = more, longer
+            drafts.setdefault(number, []).append(token)
         return drafts
 
     def forget(self, sequence: Sequence, *, failed: bool) -> None:
