@@ -110,13 +110,18 @@ def test_cancelling_stops_the_work_and_frees_the_pages(rig, step, generated):
 
 def test_a_failed_step_ends_its_requests_and_leaves_nothing_wrong_in_the_cache(rig):
     engine, prompt = rig(max_rows=1), words(0, 50, 100)
-    engine.one(ask(prompt))
-    failing = len(engine.runner.steps)  # It would have copied a partial page.
-    engine.runner.before_step = lambda step: step == failing and 1 / 0
-    requests = [ask([*prompt[:40], 150], 3), ask([*prompt[:40], 150, 151], 3)]
+
+    def fail(step):
+        if step == 40:
+            engine.runner.memory[1] = [(0, 0)] * 32  # the page that it was writing
+            raise OSError("no memory")
+
+    engine.runner.before_step = fail
+    requests = [ask(prompt, 3), ask([*prompt, 150], 3)]
     failed, queued = engine.together(requests)
     assert isinstance(failed.error, EngineError)
-    assert "division by zero" in str(failed.error)
+    assert "no memory" in str(failed.error)
+    assert queued.usage.cached_tokens == 32
     assert queued.tokens == expected(noise, requests[1])
     assert engine.one(requests[0]).tokens == expected(noise, requests[0])
     assert engine.stats().pages_in_use == 0

@@ -54,6 +54,14 @@ def test_requests_that_arrive_together_compute_their_preamble_once(rig, length):
     assert [reply.tokens for reply in replies] == [expected(noise, r) for r in requests]
 
 
+def test_a_preamble_is_shared_even_if_one_step_has_room_for_every_copy(rig):
+    engine = rig(cost=lambda rows, depth: 1e-5 * rows)
+    engine.one(ask([199] * 400))
+    replies = engine.together([ask([*words(0, 20, 100), n]) for n in range(8)])
+    assert [reply.usage.cached_tokens for reply in replies] == [0] + [20] * 7
+    assert [len(step) for step in engine.runner.steps[-2:]] == [1, 7]
+
+
 def test_a_shared_preamble_survives_the_cancelling_of_its_reader(rig):
     engine, preamble = rig(max_rows=50), words(0, 300)
     engine.runner.before_step = lambda step: step == 2 and replies[0].ticket.cancel()
