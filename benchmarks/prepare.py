@@ -1,0 +1,69 @@
+"""Builds what the benchmarks need, once: llama.cpp for this CPU, and the GGUF files.
+
+All goes under build/benchmarks, unless PEER_VENV, GGUF_DIR or LLAMA_QUANTIZE say otherwise.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+BUILD = HERE.parent / "build" / "benchmarks"
+MODEL_HELP = "SIZE:FORMAT of SmolLM2, such as 360M:Q4_0 or 1.7B:Q4_K_M"
+
+
+def peer_python() -> Path:
+    """A Python with xllamacpp built from source.
+
+    Its wheel stops at AVX2 and conda-forge's llama.cpp lacks even that, so neither is a fair peer.
+    """
+    venv = Path(os.environ.get("PEER_VENV", BUILD / "peer"))
+    python = venv / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    if subprocess.run([python, "-c", "import xllamacpp"], capture_output=True).returncode:
+        print("Building llama.cpp for this CPU takes about ten minutes.", file=sys.stderr)
+        flags = {"CMAKE_ARGS": "-DLLAMA_BUILD_BORINGSSL=OFF -DLLAMA_LLGUIDANCE=OFF"}
+        # A wheel in pip's cache may have been built for another CPU.
+        install = ["install", "--no-cache-dir", "--no-binary", "xllamacpp", "xllamacpp"]
+        subprocess.run([python, "-m", "pip", *install], check=True, env=os.environ | flags)
+    return python
+
+
+def peer_version() -> str:
+    code = "import importlib.metadata as m; print('xllamacpp', m.version('xllamacpp'))"
+    return subprocess.check_output([peer_python(), "-c", code], text=True).strip()
+
+
+def repository(model: str) -> str:
+    return f"HuggingFaceTB/SmolLM2-{model.partition(':')[0]}-Instruct"
+
+
+def gguf(model: str) -> Path:
+    repo, format = repository(model), model.partition(":")[2]
+    if not format:
+        sys.exit(f"{model!r} is not {MODEL_HELP}")
+    folder = Path(os.environ.get("GGUF_DIR", BUILD / "gguf"))
+    path = folder / f"{repo.split('/')[1]}-{format}.gguf"
+    if not path.exists():
+        command = [sys.executable, HERE / "to_gguf.py", _llama_quantize(), repo, folder, format]
+        subprocess.run(command, check=True)
+    return path
+
+
+def _llama_quantize() -> str:
+    if found := os.environ.get("LLAMA_QUANTIZE") or shutil.which("llama-quantize"):
+        return found
+    prefix = BUILD / "conda"
+    program = prefix / "bin" / "llama-quantize"
+    if not program.exists():
+        conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+        if conda is None:
+            sys.exit(
+                "llama-quantize is needed: put it or micromamba on PATH, or set LLAMA_QUANTIZE"
+            )
+        create = ["create", "-y", "-p", prefix, "-c", "conda-forge", "llama.cpp"]
+        subprocess.run([conda, *create], check=True)
+    return str(program)
