@@ -37,6 +37,7 @@ class ScriptedRunner:
     """Follows each token of its script with the next, and any other token with the first."""
 
     max_rows = 32
+    window = window_pages = states = 0
 
     def __init__(self, script, vocab_size, context, pages):
         assert len(set(script)) == len(script), "a script cannot repeat a token"

@@ -57,6 +57,7 @@ class Clock:
 
 class FakeRunner:
     vocab_size = VOCAB
+    window = window_pages = states = 0
 
     def __init__(self, clock, model=noise, *, pages=256, context=512, max_rows=512, cost=cpu_cost):
         self.clock, self.model, self.cost = clock, model, cost

@@ -38,6 +38,7 @@ class Witness:
         self.runner, self.clock, self.speed = runner, clock, speed
         self.vocab_size, self.context = runner.vocab_size, runner.context
         self.pages, self.max_rows = pages or runner.pages, max_rows or runner.max_rows
+        self.window = self.window_pages = self.states = 0
         self.tokens = {}  # what each page holds
         self.rows = []  # (prefix, bits)
         self.widest = 0
@@ -48,7 +49,7 @@ class Witness:
         self.widest = max(self.widest, len(batch.entries))
         for source, target in batch.copies:
             self.tokens[target] = self.tokens[source].copy()
-        for (tokens, start, pages, _), rows in zip(batch.entries, outputs, strict=True):
+        for (tokens, start, pages, *_), rows in zip(batch.entries, outputs, strict=True):
             for position, token in enumerate(tokens, start):
                 page = self.tokens.setdefault(pages[position // PAGE_TOKENS], [None] * PAGE_TOKENS)
                 page[position % PAGE_TOKENS] = token

@@ -76,7 +76,7 @@ def depth_of(start: int, rows: int) -> int:
 def load_of(entries: Iterable[Entry]) -> tuple[int, int]:
     """The rows and the depth of a step."""
     rows = depth = 0
-    for tokens, start, _, _ in entries:
-        rows += len(tokens)
-        depth += depth_of(start, len(tokens))
+    for entry in entries:
+        rows += len(entry.tokens)
+        depth += depth_of(entry.start, len(entry.tokens))
     return rows, depth
