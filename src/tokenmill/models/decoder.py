@@ -42,18 +42,24 @@ class Decoder:
         self.caches: Sequence[Attention] = [block.attention for block in self.blocks]
         self.matrices: Sequence[Tensor] = weights.matrices
         self.vocab_matrices: Sequence[Tensor] = [self.embeddings, self.head.weight]
+        self.exact_matrices: Sequence[Tensor] = []
 
     def forward(self, ops: Ops[Rows]) -> Rows:
         rope = rotary(self.config, self.caches[0].head_size, ops.context)
         x = ops.embed(self.embeddings)
+
+        def norm(x: Rows, weight: Tensor) -> Rows:
+            return ops.multiply(ops.normalize(x, self.eps), weight)
+
         for block in self.blocks:
-            q, k, v = ops.linears(ops.rms_norm(x, block.attention_norm, self.eps), *block.qkv)
+            q, k, v = ops.linears(norm(x, block.attention_norm), *block.qkv)
+            ops.cache(k, v, block.attention, rope)
             if block is self.blocks[-1]:  # the other rows only have to leave their keys and values
                 x, q = ops.wanted(x), ops.wanted(q)
-            x = ops.linear(ops.attention(q, k, v, block.attention, rope), block.out, residual=x)
-            gate, up = ops.linears(ops.rms_norm(x, block.mlp_norm, self.eps), *block.gate_up)
-            x = ops.linear(ops.swiglu(gate, up), block.down, residual=x)
-        return ops.linear(ops.rms_norm(x, self.norm, self.eps), self.head)
+            x = ops.linear(ops.attend(q, block.attention, rope), block.out, residual=x)
+            gate, up = ops.linears(norm(x, block.mlp_norm), *block.gate_up)
+            x = ops.linear(ops.multiply(ops.activate(gate, "silu"), up), block.down, residual=x)
+        return ops.linear(norm(x, self.norm), self.head)
 
 
 class Weights:
