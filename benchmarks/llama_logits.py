@@ -18,7 +18,8 @@ from typing import Self
 import numpy as np
 import prepare
 
-_CORES = len(os.sched_getaffinity(0))
+THREADS = int(os.environ.get("OMP_NUM_THREADS", 0)) or len(os.sched_getaffinity(0))
+
 _LOG_ERROR = 4
 _TYPE_F32, _TYPE_F16 = 0, 1
 _FLASH_OFF = 0
@@ -72,6 +73,11 @@ def _log_errors(level: int, text: bytes, _: int) -> None:
         sys.stderr.write(text.decode(errors="replace"))
 
 
+def version() -> str:
+    return os.environ.get("LIBLLAMA") or prepare.peer_version()
+
+
+@cache
 def library_path() -> str:
     code = "import xllamacpp.xllamacpp as module; print(module.__file__)"
     return (
@@ -107,9 +113,9 @@ def _context_params(length: int, f32_cache: bool) -> _Params:
 class Llama:
     """One GGUF file, loaded by llama.cpp."""
 
-    def __init__(self, path: str | Path, threads: int | None = None) -> None:
+    def __init__(self, path: str | Path, threads: int = THREADS) -> None:
         self._lib = lib = _library()
-        self._threads = threads or int(os.environ.get("OMP_NUM_THREADS", 0)) or _CORES
+        self._threads = threads
         self._model = lib.llama_model_load_from_file(
             os.fsencode(path), lib.llama_model_default_params()
         )
