@@ -47,6 +47,7 @@ class Network:
         self.table, self.body, self.caches = table, body, caches
         self.vocab_size = table.rows
         self.matrices, self.vocab_matrices = [table, *matrices], [table]
+        self.exact_matrices = []
 
     def forward(self, ops):
         return self.body(ops, ops.embed(self.table))
@@ -62,6 +63,7 @@ def outputs(runner, tokens, chunks=None, first_page=0):
     sizes, rows = iter(chunks or ()), []
     while (done := len(rows)) < len(tokens):
         chunk = tokens[done : done + next(sizes, runner.max_rows)]
-        [scores] = runner.run(Batch([Entry(chunk, done, pages, Want(len(chunk)))]))
+        entry = Entry(chunk, done, pages, Want(len(chunk)), pages, 0, [(len(chunk), 0)])
+        [scores] = runner.run(Batch([entry]))
         rows += [row.logits() for row in scores]
     return np.stack(rows)

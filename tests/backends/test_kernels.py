@@ -1,5 +1,8 @@
 """Each kernel against the reference back end, whose weights come from `gguf`'s dequantizers."""
 
+from itertools import pairwise
+from typing import get_args
+
 import numpy as np
 import pytest
 
@@ -7,7 +10,15 @@ from tests.backends.networks import Network, floats, outputs, random_tensor, sta
 from tokenmill.backends import reference
 from tokenmill.backends.batch import Batch, Entry, Want
 from tokenmill.backends.cpu.formats import FORMATS
-from tokenmill.backends.ops import Attention, Linear, Rotary
+from tokenmill.backends.ops import (
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Linear,
+    Rotary,
+    Routing,
+)
 
 ALL_FORMATS = ["F32", "F16", "BF16", *FORMATS]
 
@@ -103,16 +114,111 @@ def test_norm_and_swiglu(any_isa, rng, width):
     )
 
     def body(ops, x):
-        return ops.linear(ops.swiglu(*ops.linears(ops.rms_norm(x, gain, 1e-5), gate, up)), down)
+        gates, ups = ops.linears(ops.multiply(ops.normalize(x, 1e-5), gain), gate, up)
+        return ops.linear(ops.multiply(ops.activate(gates, "silu"), ups), down)
 
     assert_matches_reference(
         Network(table, body, [gate.weight, up.weight, down.weight]), list(range(9))
     )
 
 
-def attention_network(rng, heads, kv_heads, size, pairs):
-    layer = Attention(0, heads, kv_heads, size, scale=2 * size**-0.5)
-    rotary = Rotary((1e4 ** -(np.arange(pairs) / pairs)).astype(np.float32), gain=1.1)
+@pytest.mark.parametrize("function", get_args(Activation))
+def test_activations(any_isa, function):
+    x = np.hstack([np.linspace(-9, 9, 97), [-1e4, -80, -1e-20, 1e-20, 80]])
+    network = Network(floats([x]), lambda ops, x: ops.activate(x, function))
+    want = outputs(start(network, device="reference"), [0])
+    np.testing.assert_allclose(outputs(start(network), [0]), want, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [10, 64])
+def test_a_formula_of_every_kind_of_term(any_isa, rng, size):
+    width = 5 * size
+    gain, bias = random_tensor(rng, "F32", size), random_tensor(rng, "F32", width)
+    layer = Linear(random_tensor(rng, "F32", 7, width))
+
+    def body(ops, x):
+        one, x = ops.columns(x, 1, 2), ops.columns(x, 3, 3 + width)
+        heads = ops.multiply(ops.normalize(x, 1e-5, size), gain)
+        whole = ops.add(ops.normalize(x, 1e-5, centered=True), bias)
+        mixed = ops.add(ops.multiply(ops.clamp(heads, -1, 0.5), one), ops.multiply(whole, 3))
+        return ops.linear(ops.wanted(mixed), layer, residual=ops.wanted(ops.linear(heads, layer)))
+
+    table = floats(rng.normal(1, 2, (9, width + 4)))
+    assert_matches_reference(Network(table, body, [layer.weight]), list(range(9)))
+
+
+def test_embeddings_by_position(any_isa, rng):
+    table, positions = (random_tensor(rng, "F16", rows, 33) for rows in (5, 1024))
+    network = Network(table, lambda ops, x: ops.add(x, ops.embed(positions, True)), [positions])
+    assert_matches_reference(network, rng.integers(5, size=70).tolist())
+
+
+@pytest.mark.parametrize(
+    ("format", "count", "top_k", "among_chosen"), [("F16", 3, 2, True), ("MXFP4", 37, 5, False)]
+)
+def test_experts(any_isa, rng, format, count, top_k, among_chosen):
+    up, down = (
+        Linear(
+            random_tensor(rng, format, count, *shape), random_tensor(rng, "F32", count, shape[0])
+        )
+        for shape in [(41, 64), (7, 64)]
+    )
+    routing = Routing(top_k, among_chosen, random_tensor(rng, "F32", count))
+
+    def body(ops, x):
+        def expert(x):
+            first, second = ops.linears(x, up, down)
+            return ops.multiply(ops.columns(first, 34, 41), ops.activate(second, "tanh"))
+
+        return ops.experts(x, ops.columns(x, 0, count), routing, expert)
+
+    table = floats(np.round(rng.normal(size=(50, 64)), 1) + 1e-3)  # with ties
+    network = Network(table, body, [up.weight, down.weight])
+    assert_matches_reference(network, rng.integers(50, size=260).tolist())
+
+
+def test_scores_of_nan_choose_valid_experts(any_isa, rng):
+    layer = Linear(random_tensor(rng, "F32", 4, 4, 4))
+
+    def body(ops, x):
+        return ops.experts(x, x, Routing(4), lambda x: ops.linear(x, layer))
+
+    runner = start(Network(floats([[np.nan] * 4, [1, 2, 3, 4]]), body, [layer.weight]))
+    np.testing.assert_array_equal(outputs(runner, [0] * 255 + [1])[-1:], outputs(runner, [1]))
+
+
+@pytest.mark.parametrize(
+    "rule", [DeltaRule(0, 2, 4, 5, 7), DeltaRule(0, 2, 4, 16, 128, tiled=True)], ids=str
+)
+def test_recurrent_layers_and_their_saved_states(any_isa, rng, rule):
+    keys, heads = rule.key_heads * rule.key_size, rule.value_heads
+    edges = np.cumsum([0, keys, keys, heads * rule.value_size, heads, heads]).tolist()
+    convolution = Convolution(0, edges[-1], 4)
+    weight = random_tensor(rng, "F32", edges[-1], 4)
+
+    def body(ops, x):
+        x = ops.convolve(x, weight, convolution)
+        q, k, v, *gates = (ops.columns(x, *pair) for pair in pairwise(edges))
+        k = ops.multiply(ops.normalize(k, 1e-6, rule.key_size), rule.key_size**-0.5)
+        return ops.delta_rule(q, k, v, *(ops.activate(gate, "sigmoid") for gate in gates), rule)
+
+    caches = [convolution, rule, Attention(1, 1, 1, 2, 1.0)]
+    network = Network(floats(rng.normal(size=(20, edges[-1]))), body, caches=caches)
+    tokens = rng.integers(20, size=30).tolist()
+    assert_matches_reference(network, tokens)
+
+    runner = start(network)
+    want = outputs(runner, tokens)
+    runner.run(Batch([Entry(tokens, 0, [0], saves=[(2, 1), (17, 2)])]))
+    resumed = [Entry(tokens[n:], n, [0], Want(1), state=slot) for n, slot in [(2, 1), (17, 2)]]
+    for [scores] in runner.run(Batch(resumed)):
+        np.testing.assert_array_equal(scores.logits(), want[-1])
+
+
+def attention_network(rng, heads, kv_heads, size, pairs, window=0):
+    layer = Attention(0, heads, kv_heads, size, 2 * size**-0.5, window)
+    rotary = Rotary((1e4 ** -(np.arange(pairs) / pairs)).astype(np.float32), 1.1) if pairs else None
+    sinks = random_tensor(rng, "F32", heads) if window else None
     # Each output copies one input, so that both back ends round the same keys and values.
     qkv = [
         Linear(floats(np.eye(50)[rng.integers(50, size=n * size)]))
@@ -121,7 +227,8 @@ def attention_network(rng, heads, kv_heads, size, pairs):
 
     def body(ops, x):
         q, k, v = ops.linears(x, *qkv)
-        return ops.attention(ops.wanted(q), k, v, layer, rotary)
+        ops.cache(k, v, layer, rotary)
+        return ops.attend(ops.wanted(q), layer, rotary, sinks)
 
     return Network(floats(rng.normal(size=(64, 50))), body, [part.weight for part in qkv], [layer])
 
@@ -142,12 +249,22 @@ def test_attention(any_isa, rng, heads, kv_heads, size, pairs, kv_type):
     assert_matches_reference(network, rng.integers(64, size=530).tolist(), 2e-5, kv_type=kv_type)
 
 
-@pytest.mark.parametrize("kv_type", ["f16", "f32", "q8"])
-def test_what_a_page_held_before_does_not_matter(any_isa, rng, kv_type):
-    runner = start(attention_network(rng, 6, 2, 20, 10), kv_type=kv_type)
+@pytest.mark.parametrize(
+    ("window", "pairs", "kv_type"), [(1, 0, "f16"), (45, 10, "q8"), (270, 0, "f32")]
+)
+def test_attention_in_a_window_and_with_sinks(any_isa, rng, window, pairs, kv_type):
+    network = attention_network(rng, 6, 2, 20, pairs, window)
+    tokens = rng.integers(64, size=560).tolist()
+    assert_matches_reference(network, tokens, 2e-5, kv_type=kv_type)
+
+
+@pytest.mark.parametrize(("window", "kv_type"), [(0, "f16"), (0, "f32"), (0, "q8"), (45, "q8")])
+def test_what_a_page_held_before_does_not_matter(any_isa, rng, window, kv_type):
+    runner = start(attention_network(rng, 6, 2, 20, 10, window), kv_type=kv_type)
     tokens, chunks = rng.integers(64, size=75).tolist(), [1, 7, 30, 1]
     clean = outputs(runner, tokens, chunks)
-    runner.cache.storage[:] = 0xFF  # NaN in every float type
+    for slots in runner.caches.pages, runner.caches.window_pages:
+        slots.storage[:] = 0xFF  # NaN in every float type
     np.testing.assert_array_equal(outputs(runner, tokens, chunks), clean)
 
 

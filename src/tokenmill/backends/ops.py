@@ -1,8 +1,8 @@
 """The ops that a model is written against. A back end may run them at once or record them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from tokenmill.backends.tensor import Floats, Tensor
 
 Rows = TypeVar("Rows")
 """A back end's handle on activations: one row of floats for each token of the batch."""
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "softplus", "exp"]
 
 
 class Linear(NamedTuple):
@@ -32,23 +34,76 @@ class Rotary:
 
 
 class Attention(NamedTuple):
-    """A layer that attends causally to all earlier positions, and so caches them all."""
+    """A layer's cache of keys and values, and how queries read it."""
 
     layer: int
     heads: int
     kv_heads: int
     head_size: int
     scale: float
+    window: int = 0
+    """A query sees this many positions, its own included; 0 for all that came before."""
+
+
+class Convolution(NamedTuple):
+    """A layer's recurrent state: the last `taps - 1` inputs of each channel."""
+
+    layer: int
+    channels: int
+    taps: int
+
+
+class DeltaRule(NamedTuple):
+    """A layer's recurrent state: for each value head, a matrix of key_size x value_size."""
+
+    layer: int
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    tiled: bool = False
+    """Value head h uses key head h % key_heads, and not h // (value_heads // key_heads)."""
+
+
+Cache = Attention | Convolution | DeltaRule
+
+
+class Routing(NamedTuple):
+    """An expert's weight is the softmax of its score, times its gain."""
+
+    top_k: int
+    among_chosen: bool = True
+    """The softmax is over the chosen experts, and not over all of them."""
+    gains: Tensor | None = None
 
 
 class Ops(Protocol[Rows]):
     context: int
 
-    def embed(self, table: Tensor) -> Rows:
-        """The table's row for each token of the batch."""
+    def embed(self, table: Tensor, by_position: bool = False) -> Rows:
+        """The table's row for each token of the batch, or for its position."""
         ...
 
-    def rms_norm(self, x: Rows, weight: Tensor, eps: float) -> Rows: ...
+    def normalize(self, x: Rows, eps: float, size: int = 0, centered: bool = False) -> Rows:
+        """x / sqrt(mean(x * x) + eps), over each `size` columns or else the whole row.
+
+        If `centered`, the mean is taken off first.
+        """
+        ...
+
+    def add(self, x: Rows, y: Rows | Tensor | float) -> Rows:
+        """A shorter vector repeats along the row, and so do rows of one column."""
+        ...
+
+    def multiply(self, x: Rows, y: Rows | Tensor | float) -> Rows:
+        """Element by element. `y` repeats as in `add`."""
+        ...
+
+    def clamp(self, x: Rows, low: float, high: float) -> Rows: ...
+
+    def activate(self, x: Rows, function: Activation) -> Rows: ...
+
+    def columns(self, x: Rows, start: int, stop: int) -> Rows: ...
 
     def linear(self, x: Rows, layer: Linear, residual: Rows | None = None) -> Rows: ...
 
@@ -56,14 +111,43 @@ class Ops(Protocol[Rows]):
         """Several layers over one input, which a back end may run as one."""
         ...
 
-    def swiglu(self, gate: Rows, up: Rows) -> Rows: ...
+    def experts(
+        self, x: Rows, scores: Rows, routing: Routing, expert: Callable[[Rows], Rows]
+    ) -> Rows:
+        """The weighted sum of `expert(x)` over each row's best experts; of equals, the first.
 
-    def attention(self, q: Rows, k: Rows, v: Rows, layer: Attention, rotary: Rotary) -> Rows:
-        """Rotate q and k, cache k and v, and attend. `q` may hold the wanted rows only."""
+        Within `expert`, the weight and the bias of a linear layer have a leading axis of experts.
+        """
+        ...
+
+    def cache(self, k: Rows, v: Rows, layer: Attention, rotary: Rotary | None) -> None:
+        """Rotate the keys, and keep them with the values. Takes all rows."""
+        ...
+
+    def attend(
+        self, q: Rows, layer: Attention, rotary: Rotary | None, sinks: Tensor | None = None
+    ) -> Rows:
+        """Rotate the queries, and attend causally to a cache, which several layers may read.
+
+        A sink is one more logit in its head's softmax, with a value of zero.
+        """
+        ...
+
+    def convolve(self, x: Rows, weight: Tensor, layer: Convolution) -> Rows:
+        """Each channel over time. `weight` is (channels, taps), oldest first. Takes all rows."""
+        ...
+
+    def delta_rule(
+        self, q: Rows, k: Rows, v: Rows, decay: Rows, beta: Rows, layer: DeltaRule
+    ) -> Rows:
+        """Token by token, with one `decay` and `beta` for each value head. Takes all rows.
+
+        S *= decay;  S += outer(k, beta * (v - k @ S));  the output is q @ S.
+        """
         ...
 
     def wanted(self, x: Rows) -> Rows:
-        """Only the rows for which the batch wants scores."""
+        """Only the rows for which the batch wants scores. Takes all rows."""
         ...
 
 
@@ -72,10 +156,13 @@ class Network(Protocol):
 
     vocab_size: int
     trained_context: int
-    caches: Sequence[Attention]
+    caches: Sequence[Cache]
     matrices: Sequence[Tensor]
+    """Every table, and the weight of every linear layer."""
     vocab_matrices: Sequence[Tensor]
     """The embeddings and the head, which suffer most from few bits."""
+    exact_matrices: Sequence[Tensor]
+    """Small ones that are never quantized on loading: routers, gates and position tables."""
 
     def forward(self, ops: Ops[Rows]) -> Rows:
         """The logits of the wanted rows."""

@@ -1,17 +1,11 @@
 """How a model is to be run, and what follows from that for every back end."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from tokenmill.backends import host
-from tokenmill.backends.batch import PAGE_TOKENS
 from tokenmill.backends.ops import Network
 from tokenmill.backends.tensor import Tensor
 from tokenmill.errors import ModelError
-
-log = logging.getLogger(__name__)
 
 _FORMATS = {"q8": "Q8_0", "q4": "Q4_0", "f16": "F16", "f32": "F32"}
 _CHOICES = {
@@ -20,8 +14,6 @@ _CHOICES = {
     "device": ("auto", "cpu", "reference"),
 }
 _LIMITS = {"context": (2, 2**24), "threads": (1, 1024), "cache_tokens": (1, 2**30)}
-_CACHED_CONTEXTS = 8
-"""By default the cache holds this many full contexts, if a quarter of the spare memory does."""
 
 
 @dataclass(frozen=True)
@@ -56,32 +48,8 @@ class Options:
 
     def format_of(self, matrix: Tensor, network: Network) -> str:
         """The format in which a matrix is asked to run."""
+        if self.weights in ("q4", "q8") and matrix in network.exact_matrices:
+            return matrix.format
         if self.weights == "q4" and matrix in network.vocab_matrices and matrix.format != "Q4_0":
             return "Q8_0"
         return _FORMATS.get(self.weights, matrix.format)
-
-
-class CacheSize(NamedTuple):
-    context: int
-    pages: int
-
-
-def size_cache(options: Options, trained: int, weight_bytes: int, page_bytes: int) -> CacheSize:
-    """Fit the context and the cache beside the weights, or say how much memory is missing."""
-    memory = host.usable_memory()
-    spare = memory - weight_bytes - 2**28  # the interpreter and the activations
-    room = spare // page_bytes * PAGE_TOKENS
-    context = options.context or min(trained, options.cache_tokens or max(room // 2, 512))
-    tokens = max(context, options.cache_tokens or min(_CACHED_CONTEXTS * context, room // 4))
-    pages = -(-tokens // PAGE_TOKENS)
-    if pages * page_bytes > spare:
-        raise ModelError(
-            f"the weights need {weight_bytes / 1e9:.1f} GB and a cache of {tokens} tokens "
-            f"{pages * page_bytes / 1e9:.1f} GB, but there is {memory / 1e9:.1f} GB of memory: "
-            "choose a smaller context or fewer bits per weight"
-        )
-    if context > trained:
-        log.warning("The context of %d tokens is past the trained %d.", context, trained)
-    elif context < trained and not options.context:
-        log.warning("Memory limits the context to %d of the trained %d tokens.", context, trained)
-    return CacheSize(context, pages)

@@ -18,7 +18,7 @@ class Tensor:
     format: str
     """GGUF's name for the element type, also for safetensors: F32, F16, BF16, Q4_0, Q6_K..."""
     shape: tuple[int, ...]
-    """A matrix is (outputs, inputs). A vector counts as one row."""
+    """A matrix is (outputs, inputs), and experts add a first axis. A vector counts as one row."""
     read: Callable[[int, int], Bytes]
     """Rows [start, stop) as stored, shaped (rows, bytes per row)."""
 
@@ -34,15 +34,15 @@ class Tensor:
         """The same matrix in F32, F16, Q8_0 or Q4_0. Zeros pad its rows to whole blocks."""
         if format == self.format:
             return self
-        columns = self.shape[1] + -self.shape[1] % 32
+        columns = self.shape[-1] + -self.shape[-1] % 32
 
         def read(start: int, stop: int) -> Bytes:
             import gguf
 
-            rows = np.pad(self.floats(start, stop), [(0, 0), (0, columns - self.shape[1])])
+            rows = np.pad(self.floats(start, stop), [(0, 0), (0, columns - self.shape[-1])])
             return gguf.quantize(rows, gguf.GGMLQuantizationType[format]).view(np.uint8)
 
-        return Tensor(self.name, format, (self.rows, columns), read)
+        return Tensor(self.name, format, (*self.shape[:-1], columns), read)
 
 
 def dequantize(rows: Bytes, format: str) -> Floats:

@@ -1,33 +1,53 @@
-"""The storage behind attention: the pages of keys and values, and RoPE's table of angles."""
+"""What outlasts a step: pages of keys and values, recurrent states, and RoPE's angles."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from tokenmill.backends.cpu import memory
+from tokenmill.backends.cpu.kernels import recurrent
 from tokenmill.backends.cpu.kernels.pages import Heads
-from tokenmill.backends.ops import Attention, Rotary
+from tokenmill.backends.ops import Attention, Cache, Rotary
 
 
-class Pages:
-    """A page holds every layer, so that it is one block to touch, copy or save."""
+class Slots:
+    """A slot holds every layer of its kind, so that it is one block to touch, copy or save."""
 
-    def __init__(self, layers: Sequence[Attention], type: str) -> None:
-        self.heads = {
-            layer: Heads(layer.heads // layer.kv_heads, layer.kv_heads, layer.head_size, type)
-            for layer in layers
-        }
-        self._offsets: dict[Attention, int] = {}
-        self.page_bytes = 0
-        for layer, heads in self.heads.items():
-            self._offsets[layer] = self.page_bytes
-            self.page_bytes += heads.count * heads.head_bytes
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._offsets: dict[Cache, int] = {}
+
+    def add(self, layer: Cache, size: int) -> None:
+        self._offsets[layer] = self.bytes
+        self.bytes += size
 
     def allocate(self, count: int) -> None:
-        self.storage = memory.allocate(count * self.page_bytes, huge=True).reshape(count, -1)
+        self.storage = memory.allocate(count * self.bytes, huge=True).reshape(count, self.bytes)
 
-    def start_of(self, layer: Attention) -> np.ndarray:
+    def start_of(self, layer: Cache) -> np.ndarray:
         return self.storage[0, self._offsets[layer] :]
+
+    def copy(self, copies: Sequence[tuple[int, int]]) -> None:
+        for source, target in copies:
+            self.storage[target] = self.storage[source]
+
+
+class Caches:
+    def __init__(self, layers: Sequence[Cache], type: str) -> None:
+        self._type = type
+        self.pages, self.window_pages, self.states = Slots(), Slots(), Slots()
+        for layer in dict.fromkeys(layers):
+            if isinstance(layer, Attention):
+                self.slots_of(layer).add(layer, layer.kv_heads * self.heads(layer).head_bytes)
+            else:
+                self.states.add(layer, recurrent.state_bytes(layer))
+
+    def heads(self, layer: Attention) -> Heads:
+        queries = layer.heads // layer.kv_heads
+        return Heads(queries, layer.kv_heads, layer.head_size, self._type, layer.window)
+
+    def slots_of(self, layer: Attention) -> Slots:
+        return self.window_pages if layer.window else self.pages
 
 
 class Angles:

@@ -237,12 +237,18 @@ SETS = {isa.name: isa for isa in (Amx(), Avx512(), AvxVnni(), Avx2(), Neon(), Pl
 
 @cache
 def _host_features() -> Mapping[str, bool]:
-    if llvm.get_process_triple().startswith("arm64-apple"):  # LLVM may list none; all have these
-        return dict.fromkeys(Neon.features, True)
-    try:
+    """LLVM knows the features of x86. It does not report Arm's dot product."""
+    if llvm.get_process_triple().startswith("x86"):
         return dict(llvm.get_host_cpu_features())
-    except RuntimeError:
-        return {}
+    has_dot_product = False
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        if sys.platform == "linux":
+            has_dot_product = ctypes.CDLL(None).getauxval(16) >> 20 & 1  # AT_HWCAP, ASIMDDP
+        elif sys.platform == "win32":
+            has_dot_product = ctypes.windll.kernel32.IsProcessorFeaturePresent(43)  # ARM_V82_DP
+        else:
+            has_dot_product = sys.platform == "darwin"
+    return dict.fromkeys(Neon.features, bool(has_dot_product))
 
 
 def available() -> list[Isa]:

@@ -15,7 +15,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from tokenmill import storage
-from tokenmill.backends.cpu.ir import I64, PTR, Code, Value, vector, F32
+from tokenmill.backends.cpu.ir import F32, I64, PTR, Code, Value, vector
 from tokenmill.backends.cpu.isa import Isa
 
 Source = Callable[..., None]

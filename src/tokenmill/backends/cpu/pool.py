@@ -26,6 +26,7 @@ class _Walker:
         address = ctypes.cast(give_way, ctypes.c_void_p).value
         self._walk = _KERNEL(jit.load(walk.walk, SETS["plain"]))
         self._arguments = (ctypes.c_int64 * 4)(shared.ctypes.data, 0, thread, address)
+        self._shared = shared  # a worker may still read it when Python, exiting, frees the pool
         self._scratch = memory.allocate(SCRATCH_BYTES)
         self._scratch_address = self._scratch.ctypes.data
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from tokenmill.backends.cpu.isa import Isa
 from tokenmill.backends.cpu.kernels import walk
 from tokenmill.backends.cpu.pool import POOL
 
-Argument = int | np.ndarray | Callable[[], int]
-"""A number, an array's address, or an address that is not known until `link`."""
+Argument: TypeAlias = "int | np.ndarray | Callable[[], int] | list[Argument]"
+"""A number, an array's address, an address that is not known until `link`, or that of a list."""
 
 
 class Tasks(NamedTuple):
@@ -28,6 +28,7 @@ class Program:
         self.isa = isa
         self._labels: list[str] = []
         self._ops: list[list[Argument]] = []  # which also keeps the arrays alive
+        self._lists: list[np.ndarray] = []
 
     def add(
         self,
@@ -46,7 +47,7 @@ class Program:
     def link(self) -> None:
         self._table = np.zeros((len(self._ops) + 1, walk.OP_WORDS), np.int64)
         for row, op in zip(self._table, self._ops, strict=False):
-            row[: len(op)] = [_word(argument) for argument in op]
+            row[: len(op)] = list(map(self._word, op))
         self._address = self._table.ctypes.data
 
     def run(self, threads: int) -> None:
@@ -63,8 +64,10 @@ class Program:
         clock[:] = 0
         return ticks
 
-
-def _word(argument: Argument) -> int:
-    if isinstance(argument, np.ndarray):
-        return int(argument.ctypes.data)
-    return argument() if callable(argument) else argument
+    def _word(self, argument: Argument) -> int:
+        if isinstance(argument, list):
+            argument = np.array(list(map(self._word, argument)), np.int64)
+            self._lists.append(argument)
+        if isinstance(argument, np.ndarray):
+            return int(argument.ctypes.data)
+        return argument() if callable(argument) else argument

@@ -7,14 +7,15 @@ import numpy as np
 from tokenmill.backends import host
 from tokenmill.backends.batch import MAX_TOP_K, Batch, Scores, check
 from tokenmill.backends.cpu import isa
-from tokenmill.backends.cpu.cache import Pages
+from tokenmill.backends.cpu.cache import Caches
 from tokenmill.backends.cpu.kernels.scores import RESULT_WORDS
 from tokenmill.backends.cpu.program import Program
-from tokenmill.backends.cpu.recorder import Recorder
+from tokenmill.backends.cpu.record.recorder import Recorder
 from tokenmill.backends.cpu.step import MAX_ROWS, Step
 from tokenmill.backends.cpu.weights import Weights
-from tokenmill.backends.ops import Network
-from tokenmill.backends.options import Options, size_cache
+from tokenmill.backends.ops import Attention, Network
+from tokenmill.backends.options import Options
+from tokenmill.backends.sizing import Footprint, size_cache
 
 
 class CpuRunner:
@@ -27,34 +28,42 @@ class CpuRunner:
         self.profile: Counter[str] | None = None
         """If set, each step adds its clock ticks for each kind of op."""
         self.weights = Weights(network, options, self.isa.strip)
-        self.cache = Pages(network.caches, options.cache_type)
-        self.context, self.pages = size_cache(
-            options, network.trained_context, self.weights.bytes, self.cache.page_bytes
+        self.caches = Caches(network.caches, options.cache_type)
+        kinds = self.caches.pages, self.caches.window_pages, self.caches.states
+        size = size_cache(
+            options, network, Footprint(self.weights.bytes, *(s.bytes for s in kinds))
         )
-        self.cache.allocate(self.pages)
+        self.context, self.pages, self.window, self.window_pages, self.states = size
+        for slots, count in zip(kinds, (self.pages, self.window_pages, self.states), strict=True):
+            slots.allocate(count)
         self.summary = (
             f"{self.isa.name}, {self.threads} threads, {self.weights.bytes / 1e6:.0f} MB of "
             f"weights, context {self.context}, {options.cache_type} cache"
         )
 
-        self._step, self._program = Step(self.context), Program(self.isa)
+        self._step, self._program = Step(self.context, self.vocab_size), Program(self.isa)
         self._ids = np.zeros((MAX_ROWS, RESULT_WORDS), np.int32)
         self._values = self._ids.view(np.float32)[:, MAX_TOP_K:]
-        ops = Recorder(self._program, self._step, self.weights, self.cache, self.context)
+        ops = Recorder(self._program, self._step, self.weights, self.caches)
         self._logits = ops.finish(network.forward(ops), self._ids)
         self._angles = list(ops.angles.values())
-        self._busy_blocks = -(-8 * self.threads // min(c.kv_heads for c in network.caches))
+        kv_heads = [layer.kv_heads for layer in network.caches if isinstance(layer, Attention)]
+        self._busy_blocks = -(-8 * self.threads // min(kv_heads, default=1))
         self.weights.load()
         self._program.link()
 
     def run(self, batch: Batch) -> list[list[Scores]]:
         check(batch, self)
-        for source, target in batch.copies:
-            self.cache.storage[target] = self.cache.storage[source]
+        self.caches.pages.copy(batch.copies)
+        self.caches.window_pages.copy(batch.window_copies)
         for entry in batch.entries:
             for angles in self._angles:
                 angles.reach(entry.start + len(entry.tokens))
-        self._step.write(batch.entries, self.vocab_size, self._busy_blocks)
+        self._step.write(batch.entries, self._busy_blocks)
+        if self.window:
+            self._step.write_windows(batch.entries)
+        if self.states:
+            self._step.write_states(batch.entries)
         if self.profile is None:
             self._program.run(self.threads)
         else:
@@ -71,7 +80,7 @@ class CpuRunner:
         """Gives back the memory. With no pages left, any later batch is refused."""
         if self.pages:
             self.pages = 0
-            del self._program, self._logits, self._angles, self.weights, self.cache
+            del self._program, self._logits, self._angles, self.weights, self.caches
 
     def _scores(self, row: int, top_k: int) -> Scores:
         values = self._values[row]

@@ -1,10 +1,12 @@
 """A model's packed matrices: one block of memory, packed once and then mapped from the disk."""
 
 import logging
+import math
 import mmap
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 
@@ -34,11 +36,12 @@ class Weights:
         self.bytes = sum(map(self.size_of, self.formats))
 
     def size_of(self, matrix: Tensor) -> int:
-        rows, columns = matrix.shape
-        return panels.round_up(rows, self._strip) * panels.row_bytes(self.formats[matrix], columns)
+        *stack, rows, columns = matrix.shape
+        row_bytes = panels.row_bytes(self.formats[matrix], columns)
+        return math.prod(stack) * panels.round_up(rows, self._strip) * row_bytes
 
     def place(self, matrices: Sequence[Tensor]) -> Callable[[], int]:
-        """Lay matrices of one format end to end. Their address is known after `load`."""
+        """Lay matrices of one format end to end, expert by expert. `load` fixes the address."""
         key = tuple(matrices)
         if key not in self._offsets:
             self._offsets[key] = self._size
@@ -75,11 +78,12 @@ class Weights:
     def _pack(self) -> Iterator[Bytes]:
         done = 0
         for key in self._offsets:
-            for matrix in (m.converted(self.formats[m]) for m in key):
-                rows, columns = matrix.shape
+            matrices = [m.converted(self.formats[m]) for m in key]
+            for expert, matrix in product(range(math.prod(key[0].shape[:-2])), matrices):
+                rows, columns = matrix.shape[-2:]
                 step = panels.round_up(max(_PIECE // columns, 1), self._strip)
-                for start in range(0, rows, step):
-                    stored = matrix.read(start, min(start + step, rows))
+                for start in range(expert * rows, end := (expert + 1) * rows, step):
+                    stored = matrix.read(start, min(start + step, end))
                     piece = panels.pack(stored, matrix.format, columns, self._strip)
                     done += len(piece)
                     yield piece

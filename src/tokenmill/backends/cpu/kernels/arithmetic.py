@@ -1,6 +1,6 @@
 """Vector arithmetic that several kernels share, each with one fixed order of operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tokenmill.backends.cpu.ir import F32, I8, I32, Value
 from tokenmill.backends.cpu.jit import Kernel
@@ -9,7 +9,7 @@ LOG2_E = 1.4426950408889634
 _ROUNDER = 1.5 * 2**23
 """Adding this to a float leaves the nearest integer in its lowest bits."""
 _EXP2 = (1.326472e-3, 9.671513e-3, 5.550734e-2, 0.2402224, 0.6931470, 1.0)
-"""2 ** x for |x| <= 0.5, to 2e-7; the highest power first."""
+"""2 ** x for |x| <= 0.5, to 2e-7."""
 
 
 def exp2(k: Kernel, x: Value) -> Value:
@@ -17,10 +17,15 @@ def exp2(k: Kernel, x: Value) -> Value:
     x = k.max(x, -127.0)
     biased = x + (_ROUNDER + 127)
     fraction = x - (biased - (_ROUNDER + 127))
-    result = k.value(_EXP2[0], x.type)
-    for coefficient in _EXP2[1:]:
-        result = k.isa.fma(result, fraction, k.value(coefficient, x.type))
-    return result * (biased.view(I32) << 23).view(F32)
+    return polynomial(k, fraction, _EXP2) * (biased.view(I32) << 23).view(F32)
+
+
+def polynomial(k: Kernel, x: Value, coefficients: Sequence[float]) -> Value:
+    """The highest power comes first."""
+    result = k.value(coefficients[0], x.type)
+    for coefficient in coefficients[1:]:
+        result = k.isa.fma(result, x, k.value(coefficient, x.type))
+    return result
 
 
 def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:

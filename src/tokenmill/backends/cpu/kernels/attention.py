@@ -3,9 +3,9 @@
 Positions are cut into segments at fixed multiples of SEGMENT. A query's softmax is taken over each
 segment alone, and the segments are merged in order. `attend` does that itself when there are
 blocks of queries enough for every thread. Otherwise a task is a single segment, and `merge` does
-it. Merging into the empty state is exact, so both ways give the same bits.
+it. Merging with an empty partial is exact, so both ways give the same bits.
 
-A state is a query's weighted sum of values, then its largest score, then its sum of weights.
+A partial is a query's weighted sum of values, then its largest score, then its sum of weights.
 Scores are in units of log2.
 """
 
@@ -23,8 +23,10 @@ from tokenmill.backends.cpu.step import BLOCK, BLOCK_TOKENS, HEADER, ROW, SEGMEN
 _PAGES = SEGMENT // PAGE_TOKENS
 _TILE_ROWS = 6
 
+Range = tuple[Value, Value]
 
-def state_bytes(heads: Heads) -> int:
+
+def partial_bytes(heads: Heads) -> int:
     return 4 * heads.padded + 64
 
 
@@ -54,7 +56,7 @@ def attend(
     q_stride: Integer,
     cache: Pointer,
     page_bytes: Integer,
-    states: Pointer,
+    partials: Pointer,
 ) -> None:
     """A task is one key-value head, one block of tokens, and all its segments or one."""
     splits, block_count = HEADER.read(k, header, 0, "splits"), HEADER.read(k, header, 0, "blocks")
@@ -70,10 +72,11 @@ def attend(
         )
         position = ROW.read(k, rows, first, "position")
         table = tables + ROW.read(k, rows, first, "table") * 4
-        state = _state_at(k, heads, header, states, head, split, first)
-        segments = position // SEGMENT + 1
+        partial = _partial_at(k, heads, header, partials, head, split, first)
+        oldest, segments = heads.earliest(k, position) // SEGMENT, position // SEGMENT + 1
+        start, stop = k.max(split, oldest), k.select(splits > 1, split + 1, segments)
 
-        with k.when(split < segments):
+        with k.when(start < k.min(stop, segments)):
             for row in k.range(0, tokens * heads.queries):
                 token, number = row // heads.queries, head * heads.queries + row % heads.queries
                 source = q + (first + token) * q_stride + number * (4 * heads.size)
@@ -81,71 +84,80 @@ def attend(
                 k.store(
                     k.scratch + _Scratch.QUERIES + row * (4 * heads.size), query * (scale * LOG2_E)
                 )
-                _clear(k, heads, state + row * state_bytes(heads))
+                _clear(k, heads, partial + row * partial_bytes(heads))
 
             last_page = (position + tokens - 1) // PAGE_TOKENS
-            for segment in k.range(split, k.select(splits > 1, split + 1, segments)):
+            for segment in k.range(start, stop):
                 # This segment's pages, then those to prefetch: the next segment's, or head's.
                 for i in k.range(0, 2 * _PAGES):
                     index = segment * _PAGES + i
                     wraps = (i >= _PAGES) & (segment + 1).equals(segments)
-                    index = k.min(k.select(wraps, i - _PAGES, index), last_page)
+                    index = k.min(k.select(wraps, oldest * _PAGES + i - _PAGES, index), last_page)
                     page = cache + page_id(k, table, index) * page_bytes
                     page += k.select(wraps, head + 1, head) * heads.head_bytes
                     k.store(k.scratch + _Scratch.PAGES + i * 8, page)
                 seen = position + 1 - segment * SEGMENT
                 for row, size in _tiles(k, heads, tokens * heads.queries):
-                    _Tile(k, heads, row, size, seen, state + row * state_bytes(heads)).run()
+                    _Tile(k, heads, row, size, seen, partial + row * partial_bytes(heads)).run()
 
 
 def merge(
     k: Kernel,
     heads: Heads,
+    has_sinks: bool,
     *,
+    sinks: Pointer,
     header: Pointer,
     rows: Pointer,
-    states: Pointer,
+    partials: Pointer,
     out: Pointer,
     out_stride: Integer,
 ) -> None:
     """A task is one row."""
     values = vector(F32, heads.size)
     for row in k.tasks():
-        segments = ROW.read(k, rows, row, "position") // SEGMENT + 1
-        splits = k.min(HEADER.read(k, header, 0, "splits"), segments)
+        position, splits = ROW.read(k, rows, row, "position"), HEADER.read(k, header, 0, "splits")
+        start = k.min(heads.earliest(k, position) // SEGMENT, splits - 1)
         for number in k.range(0, heads.count * heads.queries):
             _clear(k, heads, k.scratch)
-            for split in k.range(0, splits):
-                state = _state_at(k, heads, header, states, number // heads.queries, split, row)
-                state += number % heads.queries * state_bytes(heads)
-                peak, weight = (k.load(F32, state + 4 * (heads.padded + i)) for i in range(2))
+            for split in k.range(start, k.min(splits, position // SEGMENT + 1)):
+                partial = _partial_at(
+                    k, heads, header, partials, number // heads.queries, split, row
+                )
+                partial += number % heads.queries * partial_bytes(heads)
+                peak, weight = (k.load(F32, partial + 4 * (heads.padded + i)) for i in range(2))
                 old, new = _merge_weights(k, heads, k.scratch, peak, weight)
-                merged = k.isa.fma(k.load(values, k.scratch), old, k.load(values, state) * new)
+                merged = k.isa.fma(k.load(values, k.scratch), old, k.load(values, partial) * new)
                 k.store(k.scratch, merged)
-            result = k.load(values, k.scratch) * (
-                k.value(1, F32) / k.load(F32, k.scratch + 4 * (heads.padded + 1))
-            )
+            share = k.value(1, F32)
+            if has_sinks:
+                sink = k.load(F32, sinks + number * 4)
+                share, _ = _merge_weights(k, heads, k.scratch, sink, share)
+            share /= k.load(F32, k.scratch + 4 * (heads.padded + 1))
+            result = k.load(values, k.scratch) * share
             k.store(out + row * out_stride + number * (4 * heads.size), result)
 
 
-def _state_at(
-    k: Kernel, heads: Heads, header: Value, states: Value, head: Value, split: Value, row: Value
+def _partial_at(
+    k: Kernel, heads: Heads, header: Value, partials: Value, head: Value, split: Value, row: Value
 ) -> Value:
     splits, rows = HEADER.read(k, header, 0, "splits"), HEADER.read(k, header, 0, "rows")
-    return states + ((head * splits + split) * rows + row) * (heads.queries * state_bytes(heads))
+    return partials + ((head * splits + split) * rows + row) * (
+        heads.queries * partial_bytes(heads)
+    )
 
 
-def _clear(k: Kernel, heads: Heads, state: Value) -> None:
-    k.store(state, k.value(0, vector(F32, heads.padded)))
-    k.store(state + 4 * heads.padded, k.value(-math.inf, F32))
-    k.store(state + 4 * (heads.padded + 1), k.value(0, F32))
+def _clear(k: Kernel, heads: Heads, partial: Value) -> None:
+    k.store(partial, k.value(0, vector(F32, heads.padded)))
+    k.store(partial + 4 * heads.padded, k.value(-math.inf, F32))
+    k.store(partial + 4 * (heads.padded + 1), k.value(0, F32))
 
 
 def _merge_weights(
-    k: Kernel, heads: Heads, state: Value, peak: Value, weight: Value
+    k: Kernel, heads: Heads, partial: Value, peak: Value, weight: Value
 ) -> tuple[Value, Value]:
-    """Take a segment's peak and weight into a state. Returns the factors for the two sums."""
-    peak_at, weight_at = state + 4 * heads.padded, state + 4 * (heads.padded + 1)
+    """Take a segment's peak and weight into a partial. Returns the factors for the two sums."""
+    peak_at, weight_at = partial + 4 * heads.padded, partial + 4 * (heads.padded + 1)
     joint = k.max(k.load(F32, peak_at), peak)
     old, new = exp2(k, k.load(F32, peak_at) - joint), exp2(k, peak - joint)
     k.store(peak_at, joint)
@@ -172,21 +184,27 @@ class _Tile(NamedTuple):
     size: int
     seen: Value
     """Positions from the segment's start that the block's first token can see."""
-    state: Value
+    partial: Value
 
     def run(self) -> None:
         visible = self.visible(self.k.value(self.size - 1))
-        pages = (visible + (PAGE_TOKENS - 1)) // PAGE_TOKENS
+        hidden = self.hidden(self.k.value(0))
+        pages = hidden // PAGE_TOKENS, (visible + (PAGE_TOKENS - 1)) // PAGE_TOKENS
         self.score(pages)
         for row in self.k.range(0, self.size):
             self.softmax(row, pages)
-        self.mix(pages, visible)
+        self.mix(pages, hidden, visible)
 
     def visible(self, row: Value) -> Value:
         return self.k.min(self.seen + (self.first + row) // self.heads.queries, SEGMENT)
 
+    def hidden(self, row: Value) -> Value:
+        """Positions at the segment's start that lie before a row's window."""
+        last = self.seen + (self.first + row) // self.heads.queries - 1
+        return self.k.min(self.heads.earliest(self.k, last), SEGMENT)
+
     def page(self, index: Value) -> Value:
-        return self.k.load(self.state.type, self.k.scratch + _Scratch.PAGES + index * 8)
+        return self.k.load(self.partial.type, self.k.scratch + _Scratch.PAGES + index * 8)
 
     def scores(self, row: Value | int, position: Value) -> Value:
         return self.k.scratch + position * 4 + row * (4 * SEGMENT)
@@ -233,12 +251,12 @@ class _Tile(NamedTuple):
         for line in range(0, size, 64):
             self.k.prefetch(start + step * size + line, locality=2)
 
-    def score(self, pages: Value) -> None:
+    def score(self, pages: Range) -> None:
         """Queries times keys. Meanwhile the page's values are fetched."""
         k, heads, lanes = self.k, self.heads, self.k.isa.lanes
         width, unroll = self.width(PAGE_TOKENS // lanes), math.gcd(heads.size, 4)
         queries = k.scratch + _Scratch.QUERIES + self.first * (4 * heads.size)
-        for index in k.range(0, pages):
+        for index in k.range(*pages):
             page = self.page(index)
             for slot in k.range(0, PAGE_TOKENS, width * lanes):
                 sums = self.zeros(width)
@@ -260,29 +278,34 @@ class _Tile(NamedTuple):
                             )
                         k.store(self.scores(row, index * PAGE_TOKENS + slot + i * lanes), score)
 
-    def softmax(self, row: Value, pages: Value) -> None:
-        """Scores into weights. Those past the row's own position are hidden by select, since a
-        page may hold anything there."""
-        k, heads, visible = self.k, self.heads, self.visible(row)
+    def softmax(self, row: Value, pages: Range) -> None:
+        """Scores into weights. What a row does not see is masked by select, since a page may
+        hold anything there."""
+        k, heads, hidden, visible = self.k, self.heads, self.hidden(row), self.visible(row)
         page_floats = vector(F32, PAGE_TOKENS)
 
         def masked(index: Value, x: Value, otherwise: float) -> Value:
-            left = (visible - index * PAGE_TOKENS).to(I32)
-            return k.select(lane_numbers(k, x) < left, x, otherwise)
+            positions = lane_numbers(k, x) + (index * PAGE_TOKENS).to(I32)
+            sees = (positions < visible.to(I32)) & (positions >= hidden.to(I32))
+            return k.select(sees, x, otherwise)
 
-        for index in k.range(visible // PAGE_TOKENS, pages):
-            at = self.scores(row, index * PAGE_TOKENS)
-            k.store(at, masked(index, k.load(page_floats, at), -math.inf))
+        edges = [(visible // PAGE_TOKENS, pages[1])]
+        if heads.window:
+            edges.append((pages[0], (hidden + (PAGE_TOKENS - 1)) // PAGE_TOKENS))
+        for edge in edges:
+            for index in k.range(*edge):
+                at = self.scores(row, index * PAGE_TOKENS)
+                k.store(at, masked(index, k.load(page_floats, at), -math.inf))
         peaks, weights = (
             Variable(k.value(-math.inf, page_floats)),
             Variable(k.value(0, page_floats)),
         )
-        for index in k.range(0, pages):
+        for index in k.range(*pages):
             peaks.value = k.max(
                 k.load(page_floats, self.scores(row, index * PAGE_TOKENS)), peaks.value
             )
         peak = fold(peaks.value, k.max)
-        for index in k.range(0, pages):
+        for index in k.range(*pages):
             at = self.scores(row, index * PAGE_TOKENS)
             weight = exp2(k, k.load(page_floats, at) - peak)
             weights.value += weight
@@ -290,22 +313,23 @@ class _Tile(NamedTuple):
                 scales = self.page(index) + (heads.scales_at + 4 * PAGE_TOKENS)
                 weight *= masked(index, k.load(page_floats, scales), 0.0)
             k.store(at, weight)
-        state = self.state + row * state_bytes(heads)
-        factors = _merge_weights(k, heads, state, peak, fold(weights.value, Value.__add__))
+        partial = self.partial + row * partial_bytes(heads)
+        factors = _merge_weights(k, heads, partial, peak, fold(weights.value, Value.__add__))
         for i, factor in enumerate(factors):
             k.store(k.scratch + _Scratch.FACTORS + row * 8 + 4 * i, factor)
 
-    def mix(self, pages: Value, visible: Value) -> None:
-        """Weights times values, merged into the states. Meanwhile the next keys are fetched."""
+    def mix(self, pages: Range, hidden: Value, visible: Value) -> None:
+        """Weights times values, merged into the partials. Meanwhile the next keys are fetched."""
         k, heads, lanes = self.k, self.heads, self.k.isa.lanes
         width = self.width(heads.padded // lanes)
         for element in k.range(0, heads.padded, width * lanes):
             sums = self.zeros(width)
-            for index in k.range(0, pages):
+            for index in k.range(*pages):
                 values = self.page(index) + heads.values_at + element * heads.element
                 ahead = self.page(index + _PAGES) + element * (PAGE_TOKENS * heads.element)
-                weights = self.scores(0, index * PAGE_TOKENS)
-                for slot in k.range(0, k.min(visible - index * PAGE_TOKENS, PAGE_TOKENS)):
+                base = index * PAGE_TOKENS
+                weights = self.scores(0, base)
+                for slot in k.range(k.max(hidden - base, 0), k.min(visible - base, PAGE_TOKENS)):
                     self.prefetch(ahead, slot, width)
                     at = [weights + slot * 4 + row * 4 * SEGMENT for row in range(self.size)]
                     self.products(sums, values + slot * (heads.padded * heads.element), at)
@@ -314,5 +338,9 @@ class _Tile(NamedTuple):
                     k.load(F32, k.scratch + (_Scratch.FACTORS + 8 * row + i)) for i in (0, 4)
                 )
                 for i, total in enumerate(totals):
-                    at_state = self.state + row * state_bytes(heads) + (element + i * lanes) * 4
-                    k.store(at_state, k.isa.fma(k.load(k.floats, at_state), old, total.value * new))
+                    at_partial = (
+                        self.partial + row * partial_bytes(heads) + (element + i * lanes) * 4
+                    )
+                    k.store(
+                        at_partial, k.isa.fma(k.load(k.floats, at_partial), old, total.value * new)
+                    )

@@ -15,15 +15,19 @@ from tokenmill.backends.cpu.jit import Kernel
 from tokenmill.backends.cpu.kernels import unpack
 from tokenmill.backends.cpu.kernels.prepare import Input
 from tokenmill.backends.cpu.panels import strip_group_bytes
+from tokenmill.backends.cpu.step import Record
 
 BLOCK = 128
 """Tokens in a task: enough to pay for unpacking, and few enough to stay in the L2 cache."""
 PREFETCH_BYTES = 4096
+EXPERT_BLOCK = Record("first", "tokens", "expert")
 
 
 def matmul(
     k: Kernel,
     format: str,
+    form: Input,
+    has_experts: bool,
     has_bias: bool,
     has_residual: bool,
     *,
@@ -38,17 +42,25 @@ def matmul(
     residual: Pointer,
     residual_stride: Integer,
 ) -> None:
-    isa, form = k.isa, Input.of(format, k.isa)
-    tiles = (_QuantizedTiles if format in FORMATS else _FloatTiles)(k, format)
+    """`rows` points to the number of rows or, with experts, to their blocks."""
+    isa = k.isa
+    tiles = (_QuantizedTiles if format in FORMATS else _FloatTiles)(k, format, form)
     for task in k.tasks():
-        first, strip = task // strips * BLOCK, task % strips
-        count = k.min(k.load(I64, rows) - first, BLOCK)
+        block, strip = task // strips, task % strips
+        if has_experts:
+            first, count, expert = (
+                EXPERT_BLOCK.read(k, rows, block, f) for f in EXPERT_BLOCK.fields
+            )
+            packed = expert * strips + strip
+        else:
+            first, packed = block * BLOCK, strip
+            count = k.min(k.load(I64, rows) - first, BLOCK)
         for token in k.range(0, count):
             for panel in range(isa.panels):
                 k.store(tiles.total(token, panel), k.value(0, k.floats))
 
         for group in k.range(0, groups, 8):
-            chunk = weights + (strip * groups + group) * tiles.group_bytes
+            chunk = weights + (packed * groups + group) * tiles.group_bytes
             tiles.run(chunk, k.min(groups - group, 8), form.at(x, first, group), count)
 
         for token in k.range(0, count):
@@ -56,7 +68,7 @@ def matmul(
                 row, column = first + token, (strip * isa.strip + panel * isa.lanes) * 4
                 y = k.load(k.floats, tiles.total(token, panel))
                 if has_bias:
-                    y += k.load(k.floats, bias + column)
+                    y += k.load(k.floats, bias + (packed * isa.strip + panel * isa.lanes) * 4)
                 if has_residual:
                     y += k.load(k.floats, residual + row * residual_stride + column)
                 k.store(out + row * out_stride + column, y)
@@ -65,8 +77,8 @@ def matmul(
 class _Tiles:
     """Adds one chunk's products to the totals, which are at the start of the scratch memory."""
 
-    def __init__(self, k: Kernel, format: str) -> None:
-        self.k, self.name, self.form = k, format, Input.of(format, k.isa)
+    def __init__(self, k: Kernel, format: str, form: Input) -> None:
+        self.k, self.name, self.form = k, format, form
         self.group_bytes = strip_group_bytes(format, k.isa.strip)
         self.panels = range(k.isa.panels)
 
@@ -125,8 +137,8 @@ Weights = Callable[[Value, int, int], list[Value]]
 class _QuantizedTiles(_Tiles):
     """The first tile keeps the weights that it unpacks, and the later ones only load them."""
 
-    def __init__(self, k: Kernel, format: str) -> None:
-        super().__init__(k, format)
+    def __init__(self, k: Kernel, format: str, form: Input) -> None:
+        super().__init__(k, format, form)
         self.format = FORMATS[format]
         self.span = min(k.isa.span(self.format.peak), self.format.group // 4)
         self.bytes = vector(I8, 4 * k.isa.lanes)

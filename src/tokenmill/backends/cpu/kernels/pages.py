@@ -23,6 +23,7 @@ class Heads(NamedTuple):
     count: int
     size: int
     type: str
+    window: int = 0
 
     @property
     def element(self) -> int:
@@ -45,6 +46,10 @@ class Heads(NamedTuple):
     def head_bytes(self) -> int:
         return self.scales_at + (8 * PAGE_TOKENS if self.type == "q8" else 0)
 
+    def earliest(self, k: Kernel, position: Value) -> Value:
+        """The first position that a token sees."""
+        return k.max(position - (self.window - 1), 0) if self.window else k.value(0)
+
     def load(self, k: Kernel, address: Value) -> Value:
         if self.type == "q8":
             return k.load(vector(I8, k.isa.lanes), address).to(I32).to(F32)
@@ -58,6 +63,8 @@ def page_id(k: Kernel, tables: Value, index: Value) -> Value:
 def rotated(k: Kernel, head: Value, size: int, pairs: int, angles: Value, position: Value) -> Value:
     """A head after RoPE. `angles` has `pairs` cosines and as many sines for each position."""
     x = k.load(vector(F32, size), head)
+    if not pairs:
+        return x
     a, b = x.pick(range(pairs)), x.pick(range(pairs, 2 * pairs))
     cos, sin = (k.load(a.type, angles + (position * 2 + i) * (4 * pairs)) for i in range(2))
     turned = (a * cos - b * sin).pick([i % (2 * pairs) for i in range(size)], b * cos + a * sin)

@@ -1,4 +1,4 @@
-"""Kernels that fetch whole rows: from the embeddings, or from other activations."""
+"""Fetches rows of a packed matrix: the embeddings."""
 
 from tokenmill.backends.cpu.formats import FORMATS
 from tokenmill.backends.cpu.ir import F32, I8, I32, Integer, Pointer, Value, vector
@@ -11,6 +11,7 @@ from tokenmill.backends.cpu.step import ROW
 def embed(
     k: Kernel,
     format: str,
+    field: str,
     *,
     rows: Pointer,
     table: Pointer,
@@ -21,7 +22,7 @@ def embed(
     """Reads each token's lane of the packed matrix, so that tied embeddings need no copy."""
     group_bytes = strip_group_bytes(format, k.isa.strip)
     for row in k.tasks():
-        token = ROW.read(k, rows, row, "source")
+        token = ROW.read(k, rows, row, field)
         strip, place = table + token // k.isa.strip * groups * group_bytes, token % k.isa.strip
         target = out + row * out_stride
         if format in FLOAT_BYTES:
@@ -46,19 +47,3 @@ def _dequantize(k: Kernel, chunk: unpack.Chunk, group: Value, step: int, place: 
     if chunk.format.minimum:
         weights += chunk.factor(group, step, panel, minimum=True)[lane]
     return weights
-
-
-def gather(
-    k: Kernel,
-    *,
-    rows: Pointer,
-    x: Pointer,
-    x_stride: Integer,
-    size: Integer,
-    out: Pointer,
-    out_stride: Integer,
-) -> None:
-    for row in k.tasks():
-        source = x + ROW.read(k, rows, row, "source") * x_stride
-        for offset in k.range(0, size, 4 * k.isa.lanes):
-            k.store(out + row * out_stride + offset, k.load(k.floats, source + offset))

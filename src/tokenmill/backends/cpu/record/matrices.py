@@ -1,0 +1,145 @@
+"""The ops that read packed weights: embeddings, linear layers and experts."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from tokenmill.backends.cpu.kernels import embed, experts, matmul, prepare
+from tokenmill.backends.cpu.panels import round_up
+from tokenmill.backends.cpu.program import Program, Tasks
+from tokenmill.backends.cpu.record.elementwise import ElementwiseOps
+from tokenmill.backends.cpu.record.values import Lease, Stored, Value
+from tokenmill.backends.cpu.step import MAX_ROWS, RowList, Step
+from tokenmill.backends.cpu.weights import Weights
+from tokenmill.backends.ops import Linear, Routing
+from tokenmill.backends.tensor import Tensor
+
+
+class RoutedRows(RowList):
+    """One row for each pair of a token and an expert, sorted by expert."""
+
+    def __init__(self, count: int, top_k: int) -> None:
+        super().__init__(MAX_ROWS * top_k)
+        self.experts = count
+        self.blocks = matmul.EXPERT_BLOCK.array(self.capacity)
+        self.choices = experts.CHOICE.array(self.capacity)
+
+
+class MatrixOps(ElementwiseOps):
+    def __init__(self, program: Program, step: Step, weights: Weights) -> None:
+        super().__init__(program)
+        self.step, self.weights = step, weights
+        self._routed: dict[tuple[int, int], RoutedRows] = {}
+
+    def embed(self, table: Tensor, by_position: bool = False) -> Value:
+        assert table.rows >= (self.step.context if by_position else self.step.vocab_size)
+        out = self.buffers.rows(self.step.all, table.shape[1])
+        self.program.add(
+            "embed",
+            Tasks(out.rows.counter("rows")),
+            embed.embed,
+            self.weights.formats[table],
+            "position" if by_position else "source",
+            rows=out.rows.rows,
+            table=self.weights.place([table]),
+            groups=-(-out.width // 32),
+            **out.named("out"),
+        )
+        return out
+
+    def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
+        if residual is None:
+            return self._matmul(x, [layer], {})[0]
+        assert residual.rows is x.rows and residual.width == layer.weight.shape[-2]
+        return self._matmul(x, [layer], {}, self.stored(residual))[0]
+
+    def linears(self, x: Value, *layers: Linear) -> Sequence[Value]:
+        """Neighbours of one format become one matrix."""
+        inputs: dict[prepare.Input, Lease] = {}
+        runs = groupby(layers, lambda layer: (self.weights.formats[layer.weight], not layer.bias))
+        return [out for _, run in runs for out in self._matmul(x, list(run), inputs)]
+
+    def experts(
+        self, x: Value, scores: Value, routing: Routing, expert: Callable[[Value], Value]
+    ) -> Value:
+        count, top_k = shape = scores.width, routing.top_k
+        assert scores.rows is x.rows and 0 < top_k <= count <= experts.MOST
+        if shape not in self._routed:
+            self._routed[shape] = RoutedRows(*shape)
+        routed, rows = self._routed[shape], x.rows.counter("rows")
+        gains = routing.gains.floats()[0] if routing.gains else np.ones(count, np.float32)
+        assert len(gains) == count
+        self.program.add(
+            "route",
+            Tasks(rows, per_task=MAX_ROWS),
+            experts.route,
+            count,
+            top_k,
+            routing.among_chosen,
+            tokens=rows,
+            gains=gains,
+            choices=routed.choices,
+            header=routed.header,
+            rows=routed.rows,
+            blocks=routed.blocks,
+            **self.stored(scores).named("scores"),
+        )
+        y = self.stored(expert(self.picked(x, routed)))
+        out = self.buffers.rows(x.rows, y.width)
+        self.program.add(
+            "combine experts",
+            Tasks(rows),
+            experts.combine,
+            top_k,
+            y.width,
+            choices=routed.choices,
+            **y.named("y") | out.named("out"),
+        )
+        return out
+
+    def _matmul(
+        self,
+        x: Value,
+        layers: list[Linear],
+        inputs: dict[prepare.Input, Lease],
+        residual: Stored | None = None,
+    ) -> list[Stored]:
+        isa, format, rows = self.program.isa, self.weights.formats[layers[0].weight], x.rows
+        stack = (rows.experts,) if isinstance(rows, RoutedRows) else ()
+        for weight, bias in layers:
+            assert weight.shape == (*stack, weight.shape[-2], x.width), weight.name
+            assert bias is None or bias.shape == weight.shape[:-1], weight.name
+        form = prepare.Input.of(format, isa, rows.capacity)
+        if form not in inputs:
+            inputs[form] = self.prepared(x, form)
+        widths = [round_up(layer.weight.shape[-2], isa.strip) for layer in layers]
+        out, strips = self.buffers.rows(rows, sum(widths)), sum(widths) // isa.strip
+        biases = [_padded(layer.bias.floats(), isa.strip) for layer in layers if layer.bias]
+        self.program.add(
+            f"{'experts' if stack else 'matmul'} {out.width} x {x.width} {format}",
+            Tasks(rows.counter("blocks"), strips)
+            if stack
+            else Tasks(rows.counter("rows"), strips, per_task=matmul.BLOCK),
+            matmul.matmul,
+            format,
+            form,
+            bool(stack),
+            bool(biases),
+            residual is not None,
+            rows=rows.blocks if stack else rows.counter("rows"),
+            weights=self.weights.place([layer.weight for layer in layers]),
+            strips=strips,
+            groups=-(-x.width // 32),
+            x=inputs[form].buffer,
+            bias=np.hstack(biases) if biases else 0,
+            **out.named("out") | (residual or out).named("residual"),
+        )
+        return [
+            out._replace(width=layer.weight.shape[-2], offset=4 * sum(widths[:i]))
+            for i, layer in enumerate(layers)
+        ]
+
+
+def _padded(rows: np.ndarray, multiple: int) -> np.ndarray:
+    return np.pad(rows, [(0, 0), (0, -rows.shape[1] % multiple)])

@@ -1,0 +1,73 @@
+"""What a model holds while it is recorded: rows that will be in memory, or a formula for them."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.backends.cpu import memory
+from tokenmill.backends.cpu.panels import round_up
+from tokenmill.backends.cpu.program import Argument
+from tokenmill.backends.cpu.step import RowList
+from tokenmill.backends.tensor import Bytes
+
+
+class Lease:
+    """The use of a buffer. Once the model drops the last value in it, a later op may have it."""
+
+    def __init__(self, buffer: Bytes) -> None:
+        self.buffer = buffer
+
+
+class Stored(NamedTuple):
+    """Rows of floats in memory. Kernels may read up to 32 floats past the end of each."""
+
+    rows: RowList
+    width: int
+    lease: Lease
+    stride: int
+    offset: int = 0
+
+    @property
+    def start(self) -> Bytes:
+        return self.lease.buffer[self.offset :]
+
+    def named(self, name: str) -> dict[str, Argument]:
+        return {name: self.start, f"{name}_stride": self.stride}
+
+
+@dataclass(eq=False)
+class Formula:
+    """Element-wise work that is put off, so that it runs in one pass with whatever follows."""
+
+    rows: RowList
+    width: int
+    operation: str
+    operands: "tuple[Value | np.ndarray | float, ...]"
+    constants: tuple[Hashable, ...] = ()
+    span: int = 0
+    """The columns that its norms are taken over, if it has any."""
+    stored: Stored | None = None
+    """The result, once an op has needed it in memory."""
+
+
+Value = Stored | Formula
+
+
+class Buffers:
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[Bytes]] = defaultdict(list)
+
+    def lease(self, size: int) -> Lease:
+        free = self._free[size]
+        lease = Lease(free.pop() if free else memory.allocate(size))
+        weakref.finalize(lease, free.append, lease.buffer)
+        return lease
+
+    def rows(self, rows: RowList, width: int) -> Stored:
+        # An odd number of cache lines, so that a column's rows do not share one cache set.
+        stride = 4 * (round_up(width, 32) + 48)
+        return Stored(rows, width, self.lease(rows.capacity * stride), stride)

@@ -1,0 +1,195 @@
+"""What surrounds the kernels: checks, sizes, files on disk, threads and instruction sets."""
+
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+from tests.backends.networks import Network, outputs, random_tensor, start
+from tokenmill.backends.batch import Batch, Entry, Want
+from tokenmill.backends.cpu import isa as instruction_sets
+from tokenmill.backends.cpu import jit
+from tokenmill.backends.cpu.formats import FORMATS
+from tokenmill.backends.cpu.kernels import (
+    attention,
+    embed,
+    experts,
+    matmul,
+    pages,
+    prepare,
+    recurrent,
+    scores,
+)
+from tokenmill.backends.cpu.kernels.formula import Term
+from tokenmill.backends.ops import DeltaRule, Linear
+from tokenmill.errors import ModelError
+
+
+def network(format="Q4_0", seed=0):
+    table = random_tensor(np.random.default_rng(seed), format, 64, 256)
+    return Network(table, lambda ops, x: ops.linear(ops.wanted(x), Linear(table)))
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        Batch([Entry([64], 0, [0])]),
+        Batch([Entry([-1], 0, [0])]),
+        Batch([Entry([], 0, [0])]),
+        Batch([Entry([1], -1, [0])]),
+        Batch([Entry([1], 1024, [0] * 40)]),
+        Batch([Entry([1], 32, [0])]),
+        Batch([Entry([1], 0, [64])]),
+        Batch([Entry([1], 0, [-1])]),
+        Batch([Entry([1], 0, [0], Want(2))]),
+        Batch([Entry([1], 0, [0], Want(1, 129))]),
+        Batch([Entry([1], 0, [0], Want(1, 0))]),
+        Batch([Entry([1] * 30, 0, [0])] * 9),
+        Batch(copies=[(0, 64)]),
+    ],
+)
+def test_no_bad_batch_reaches_a_kernel(batch):
+    runner = start(network())
+    with pytest.raises(ValueError):
+        runner.run(batch)
+    assert outputs(runner, [1]).shape == (1, 64)
+
+
+def test_a_closed_runner_refuses_batches():
+    runner = start(network())
+    runner.close()
+    runner.close()
+    with pytest.raises(ValueError):
+        outputs(runner, [1])
+
+
+@pytest.mark.parametrize("format", list(FORMATS))
+def test_weights_run_at_their_stored_size(format):
+    model = network(format)
+    assert start(model).weights.bytes == model.table.read(0, 64).nbytes
+
+
+def test_a_format_without_a_kernel_is_widened_and_logged(caplog):
+    got = outputs(start(network("TQ2_0")), [1, 2])
+    assert "TQ2_0 has no kernel: 1 tensors are widened to 8 bits" in caplog.text
+    want = outputs(start(network("TQ2_0"), device="reference"), [1, 2])
+    np.testing.assert_allclose(got, want, atol=0.01 * np.abs(want).max())
+
+
+def test_packed_weights_are_kept_and_a_cut_file_is_packed_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path))
+
+    def load(seed=0, **options):
+        packed = []
+        runner = start(
+            network(seed=seed),
+            fingerprint=str(seed),
+            progress=lambda *done: packed.append(done),
+            **options,
+        )
+        return outputs(runner, [1, 2]).tolist(), bool(packed)
+
+    want = outputs(start(network()), [1, 2]).tolist()
+    assert [load(), load()] == [(want, True), (want, False)]
+    [path] = (tmp_path / "weights").iterdir()
+    path.write_bytes(path.read_bytes()[:-64])
+    assert load() == (want, True)
+    assert load(seed=1)[1] and load(weights="q8")[1]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "file"))
+    got = outputs(start(network(), fingerprint="x"), [1])
+    np.testing.assert_array_equal(got, outputs(start(network()), [1]))
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
+    lacking = next(
+        n for n, s in instruction_sets.SETS.items() if s not in instruction_sets.available()
+    )
+    for name in (lacking, "mmx"):
+        monkeypatch.setenv("TOKENMILL_ISA", name)
+        with pytest.raises(ModelError, match=f"{name}.*this CPU has: .*plain"):
+            start(network())
+
+
+def test_a_set_that_has_never_run_is_not_the_default(monkeypatch):
+    monkeypatch.delenv("TOKENMILL_ISA", raising=False)
+    monkeypatch.setattr(instruction_sets, "available", lambda: list(instruction_sets.SETS.values()))
+    assert instruction_sets.choose().name == "avx2"
+
+
+@pytest.mark.parametrize(
+    ("name", "triple"),
+    [
+        ("amx", "x86_64-unknown-linux-gnu"),
+        ("avx512", "x86_64-unknown-linux-gnu"),
+        ("avxvnni", "x86_64-unknown-linux-gnu"),
+        ("avx2", "x86_64-pc-windows-msvc-elf"),
+        ("plain", "x86_64-unknown-linux-gnu"),
+        ("neon", "arm64-apple-darwin"),
+        ("plain", "aarch64-unknown-linux-gnu"),
+    ],
+)
+def test_kernels_compile_for_other_machines_and_call_no_library(monkeypatch, name, triple):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    isa = instruction_sets.SETS[name]
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: triple)
+    heads = pages.Heads(3, 2, 64, "f16", window=100)
+    forms = {
+        format: prepare.Input.of(format, isa, 256) for format in ("Q8_0", "Q6_K", "IQ4_XS", "F16")
+    }
+    term = Term("normalize", (Term("load", constants=(0,)),), (1e-5, True))
+    for function in ("silu", "gelu", "softplus"):
+        term = Term(function, (term,))
+    for kernel, *constants in [
+        *[(matmul.matmul, *pair, True, True, True) for pair in forms.items()],
+        (prepare.evaluate, term, 300, 300, forms["Q6_K"]),
+        (experts.route, 128, 8, True),
+        (recurrent.convolve, 300, 4),
+        (recurrent.delta_rule, DeltaRule(0, 2, 4, 128, 128)),
+        (pages.store, heads, 32),
+        (attention.attend, heads, 32, 0.125),
+        (attention.merge, heads, True),
+        (embed.embed, "F16", "source"),
+        (scores.top_k, 1000),
+    ]:
+        code = jit.build("kernel", kernel, isa, *constants)
+        assert b"kernel" in code
+        for library in (b"chkstk", b"fmaf", b"sqrtf", b"hfsf2", b"sfhf2", b"memcpy", b"memset"):
+            assert library not in code, kernel.__name__
+
+
+def test_models_on_several_threads_share_the_pool():
+    runners = [start(network(seed=seed), threads=1 + seed) for seed in range(4)]
+    want = [outputs(runner, list(range(64))) for runner in runners]
+    with ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(lambda runner: outputs(runner, list(range(64)), [1] * 64), runners))
+    np.testing.assert_array_equal(got, want)
+
+
+def test_idle_workers_go_to_sleep():
+    outputs(start(network(), threads=3), [1])
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.1)
+        if time.process_time() - before < 0.005:
+            return
+    pytest.fail("the process still uses the CPU")
+
+
+def test_python_exits_while_workers_spin(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path))
+    script = """
+from tests.backends.test_runner import *
+from tokenmill.backends.cpu.kernels import walk
+walk._YIELDS = 2**60
+outputs(start(network(), threads=8), [1])
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

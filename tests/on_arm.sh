@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Runs the kernel tests on NEON: Debian's Arm Python, with Arm wheels, under qemu.
+# Needs Debian's qemu-user and mmdebstrap. Usage: tests/on_arm.sh PYTHON FOLDER [PYTEST OPTIONS]
+set -euo pipefail
+python=$1 root=$(realpath -m "$2")
+shift 2
+
+if [ ! -e "$root/ready" ]; then
+    rm -rf "$root/system" "$root/packages"
+    mkdir -p "$root"
+    mmdebstrap --quiet --variant=extract --arch=arm64 --skip=check/qemu \
+        --include=python3.11,libstdc++6 bookworm "$root/system"
+    "$python" -m pip install --quiet --target "$root/packages" --only-binary :all: \
+        --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+        numpy llvmlite gguf platformdirs pytest
+    touch "$root/ready"
+fi
+
+PYTHONPATH="src:$root/packages" TOKENMILL_CACHE="$root/cache" \
+    qemu-aarch64 -cpu neoverse-n1 -L "$root/system" "$root/system/usr/bin/python3.11" -m pytest \
+    --confcutdir tests/backends tests/backends/test_kernels.py -k "neon and not emulated" "$@"
