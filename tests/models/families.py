@@ -1,0 +1,188 @@
+"""A tiny random checkpoint of each family, written by transformers."""
+
+import copy
+from pathlib import Path
+
+from tests import tiny
+
+WINDOW = {"sliding_window": 40}  # more than a page, and no multiple of one
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+COMMON = {
+    "vocab_size": 384,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,  # large enough that every block shapes the logits
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_WIDE_HEADS = {"head_dim": 32}  # so that the heads together are wider than the model
+_GEMMA4 = {**WINDOW, **_WIDE_HEADS, "global_head_dim": 64, "final_logit_softcapping": 3.0}
+_QWEN3_5 = {
+    **_WIDE_HEADS,
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e5,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+# Each has a model_type, and what it adds to COMMON. A key that is None there is left out.
+FAMILIES = {
+    "llama": ("llama", {}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", _WIDE_HEADS),
+    "mistral": ("mistral", WINDOW),
+    "phi3": ("phi3", WINDOW),
+    "granite": (
+        "granite",
+        {
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.6,
+            "attention_multiplier": 0.4,
+            "logits_scaling": 2.0,
+        },
+    ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "gpt2": ("gpt2", {"n_inner": 96, "intermediate_size": None, "num_key_value_heads": None}),
+    "starcoder2": ("starcoder2", WINDOW),
+    "gemma3": (
+        "gemma3_text",
+        {
+            **WINDOW,
+            **_WIDE_HEADS,
+            "num_hidden_layers": 7,
+            "query_pre_attn_scalar": 32,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    "gemma4": (  # as E2B and E4B
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "num_hidden_layers": 6,
+            "layer_types": [SLIDING, FULL, SLIDING, FULL, SLIDING, FULL],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "vocab_size_per_layer_input": 384,
+            "hidden_size_per_layer_input": 32,
+        },
+    ),
+    "gemma4_moe": (  # as 26B-A4B
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "layer_types": [SLIDING, FULL],
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 32,
+        },
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", {**_WIDE_HEADS, **_EXPERTS, "norm_topk_prob": True}),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            **WINDOW,
+            **_WIDE_HEADS,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 3,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 128,
+                "beta_fast": 32.0,
+                "beta_slow": 1.0,
+                "truncate": False,
+            },
+        },
+    ),
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        {**_QWEN3_5, **_EXPERTS, "shared_expert_intermediate_size": 64, "intermediate_size": None},
+    ),
+}
+
+
+def config(family, **overrides):
+    import transformers
+
+    model_type, own = FAMILIES[family]
+    values = {key: value for key, value in (COMMON | own | overrides).items() if value is not None}
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(values))
+
+
+def randomize(model):
+    """Vectors start as ones or zeros, which would hide their being ignored."""
+    import torch
+
+    with torch.no_grad():
+        for name, values in model.state_dict().items():
+            if name.endswith(("sinks", "dt_bias")):
+                values.normal_(std=1.5)
+            elif name.endswith("A_log"):
+                values.uniform_(-5, 1)  # from heads that remember a whole prompt to quick ones
+            elif name.endswith("gate_up_proj_bias"):
+                values.normal_(std=4)  # reaches gpt-oss's limit
+            elif name.endswith("bias"):
+                values.normal_(std=0.1)
+            elif values.ndim == 1:
+                values.add_(torch.rand_like(values) - 0.5)
+            elif "conv1d" in name:
+                values.normal_(std=0.5)
+            elif name.endswith("down_proj") and model.config.model_type == "gpt_oss":
+                values.normal_(std=0.01)  # Its inputs are large.
+    return model
+
+
+def save(model, path, **options):
+    import transformers
+
+    model.save_pretrained(path, **options)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tiny.byte_level_tokenizer(model.config.get_text_config().vocab_size),
+        bos_token="<|im_start|>",
+        eos_token="<|im_end|>",
+        chat_template=tiny.CHATML,
+    ).save_pretrained(path)
+    return Path(path)
+
+
+def model(family, **overrides):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    return randomize(transformers.AutoModelForCausalLM.from_config(config(family, **overrides)))
+
+
+def write_folder(path, family, **overrides):
+    return save(model(family, **overrides), path)
+
+
+def transformers_logits(folder, tokens):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
