@@ -1,6 +1,8 @@
 """Architectures, each written once against the ops."""
 
-from collections.abc import Mapping
+import logging
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokenmill.backends.ops import Network
@@ -8,20 +10,66 @@ from tokenmill.backends.tensor import Tensor
 from tokenmill.errors import ModelError
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import Decoder
+from tokenmill.models.families import TEXT_FAMILIES, WRAPPERS
+from tokenmill.models.source import Source
 
-FAMILIES = {"llama": Decoder}
+__all__ = ["FAMILIES", "build"]
+
+log = logging.getLogger(__name__)
+
+FAMILIES = sorted([*TEXT_FAMILIES, *WRAPPERS])
+"""Every `model_type` that is accepted."""
+
+_HARMLESS_VALUES = {
+    "attn_logit_softcapping": (0,),
+    "use_bidirectional_attention": (False, "vision"),
+    "is_causal": (True,),
+    "add_cross_attention": (False,),
+}
+"""Options that change the arithmetic and are not implemented."""
 
 
 def build(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Network:
     """The network that a config describes, over tensors under transformers' names."""
-    family = str(config.get("model_type"))
-    if family not in FAMILIES:
-        raise ModelError(
-            f"the architecture {family!r} is not supported; known families: {', '.join(FAMILIES)}"
-        )
-    if config.get("quantization_config"):
-        raise ModelError(
-            "checkpoints with a quantization_config (GPTQ, AWQ, FP8, bitsandbytes) are not "
-            "supported: use the unquantized model, or a GGUF file"
-        )
-    return FAMILIES[family](Config(config), tensors)
+    given = _text_config(config, tensors)
+    name = str(given.get("model_type"))
+    if name not in TEXT_FAMILIES:
+        raise _unsupported(f"the architecture {name!r}")
+    for key, harmless in _HARMLESS_VALUES.items():
+        if given.get(key) not in (None, *harmless):
+            raise _unsupported(f"{name} with {key} set to {given[key]!r}")
+    for values in config, given:
+        quantization = Config(values).section("quantization_config")
+        if quantization and (name, quantization.get("quant_method")) != ("gpt_oss", "mxfp4"):
+            raise ModelError(
+                "checkpoints with a quantization_config (GPTQ, AWQ, FP8, bitsandbytes) are not "
+                "supported: use the unquantized model, or a GGUF file"
+            )
+    family = TEXT_FAMILIES[name]
+    source = Source(family, family.config(given), tensors)
+    network = Decoder(source)
+    _report_unused(tensor.name for tensor in source.weights.unused.values())
+    return network
+
+
+def _unsupported(what: str) -> ModelError:
+    return ModelError(f"{what} is not supported; known families: {', '.join(FAMILIES)}")
+
+
+def _text_config(config: Mapping[str, Any], names: Iterable[str]) -> Mapping[str, Any]:
+    if (usual := WRAPPERS.get(str(config.get("model_type")))) is None:
+        return config
+    text = {"model_type": usual, **Config(config).section("text_config")}
+    # Either level may be the one that ties the head, while the other repeats a default.
+    if any(name.endswith("lm_head.weight") for name in names):
+        text["tie_word_embeddings"] = False
+    elif config.get("tie_word_embeddings"):
+        text["tie_word_embeddings"] = True
+    return text
+
+
+def _report_unused(names: Iterable[str]) -> None:
+    part = re.compile(r"(model\.)?((language_model\.)?layers\.\d+\.)?[^.]*")
+    found = (part.match(name) for name in names if not name.endswith("inv_freq"))
+    if parts := sorted({re.sub(r"\.\d+\.", ".*.", match[0]) for match in found if match}):
+        log.warning("Loading as a text model, without these parts: %s.", ", ".join(parts))

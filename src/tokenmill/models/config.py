@@ -1,7 +1,7 @@
 """Checked reading of a model's config, whose values end up as sizes in generated code."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tokenmill.errors import ModelError
@@ -11,13 +11,16 @@ class Config:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
 
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
 
-    def size(self, key: str, default: int | None = None, most: int = 2**24) -> int:
+    def size(self, key: str, default: int | None = None, most: int = 2**24, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 0 < value <= most:
-            raise ModelError(f"the config's {key} must be from 1 to {most}, not {value!r}")
+        if type(value) is not int or not least <= value <= most:
+            raise ModelError(f"the config's {key} must be from {least} to {most}, not {value!r}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -26,8 +29,22 @@ class Config:
             raise ModelError(f"the config's {key} must be a positive number, not {value!r}")
         return float(value)
 
+    def choice(self, key: str, known: Collection[str], default: str | None = None) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str) or value not in known:
+            raise ModelError(
+                f"the config's {key} {value!r} is not supported; known: {', '.join(known)}"
+            )
+        return value
+
     def section(self, key: str) -> dict[str, Any]:
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             raise ModelError(f"the config's {key} must be an object, not {value!r}")
         return dict(value)
+
+    def items(self, key: str, least: int = 0) -> list[Any]:
+        value = self.get(key, [])
+        if not isinstance(value, list) or len(value) < least:
+            raise ModelError(f"the config's {key} must be a list of at least {least} items")
+        return value

@@ -1,110 +1,103 @@
-"""The decoder-only transformer, as Llama has it."""
+"""The decoder-only transformer that every family is."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from tokenmill.backends.ops import Attention, Linear, Ops, Rows
+from tokenmill.backends.ops import Attention, Cache, Linear, Ops, Rows
 from tokenmill.backends.tensor import Tensor
 from tokenmill.errors import ModelError
+from tokenmill.models.attention import SelfAttention
+from tokenmill.models.block import Block, Mixer
 from tokenmill.models.config import Config
-from tokenmill.models.rope import rotary
-
-
-class Block(NamedTuple):
-    attention: Attention
-    attention_norm: Tensor
-    qkv: tuple[Linear, Linear, Linear]
-    out: Linear
-    mlp_norm: Tensor
-    gate_up: tuple[Linear, Linear]
-    down: Linear
+from tokenmill.models.delta_net import DeltaNet
+from tokenmill.models.family import FULL, LINEAR, SLIDING
+from tokenmill.models.layer_inputs import LayerInputs
+from tokenmill.models.source import Source, scaled
 
 
 class Decoder:
-    def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
-        if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-            raise ModelError(f"the config's hidden_act {activation!r} is not supported")
-        self.config = config
-        self.eps = config.number("rms_norm_eps", 1e-6)
+    def __init__(self, source: Source) -> None:
+        family, config, weights, width = source.family, source.config, source.weights, source.width
         self.vocab_size = config.size("vocab_size")
         self.trained_context = config.size("max_position_embeddings", 2048)
-        weights, width = Weights(tensors), config.size("hidden_size")
 
-        self.embeddings = weights.take("model.embed_tokens.weight", self.vocab_size, width)
-        layers = range(config.size("num_hidden_layers"))
-        self.blocks = [_block(config, weights, layer) for layer in layers]
-        self.norm = weights.take("model.norm.weight", width)
+        self.embeddings = weights.table("model.embed_tokens", self.vocab_size, width)
+        usual_gain = width**0.5 if family.scaled_embeddings else 1
+        self.embedding_gain = config.number("embedding_multiplier", usual_gain)
+        self.positions = None
+        if family.learned_positions:
+            rows = self.trained_context
+            self.positions = weights.table("model.embed_positions", rows, width, exact=True)
+        size = config.size("hidden_size_per_layer_input", 0, least=0)
+        self.inputs = LayerInputs(source, size, self.vocab_size) if size else None
+
+        self.blocks = [Block(source, i, mixer, size) for i, mixer in enumerate(_mixers(source))]
+        self.last_writer = [block for block in self.blocks if block.mixer.caches][-1]
+
+        self.norm = source.norm("model.norm")
         if config.get("tie_word_embeddings"):
             self.head = Linear(self.embeddings)
+            weights.skip("lm_head.weight")
         else:
             self.head = weights.linear("lm_head", self.vocab_size, width)
+        self.logit_gain = 1 / config.number("logits_scaling", 1)
+        capped = "final_logit_softcapping" in config
+        self.logit_cap = config.number("final_logit_softcapping") if capped else None
 
-        self.caches: Sequence[Attention] = [block.attention for block in self.blocks]
+        self.caches: Sequence[Cache] = [c for block in self.blocks for c in block.mixer.caches]
         self.matrices: Sequence[Tensor] = weights.matrices
-        self.vocab_matrices: Sequence[Tensor] = [self.embeddings, self.head.weight]
-        self.exact_matrices: Sequence[Tensor] = []
+        tables = [self.inputs.table] if self.inputs else []
+        self.vocab_matrices: Sequence[Tensor] = [self.embeddings, self.head.weight, *tables]
+        self.exact_matrices: Sequence[Tensor] = weights.exact
 
     def forward(self, ops: Ops[Rows]) -> Rows:
-        rope = rotary(self.config, self.caches[0].head_size, ops.context)
-        x = ops.embed(self.embeddings)
-
-        def norm(x: Rows, weight: Tensor) -> Rows:
-            return ops.multiply(ops.normalize(x, self.eps), weight)
+        x = scaled(ops, ops.embed(self.embeddings), self.embedding_gain)
+        if self.positions:
+            if ops.context > self.positions.rows:
+                raise ModelError(
+                    f"a context of {ops.context} tokens is too long: "
+                    f"this model has learned only {self.positions.rows} positions"
+                )
+            x = ops.add(x, ops.embed(self.positions, by_position=True))
+        inputs = self.inputs(ops, x) if self.inputs else None
 
         for block in self.blocks:
-            q, k, v = ops.linears(norm(x, block.attention_norm), *block.qkv)
-            ops.cache(k, v, block.attention, rope)
-            if block is self.blocks[-1]:  # the other rows only have to leave their keys and values
-                x, q = ops.wanted(x), ops.wanted(q)
-            x = ops.linear(ops.attend(q, block.attention, rope), block.out, residual=x)
-            gate, up = ops.linears(norm(x, block.mlp_norm), *block.gate_up)
-            x = ops.linear(ops.multiply(ops.activate(gate, "silu"), up), block.down, residual=x)
-        return ops.linear(norm(x, self.norm), self.head)
+            # Once they have written the last cache, the rows that want no scores are done.
+            keep = ops.wanted if block is self.last_writer else _every_row
+            x = block.mix(ops, x, keep)
+            inputs = None if inputs is None else keep(inputs)
+            x = block.feed(ops, x, inputs)
+        del inputs
+
+        x = scaled(ops, ops.linear(self.norm(ops, x), self.head), self.logit_gain)
+        if cap := self.logit_cap:
+            x = ops.multiply(ops.activate(ops.multiply(x, 1 / cap), "tanh"), cap)
+        return x
 
 
-class Weights:
-    """Hands out a checkpoint's tensors, each checked against the shape that the config implies."""
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors = tensors
-        self.matrices: list[Tensor] = []
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self.tensors:
-            raise ModelError(f"the checkpoint lacks the tensor {name}")
-        tensor = self.tensors[name]
-        if tensor.shape != shape:
-            raise ModelError(f"{name} has the shape {tensor.shape}, but the config needs {shape}")
-        if len(shape) == 2:
-            self.matrices.append(tensor)
-        return tensor
-
-    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
-        bias = self.take(f"{name}.bias", outputs) if f"{name}.bias" in self.tensors else None
-        return Linear(self.take(f"{name}.weight", outputs, inputs), bias)
+def _every_row(x: Rows) -> Rows:
+    return x
 
 
-def _block(config: Config, weights: Weights, layer: int) -> Block:
-    width, inner = config.size("hidden_size"), config.size("intermediate_size")
-    heads = config.size("num_attention_heads", most=1024)
-    kv_heads = config.size("num_key_value_heads", heads)
-    size = config.size("head_dim", width // heads, most=1024)
-    if heads % kv_heads:
-        raise ModelError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
-    at = f"model.layers.{layer}"
-    return Block(
-        attention=Attention(layer, heads, kv_heads, size, scale=size**-0.5),
-        attention_norm=weights.take(f"{at}.input_layernorm.weight", width),
-        qkv=(
-            weights.linear(f"{at}.self_attn.q_proj", heads * size, width),
-            weights.linear(f"{at}.self_attn.k_proj", kv_heads * size, width),
-            weights.linear(f"{at}.self_attn.v_proj", kv_heads * size, width),
-        ),
-        out=weights.linear(f"{at}.self_attn.o_proj", width, heads * size),
-        mlp_norm=weights.take(f"{at}.post_attention_layernorm.weight", width),
-        gate_up=(
-            weights.linear(f"{at}.mlp.gate_proj", inner, width),
-            weights.linear(f"{at}.mlp.up_proj", inner, width),
-        ),
-        down=weights.linear(f"{at}.mlp.down_proj", width, inner),
-    )
+def _mixers(source: Source) -> Iterator[Mixer]:
+    """A layer without a cache of its own reads that of the last layer of its type."""
+    sharing = source.config.size("num_kv_shared_layers", 0, least=0, most=source.layers - 1)
+    latest: dict[str, Attention] = {}
+    for layer in range(source.layers):
+        kind, shares = _layer_type(source, layer), layer >= source.layers - sharing
+        if shares and kind not in latest:
+            raise ModelError(f"num_kv_shared_layers leaves layer {layer} no {kind} cache to read")
+        if kind == LINEAR:
+            yield DeltaNet(source, layer)
+        else:
+            attention = SelfAttention(source, layer, kind, latest[kind] if shares else None)
+            latest[kind] = attention.layer
+            yield attention
+
+
+def _layer_type(source: Source, layer: int) -> str:
+    if source.family.ends_in_full_attention and layer == source.layers - 1:
+        return FULL
+    if "layer_types" not in source.config:
+        return source.family.layer_type(source.config, layer)
+    listed = source.config.items("layer_types", source.layers)[layer]
+    return Config({"layer_types": listed}).choice("layer_types", (FULL, SLIDING, LINEAR))

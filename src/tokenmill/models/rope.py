@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,31 +10,65 @@ from numpy.typing import NDArray
 from tokenmill.backends.ops import Rotary
 from tokenmill.errors import ModelError
 from tokenmill.models.config import Config
+from tokenmill.models.family import FULL, SLIDING
 
 Frequencies = NDArray[np.float64]
 Scaling = Callable[[Config, Frequencies, int], tuple[Frequencies, float]]
 """From the settings, the plain frequencies and the context: new frequencies, and a gain."""
 
 
-def rotary(config: Config, head_size: int, context: int) -> Rotary:
-    """The factors are fixed by the context's size, never by a sequence's length."""
-    trained = config.get("max_position_embeddings")
-    settings = Config(
-        {"original_max_position_embeddings": trained}
-        | config.values
-        | Config(config.section("rope_parameters") | config.section("rope_scaling")).values
-    )
-    kind = str(settings.get("rope_type", settings.get("type", "default")))
-    if kind not in SCALINGS:
-        raise ModelError(f"RoPE scaling {kind!r} is not supported; known: {', '.join(SCALINGS)}")
-    pairs = int(head_size * settings.number("partial_rotary_factor", 1)) // 2
-    if not 0 < 2 * pairs <= head_size:
-        raise ModelError(f"RoPE cannot turn {2 * pairs} of a head's {head_size} elements")
-    plain = settings.number("rope_theta", 10000) ** -(np.arange(pairs) / pairs)
-    if "rope_divisors" in config.values:
-        plain = plain / _per_pair(config, "rope_divisors", pairs)
-    frequencies, gain = SCALINGS[kind](settings, plain, context)
-    return Rotary(frequencies.astype(np.float32), gain)
+class Rope:
+    """The RoPE of one type of layer."""
+
+    def __init__(self, config: Config, layer_type: str, head_size: int) -> None:
+        self.settings = settings = _settings(config, layer_type)
+        kind = str(settings.get("rope_type", settings.get("type", "default")))
+        if kind in ("su", "yarn") and "long_factor" in settings:  # as early Phi-3 configs call it
+            kind = "longrope"
+        if kind not in SCALINGS:
+            known = ", ".join(SCALINGS)
+            raise ModelError(f"RoPE scaling {kind!r} is not supported; known: {known}")
+        self.scaling = SCALINGS[kind]
+        turned = int(head_size * settings.number("partial_rotary_factor", 1)) // 2
+        if not 0 < 2 * turned <= head_size:
+            raise ModelError(f"RoPE cannot turn {2 * turned} of a head's {head_size} elements")
+        # This kind pairs elements across the whole head, and leaves the slowest pairs still.
+        pairs = head_size // 2 if kind == "proportional" else turned
+        self.plain = settings.number("rope_theta", 10000) ** -(np.arange(pairs) / pairs)
+        self.plain[turned:] = 0
+        if "rope_divisors" in settings:
+            self.plain /= _per_pair(settings, "rope_divisors", pairs)
+        self._by_context: dict[int, Rotary] = {}
+        self.rotary(1)  # Bad settings are refused before any weight is read.
+
+    def rotary(self, context: int) -> Rotary:
+        """The factors are fixed by the context's size, never by a sequence's length."""
+        if context not in self._by_context:
+            frequencies, gain = self.scaling(self.settings, self.plain, context)
+            self._by_context[context] = Rotary(frequencies.astype(np.float32), gain)
+        return self._by_context[context]
+
+
+def _settings(config: Config, layer_type: str) -> Config:
+    """Configs have RoPE's keys at their top, in a section, or in a section for each layer type."""
+    top = {"original_max_position_embeddings": config.get("max_position_embeddings")}
+    top |= config.values
+    # In Gemma 3, whatever names no layer type is for the layers without a window.
+    local = layer_type == SLIDING and "rope_local_base_freq" in config
+    if local:
+        top["rope_theta"] = config.get("rope_local_base_freq")
+
+    def section(key: str) -> dict[str, Any]:
+        found = Config(config.section(key))
+        if FULL in found or SLIDING in found:
+            return Config(found.section(layer_type)).values
+        return {} if local else found.values
+
+    parameters, scaling = section("rope_parameters"), section("rope_scaling")
+    if scaling:  # It replaces any other scaling whole.
+        unscaled = "rope_theta", "partial_rotary_factor", "rope_divisors"
+        parameters = {key: parameters[key] for key in unscaled if key in parameters}
+    return Config(top | parameters | scaling)
 
 
 def _linear(settings: Config, plain: Frequencies, context: int) -> tuple[Frequencies, float]:
@@ -96,6 +131,7 @@ def _per_pair(settings: Config, key: str, pairs: int) -> Frequencies:
 
 SCALINGS: dict[str, Scaling] = {
     "default": lambda settings, plain, context: (plain, 1.0),
+    "proportional": lambda settings, plain, context: (plain / settings.number("factor", 1), 1.0),
     "linear": _linear,
     "dynamic": _dynamic,
     "llama3": _llama3,

@@ -1,0 +1,101 @@
+"""Lazy views that turn the ways in which weights are stored into the one that the ops take."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from tokenmill.backends.ops import Linear
+from tokenmill.backends.tensor import FLOAT_FORMATS, Bytes, Floats, Tensor
+from tokenmill.errors import ModelError
+
+
+def derived(
+    tensor: Tensor, change: Callable[[Floats], Floats], shape: tuple[int, ...] | None = None
+) -> Tensor:
+    """A function of a small tensor, which is read whole each time."""
+    shape = shape or tensor.shape
+
+    def read(start: int, stop: int) -> Bytes:
+        values = change(tensor.floats()).reshape(-1, shape[-1])
+        return np.ascontiguousarray(values[start:stop], np.float32).view(np.uint8)
+
+    return Tensor(tensor.name, "F32", shape, read)
+
+
+def split(layer: Linear, *sizes: int) -> list[Linear]:
+    """A layer whose outputs come in runs of these sizes, over and over, as one layer for each."""
+    ends = np.cumsum(sizes).tolist()
+    return [_runs(layer, end - size, end, ends[-1]) for size, end in zip(sizes, ends, strict=True)]
+
+
+def _runs(layer: Linear, low: int, high: int, period: int) -> Linear:
+    weight, bias = layer
+    *experts, outputs, inputs = weight.shape
+    kept = *experts, outputs // period * (high - low)
+
+    def read(start: int, stop: int) -> Bytes:
+        run, offset = np.divmod(np.arange(start, stop), high - low)
+        rows = run * period + low + offset
+        first = int(rows[0])
+        picked: Bytes = weight.read(first, int(rows[-1]) + 1)[rows - first]
+        return picked
+
+    return Linear(
+        Tensor(f"{weight.name}[{low}:{high} of {period}]", weight.format, (*kept, inputs), read),
+        bias and derived(bias, lambda values: values.reshape(-1, period)[:, low:high], kept),
+    )
+
+
+def stacked(name: str, parts: Sequence[Tensor]) -> Tensor:
+    """One tensor for each expert, as one for all."""
+    first = parts[0]
+    if len({part.format for part in parts}) > 1:
+        raise ModelError(f"the experts of {name} are stored in different types")
+
+    def read(start: int, stop: int) -> Bytes:
+        return np.vstack([parts[i].read(a, b) for i, a, b in _pieces(start, stop, first.rows)])
+
+    return Tensor(name, first.format, (len(parts), *first.shape), read)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """The last two axes, swapped."""
+    if tensor.format not in FLOAT_FORMATS:
+        raise ModelError(f"{tensor.name} is {tensor.format}, which cannot be transposed")
+    *experts, inputs, outputs = tensor.shape
+
+    def read(start: int, stop: int) -> Bytes:
+        columns = [_matrix(tensor, i)[:, a:b] for i, a, b in _pieces(start, stop, outputs)]
+        return np.ascontiguousarray(np.hstack(columns).T).view(np.uint8)
+
+    return Tensor(f"{tensor.name}.T", tensor.format, (*experts, outputs, inputs), read)
+
+
+@lru_cache(maxsize=1)  # Any one column needs the whole matrix, and they are asked for in order.
+def _matrix(tensor: Tensor, index: int) -> np.ndarray:
+    rows = tensor.shape[-2]
+    stored = tensor.read(index * rows, (index + 1) * rows)
+    return stored.view(np.uint32 if tensor.format == "F32" else np.uint16)
+
+
+def mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    """The same codes in GGUF's blocks: a scale, then bytes that pair element i with i + 16."""
+    *rows, groups = scales.shape
+
+    def read(start: int, stop: int) -> Bytes:
+        pairs = blocks.read(start * groups, stop * groups)  # of elements 2i and 2i + 1
+        low, high = pairs[:, :8], pairs[:, 8:]
+        packed = np.empty((len(pairs), 17), np.uint8)
+        packed[:, 0] = scales.read(start, stop).ravel()
+        packed[:, 1::2] = low & 0x0F | high << 4
+        packed[:, 2::2] = low >> 4 | high & 0xF0
+        return packed.reshape(stop - start, -1)
+
+    return Tensor(blocks.name, "MXFP4", (*rows, 32 * groups), read)
+
+
+def _pieces(start: int, stop: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """Rows [start, stop) of parts with `size` rows each: a part, and a range within it."""
+    for part in range(start // size, -(-stop // size)):
+        yield part, max(start - part * size, 0), min(stop - part * size, size)

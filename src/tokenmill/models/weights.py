@@ -1,0 +1,77 @@
+"""Hands out a checkpoint's tensors, each checked against the shape that the config implies."""
+
+import re
+from collections.abc import Mapping
+
+from tokenmill.backends.ops import Linear
+from tokenmill.backends.tensor import Tensor
+from tokenmill.errors import ModelError
+from tokenmill.models import layouts
+
+_WRAPPED = {
+    r"^language_model\.lm_head": "lm_head",
+    r"^(model\.)?language_model\.(model\.)?": "model.",
+}
+
+
+class Weights:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], names: Mapping[str, str], transposed: bool
+    ) -> None:
+        self.tensors = dict(tensors)
+        for pattern, usual in {**_WRAPPED, **names}.items():
+            rename = re.compile(pattern).sub
+            self.tensors = {rename(usual, name): t for name, t in self.tensors.items()}
+        self.transposed = transposed
+        self.unused = dict(self.tensors)
+        self.matrices: list[Tensor] = []
+        self.exact: list[Tensor] = []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def take(self, name: str, *shape: int, raw: bool = False) -> Tensor:
+        """`raw` asks for plain bytes, and not for numbers."""
+        if name not in self.tensors:
+            raise ModelError(f"the checkpoint lacks the tensor {name}")
+        tensor = self.tensors[name]
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{tensor.name} has the shape {tensor.shape}, but the config needs {shape}"
+            )
+        if raw != (tensor.format == "U8"):
+            raise ModelError(f"{tensor.name} cannot have the type {tensor.format}")
+        self.unused.pop(name, None)
+        return tensor
+
+    def optional(self, name: str, *shape: int) -> Tensor | None:
+        return self.take(name, *shape) if name in self.tensors else None
+
+    def skip(self, *prefixes: str) -> None:
+        """These tensors are known to add nothing, so they are not reported as unused."""
+        self.unused = {name: t for name, t in self.unused.items() if not name.startswith(prefixes)}
+
+    def table(self, name: str, rows: int, width: int, exact: bool = False) -> Tensor:
+        return self.use(Linear(self.take(f"{name}.weight", rows, width)), exact).weight
+
+    def linear(self, name: str, *shape: int, exact: bool = False) -> Linear:
+        return self.use(self.stored(name, *shape), exact)
+
+    def parts(self, name: str, inputs: int, *sizes: int, repeats: int = 1) -> list[Linear]:
+        """Layers that are stored as one, whose outputs come in runs of these sizes."""
+        fused = self.stored(name, sum(sizes) * repeats, inputs)
+        return [self.use(part) for part in layouts.split(fused, *sizes)]
+
+    def stored(self, name: str, *shape: int) -> Linear:
+        """A layer that is not to run as it is, so is not listed among the matrices."""
+        if self.transposed and name != "lm_head":
+            weight = layouts.transposed(self.take(f"{name}.weight", *shape[::-1]))
+        else:
+            weight = self.take(f"{name}.weight", *shape)
+        return Linear(weight, self.optional(f"{name}.bias", *shape[:-1]))
+
+    def use(self, layer: Linear, exact: bool = False) -> Linear:
+        self.matrices.append(layer.weight)
+        if exact:
+            self.exact.append(layer.weight)
+        return layer
