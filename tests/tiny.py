@@ -1,10 +1,7 @@
 """Tiny random Llama checkpoints, written by transformers and by the gguf package."""
 
-import json
 from pathlib import Path
 
-import gguf
-import numpy as np
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
@@ -85,73 +82,9 @@ def write_gguf(folder, path, type="F32", *, metadata=None, tensors=None, split_m
 
     `metadata` and `tensors` add or replace entries by their GGUF names; None removes one.
     """
-    from safetensors.numpy import load_file
+    from benchmarks import to_gguf
 
-    folder = Path(folder)
-    config = json.loads((folder / "config.json").read_text())
-    writer = gguf.GGUFWriter(path, "llama", split_max_tensors=split_max_tensors)
-    for key, value in (_metadata(folder, config) | (metadata or {})).items():
-        if value is not None:
-            writer.add_key_value(key, value, _value_type(value))
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    arrays = {}
-    for shard in sorted(folder.glob("*.safetensors")):
-        for name, array in load_file(shard).items():
-            if count := heads.get(name.split(".")[-2]):  # GGUF rotates adjacent pairs, not halves
-                halves = array.reshape(count, 2, -1, *array.shape[1:])
-                array = halves.swapaxes(1, 2).reshape(array.shape)
-            arrays[names.get_name(name, try_suffixes=(".weight", ".bias"))] = array
-    for name, array in (arrays | (tensors or {})).items():
-        if array is not None:
-            stored = gguf.GGMLQuantizationType[type if array.ndim == 2 else "F32"]
-            writer.add_tensor(
-                name, gguf.quantize(array.astype(np.float32), stored), raw_dtype=stored
-            )
-    first = writer.format_shard_names(Path(path))[0]
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return first
-
-
-def _value_type(value):
-    plain = type(value) is int and value >= 0  # llama.cpp wants counts and ids unsigned
-    return gguf.GGUFValueType.UINT32 if plain else gguf.GGUFValueType.get_type(value)
-
-
-def _metadata(folder, config):
-    model = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))["model"]
-    tokens = sorted(model["vocab"], key=model["vocab"].get)
-    kinds = [
-        gguf.TokenType.CONTROL if t in SPECIAL_TOKENS else gguf.TokenType.NORMAL for t in tokens
-    ]
-    padding = [f"[PAD{index}]" for index in range(len(tokens), config["vocab_size"])]
-    rope = config["rope_parameters"]
-    assert rope["rope_type"] == "default", "pass a RoPE scaling as metadata or tensors"
-    eos = config["eos_token_id"]
-    return {
-        "llama.block_count": config["num_hidden_layers"],
-        "llama.context_length": config["max_position_embeddings"],
-        "llama.embedding_length": config["hidden_size"],
-        "llama.feed_forward_length": config["intermediate_size"],
-        "llama.attention.head_count": config["num_attention_heads"],
-        "llama.attention.head_count_kv": config["num_key_value_heads"],
-        "llama.attention.key_length": config["head_dim"],
-        "llama.attention.value_length": config["head_dim"],
-        "llama.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
-        "llama.rope.dimension_count": config["head_dim"],
-        "llama.rope.freq_base": float(rope["rope_theta"]),
-        "llama.vocab_size": config["vocab_size"],
-        "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "smollm",
-        "tokenizer.ggml.tokens": tokens + padding,
-        "tokenizer.ggml.token_type": [*map(int, kinds + [gguf.TokenType.UNUSED] * len(padding))],
-        "tokenizer.ggml.merges": [" ".join(pair) for pair in model["merges"]],
-        "tokenizer.ggml.bos_token_id": config["bos_token_id"],
-        "tokenizer.ggml.eos_token_id": eos[0] if isinstance(eos, list) else eos,
-        "tokenizer.ggml.add_bos_token": False,
-        "tokenizer.chat_template": CHATML,
-    }
+    usual, arrays = to_gguf.convert(Path(folder))
+    arrays = {name: a for name, a in (arrays | (tensors or {})).items() if a is not None}
+    split = {"split_max_tensors": split_max_tensors}
+    return to_gguf.write(Path(path), usual | (metadata or {}), arrays, type, **split)

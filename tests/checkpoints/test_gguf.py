@@ -45,7 +45,7 @@ def test_a_range_of_rows_may_cut_through_heads(original, write, start, stop):
 def test_the_file_alone_gives_config_tokenizer_and_template(original, write):
     opened, expected = open_checkpoint(write()), open_checkpoint(original)
     assert (opened.name, opened.is_gguf, expected.is_gguf) == ("m", True, False)
-    assert opened.config.keys() - expected.config.keys() == {"rope_theta", "rope_scaling"}
+    assert opened.config.keys() <= expected.config.keys()
     for key in opened.config.keys() & expected.config.keys():
         assert opened.config[key] == pytest.approx(expected.config[key]), key
     messages = [{"role": "user", "content": text} for text in tiny.CORPUS]
@@ -62,12 +62,13 @@ def test_rope_scalings_and_tied_embeddings(write):
 
     scaling = {"llama.rope.scaling.factor": 4.0}
     config = open_checkpoint(write(metadata=scaling)).config
-    assert config["rope_scaling"] == {"rope_type": "linear", "factor": 4}
+    assert config["rope_parameters"] == {"rope_type": "linear", "factor": 4, "rope_theta": 1e4}
     scaling |= {
         "llama.rope.scaling.type": "yarn",
         "llama.rope.scaling.original_context_length": 128,
     }
-    assert open_checkpoint(write(metadata=scaling)).config["rope_scaling"] == {
+    assert open_checkpoint(write(metadata=scaling)).config["rope_parameters"] == {
+        "rope_theta": 1e4,
         "rope_type": "yarn",
         "factor": 4,
         "original_max_position_embeddings": 128,
@@ -152,7 +153,12 @@ def test_a_type_is_read_if_the_gguf_package_can_dequantize_it(tmp_path, type):
     [
         ({"general.architecture": "mamba"}, "architecture 'mamba' is not supported"),
         ({"general.type": "adapter"}, "'adapter'"),
-        ({"llama.expert_count": 8}, "mixture of experts"),
+        ({"llama.expert_count": 8}, "lacks 'llama.expert_used_count'"),
+        ({"llama.attention.max_alibi_bias": 8.0}, "max_alibi_bias = 8.0 is not supported"),
+        ({"llama.attention.causal": False}, "causal = False is not supported"),
+        ({"llama.attention.value_length": 8}, "value_length = 8 is not supported"),
+        ({"llama.rope.scaling.attn_factor": 2.0}, "attn_factor = 2.0 is not supported"),
+        ({"llama.block_count": 2**31}, "claims 2147483648 layers"),
         ({"llama.block_count": None}, "lacks 'llama.block_count'"),
         ({"llama.attention.head_count": 0}, "head_count is 0"),
         ({"llama.attention.head_count": [4, 4]}, "head_count should be of type int"),

@@ -1,6 +1,7 @@
 """Opens a checkpoint. After the first time that costs a few `stat` calls and one small read."""
 
 import hashlib
+import logging
 import os
 import sys
 from collections.abc import Collection, Mapping
@@ -13,6 +14,8 @@ from tokenmill.checkpoints.contents import VERSION, Contents
 from tokenmill.checkpoints.files import Stamp, reading, tensor_at
 from tokenmill.checkpoints.locate import Source, locate
 from tokenmill.text import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -47,7 +50,10 @@ def open_checkpoint(name: str | os.PathLike[str], *, families: Collection[str] =
     stamps = {path.name: Stamp.of(path) for path in source.weights + source.settings}
     path = storage.cache_path("checkpoints", VERSION, sys.byteorder, stamps)
     stored = storage.remembered(path, lambda: _parse(source).to_bytes())
-    return Checkpoint(source, Contents.from_bytes(stored), stamps)
+    contents = Contents.from_bytes(stored)
+    if contents.unused:
+        log.info("%s: not using its %s.", source.name, " or its ".join(contents.unused))
+    return Checkpoint(source, contents, stamps)
 
 
 def _parse(source: Source) -> Contents:

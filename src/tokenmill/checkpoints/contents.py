@@ -12,7 +12,8 @@ from tokenmill.text.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 # Raise the first number whenever the same files would give other contents, vocabulary included.
-VERSION = (1, marshal.version)
+VERSION = (2, marshal.version)
+SUPPRESSED = "list of tokens never to sample (suppress_tokens)"
 
 
 class Contents(NamedTuple):
@@ -22,6 +23,8 @@ class Contents(NamedTuple):
     chat_template: str | None
     end_tokens: frozenset[int]
     sampling: dict[str, float]
+    unused: list[str]
+    """The parts that were left out, in words for the log."""
 
     def to_bytes(self) -> bytes:
         plain = {name: tuple(place) for name, place in self.places.items()}

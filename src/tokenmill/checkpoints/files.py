@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.backends.tensor import Bytes, Tensor
+from tokenmill.backends.tensor import Bytes, Floats, Tensor, dequantize
 from tokenmill.errors import ModelError
 
 MAX_HEADER = 100_000_000  # bytes: safetensors' own limit, and several times the largest GGUF header
@@ -27,6 +27,10 @@ class Place(NamedTuple):
     row_bytes: int
     paired_head: int = 0
     """The size of a head whose two halves are interleaved, as in GGUF's Q and K; else 0."""
+    stride: int = 0
+    """The bytes from one expert to the next, if they are parts of a larger tensor; else 0."""
+    undo: str = ""
+    """What a converter did to the values: "plus one" or "minus exp"."""
 
     @property
     def end(self) -> int:
@@ -92,7 +96,9 @@ def check_layout(path: Path, places: Iterable[tuple[str, Place]]) -> None:
 
 
 def tensor_at(name: str, place: Place, stamp: Stamp) -> Tensor:
-    read = _read_unpaired if place.paired_head else _read
+    if place.undo:
+        return Tensor(name, "F32", place.shape, partial(_read_undone, place, stamp))
+    read = _read_unpaired if place.paired_head else _read_strided if place.stride else _read
     return Tensor(name, place.format, place.shape, partial(read, place, stamp))
 
 
@@ -120,6 +126,27 @@ def _read_unpaired(place: Place, stamp: Stamp, start: int, stop: int) -> Bytes:
     rows = _read(place, stamp, first, -(-stop // head) * head)
     halves = rows.reshape(-1, head // 2, 2, place.row_bytes).swapaxes(1, 2)
     return halves.reshape(rows.shape)[start - first : stop - first]
+
+
+def _read_strided(place: Place, stamp: Stamp, start: int, stop: int) -> Bytes:
+    _check_rows(place, start, stop)
+    count = place.shape[1]
+    pieces = [np.empty((0, place.row_bytes), np.uint8)]
+    for expert in range(start // count, -(-stop // count)):
+        matrix = place._replace(offset=place.offset + expert * place.stride, shape=place.shape[1:])
+        first = expert * count
+        pieces.append(_read(matrix, stamp, max(start - first, 0), min(stop - first, count)))
+    return np.concatenate(pieces)
+
+
+def _read_undone(place: Place, stamp: Stamp, start: int, stop: int) -> Bytes:
+    values = dequantize(_read(place, stamp, start, stop), place.format)
+    if place.undo == "plus one":
+        return (values - np.float32(1)).view(np.uint8)
+    if not (values <= 0).all():
+        raise ModelError(f"{stamp.path} is damaged: the rates in an ssm_a must be negative")
+    rates: Floats = np.maximum(-values, np.finfo(np.float32).tiny)  # exp may have underflowed
+    return np.log(rates).view(np.uint8)
 
 
 def _check_rows(place: Place, start: int, stop: int) -> None:

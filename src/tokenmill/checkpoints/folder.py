@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tokenmill.checkpoints.contents import Contents, recommended_sampling
+from tokenmill.checkpoints.contents import SUPPRESSED, Contents, recommended_sampling
 from tokenmill.checkpoints.files import Place, read_json, reading
 from tokenmill.checkpoints.safetensors import read_places
 from tokenmill.errors import ModelError
@@ -15,10 +15,11 @@ def read_config(folder: Path, model: str) -> dict[str, Any]:
     if quantization := config.get("quantization_config"):
         with reading(folder / "config.json"):
             method = quantization.get("quant_method", "an unnamed method")
-        raise ModelError(
-            f"{model} is quantized with {method}, which is not supported: "
-            "use the original weights or a GGUF file"
-        )
+        if (method, config.get("model_type")) != ("mxfp4", "gpt_oss"):
+            raise ModelError(
+                f"{model} is quantized with {method}, which is not supported: "
+                "use the original weights or a GGUF file"
+            )
     return config
 
 
@@ -41,7 +42,8 @@ def parse_folder(weights: list[Path]) -> Contents:
         vocabulary = _vocabulary(read_json(folder / "tokenizer.json"), settings)
 
     ends = [t["id"] for t in vocabulary.added if t["content"] == vocabulary.named.get("eos_token")]
-    for declared in (config.get("eos_token_id"), generation.get("eos_token_id")):
+    for source in (config, config.get("text_config"), generation):
+        declared = source.get("eos_token_id") if isinstance(source, dict) else None
         ends += declared if isinstance(declared, list) else [] if declared is None else [declared]
     if any(type(token) is not int for token in ends):
         raise ModelError(f"{folder} is damaged: eos_token_id must be an id or a list of ids")
@@ -52,6 +54,7 @@ def parse_folder(weights: list[Path]) -> Contents:
         chat_template=_chat_template(folder, settings),
         end_tokens=frozenset(token for token in ends if token >= 0),
         sampling=recommended_sampling(generation),
+        unused=[SUPPRESSED] if generation.get("suppress_tokens") else [],
     )
 
 
@@ -63,8 +66,10 @@ def _chat_template(folder: Path, settings: Json) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         with reading(path):
             return path.read_text(encoding="utf-8-sig") or None
-    with reading(folder / "tokenizer_config.json"):
-        template = settings.get("chat_template")
+    # Multimodal checkpoints used to keep it in a file of the processor's.
+    template = settings.get("chat_template")
+    template = template or _optional(folder / "chat_template.json").get("chat_template")
+    with reading(f"the chat template of {folder}"):
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}
         if isinstance(template, dict):

@@ -1,5 +1,6 @@
 """Builds a tokenizer from GGUF metadata alone, by restating it as a tokenizer.json."""
 
+from bisect import bisect_left
 from typing import Any, NamedTuple
 
 from tokenmill.checkpoints.gguf_header import Metadata
@@ -30,6 +31,10 @@ _REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
 _REST_WITH_SLASHES = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"
 _LLAMA3 = rf"{_WORD}|\p{{N}}{{1,3}}|{_REST}"
 _QWEN2 = rf"{_WORD}|\p{{N}}|{_REST}"
+_QWEN35 = (  # as Qwen2's, but a combining mark counts as a letter
+    rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
+    rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+)
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_REST_WITH_SLASHES}"
 _GPT4O = rf"(?:{_CASED_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_REST_WITH_SLASHES}"
 
@@ -41,29 +46,40 @@ PRE_TOKENIZERS = {
         "llama-bpe llama3 llama-v3 falcon3 pixtral": PreTokenizer((_LLAMA3,), True, True),
         "smaug-bpe dbrx": PreTokenizer((_LLAMA3,)),
         "qwen2 deepseek-r1-qwen": PreTokenizer((_QWEN2,), normalizer={"type": "NFC"}),
+        "qwen35": PreTokenizer((_QWEN35,), normalizer={"type": "NFC"}),
         "stablelm2": PreTokenizer((_QWEN2,)),
         "tekken": PreTokenizer((_TEKKEN,), True, True),
-        "gpt-4o llama4": PreTokenizer((_GPT4O,)),
+        "gpt-4o llama4": PreTokenizer((_GPT4O,), True),
     }.items()
     for name in names.split()
 }
 # Most converters write no EOT or EOM id, though the chat template ends its turns with one of these.
-_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
+_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>")
+# gpt-oss and Gemma 4 stop on these to wait for a tool.
+_CALL_ENDS = ("<|call|>", "<|tool_response>")
+# A chat model's EOS is the end of its turn, and it may still end a document.
+_TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "<|return|>")
 
 
 def end_tokens(metadata: Metadata) -> frozenset[int]:
     tokens = metadata.values_of("tokenizer.ggml.tokens", str)
     template = metadata.value("tokenizer.chat_template", str, "")
     ends = {_token_id(metadata, name) for name in ("eos", "eot", "eom")}
-    ends |= {tokens.index(end) for end in _TURN_ENDS if end in template and end in tokens}
+    spellings = {end for end in _TURN_ENDS + _CALL_ENDS if end in template}
+    if "<|return|>" in tokens:
+        spellings.discard("<|end|>")  # in gpt-oss it ends the reasoning, and the answer follows
+    ends |= {
+        id
+        for id, (token, kind) in enumerate(zip(tokens, _kinds(metadata), strict=True))
+        if token in spellings or (kind == _CONTROL and token in _TEXT_ENDS)
+    }
     return frozenset(id for id in ends if id is not None)
 
 
 def read_vocabulary(metadata: Metadata) -> Vocabulary:
-    tokens = metadata.values_of("tokenizer.ggml.tokens", str)
-    kinds = list(metadata.values_of("tokenizer.ggml.token_type", int, [_NORMAL] * len(tokens)))
-    if len(kinds) != len(tokens):
-        raise ValueError(f"it has {len(tokens)} tokens but {len(kinds)} token types")
+    tokens, kinds = metadata.values_of("tokenizer.ggml.tokens", str), _kinds(metadata)
+    if metadata.get("tokenizer.ggml.remove_extra_whitespaces"):
+        raise ModelError("tokenizer.ggml.remove_extra_whitespaces is not supported")
     bos, eos, unknown = (_token_id(metadata, name) for name in ("bos", "eos", "unknown"))
     # Some files type these as plain text, which users could then forge.
     for id in (bos, *end_tokens(metadata)):
@@ -76,25 +92,43 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         spec, adds_bos = _byte_level(metadata)
     elif model == "llama":
         (spec, ranks), adds_bos = _sentencepiece(metadata, vocab), True
+    elif model == "gemma4":
+        merges = metadata.values_of("tokenizer.ggml.merges", str)
+        spec, adds_bos = _with_byte_fallback(metadata, merges, dummy_space=False), True
     else:
-        raise ModelError(f"the GGUF tokenizer {model!r} is not supported (supported: gpt2, llama)")
+        raise ModelError(
+            f"the GGUF tokenizer {model!r} is not supported (supported: gpt2, llama, gemma4)"
+        )
     spec["model"] |= {"vocab": vocab, "unk_token": None}
-    if model == "llama" and unknown is not None:
+    if model != "gpt2" and unknown is not None:
         spec["model"]["unk_token"] = tokens[unknown]
     spec["added_tokens"] = [
         {"id": id, "content": tokens[id], "special": kind != _USER_DEFINED}
         for id, kind in enumerate(kinds)
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
+    if model == "llama" and metadata.get("general.architecture") == "phi3":
+        # Phi-3's chat tokens swallow the spaces after them, for which GGUF has no key.
+        for token in spec["added_tokens"]:
+            token["rstrip"] = token["content"] not in ("<unk>", "<s>", "<|endoftext|>")
     ids = {"bos": bos, "eos": eos, "unk": unknown, "pad": _token_id(metadata, "padding")}
     named = {f"{name}_token": tokens[id] for name, id in ids.items() if id is not None}
-    adds_bos = metadata.value("tokenizer.ggml.add_bos_token", bool, adds_bos)
+    # Gemma 4 needs its BOS, though early files say otherwise.
+    adds_bos = metadata.value("tokenizer.ggml.add_bos_token", bool, adds_bos) or model == "gemma4"
     adds_eos = metadata.value("tokenizer.ggml.add_eos_token", bool, False)
     # GGUF templates are written for llama.cpp, which adds the BOS if they do not.
     return compile_vocabulary(spec, named=named, ranks=ranks, prefix_in_chat=True)._replace(
         prefix=[bos] if adds_bos and bos is not None else [],
         suffix=[eos] if adds_eos and eos is not None else [],
     )
+
+
+def _kinds(metadata: Metadata) -> list[int]:
+    count = len(metadata["tokenizer.ggml.tokens"])
+    kinds = list(metadata.values_of("tokenizer.ggml.token_type", int, [_NORMAL] * count))
+    if len(kinds) != count:
+        raise ValueError(f"it has {count} tokens but {len(kinds)} token types")
+    return kinds
 
 
 def _token_id(metadata: Metadata, name: str) -> int | None:
@@ -116,6 +150,8 @@ def _byte_level(metadata: Metadata) -> tuple[dict[str, Any], bool]:
             f"(supported: {', '.join(sorted(PRE_TOKENIZERS))})"
         )
     pre = PRE_TOKENIZERS[name]
+    # SmolLM3 has Llama 3's tokenizer. Only its lack of a BOS gives it another name.
+    whole_words = pre.whole_words or metadata.get("general.architecture") == "smollm3"
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in pre.patterns
@@ -127,7 +163,7 @@ def _byte_level(metadata: Metadata) -> tuple[dict[str, Any], bool]:
     return {
         "normalizer": pre.normalizer,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
-        "model": {"merges": merges, "ignore_merges": pre.whole_words},
+        "model": {"merges": merges, "ignore_merges": whole_words},
         "decoder": to_bytes,
     }, pre.adds_bos
 
@@ -139,18 +175,23 @@ def _sentencepiece(metadata: Metadata, vocab: dict[str, int]) -> tuple[dict[str,
     if len(scores) != count:
         raise ValueError(f"it has {count} tokens but {len(scores)} scores")
     rank_of = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
-    lengths = sorted({len(token) for token in vocab})
+    lengths = sorted({len(token) for token in vocab if token})
     merges = [
         (token[:cut], token[cut:])
         for token in vocab
-        for cut in lengths
-        if 0 < cut < len(token) and token[:cut] in vocab and token[cut:] in vocab
+        for cut in lengths[: bisect_left(lengths, len(token))]
+        if token[:cut] in vocab and token[cut:] in vocab
     ]
+    ranks = [rank_of[scores[vocab[left + right]]] for left, right in merges]
+    return _with_byte_fallback(metadata, merges, dummy_space=True), ranks
+
+
+def _with_byte_fallback(metadata: Metadata, merges: list[Any], dummy_space: bool) -> dict[str, Any]:
     normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
-    if dummy_space := metadata.value("tokenizer.ggml.add_space_prefix", bool, True):
+    if dummy_space := metadata.value("tokenizer.ggml.add_space_prefix", bool, dummy_space):
         normalizers.append({"type": "Prepend", "prepend": SPACE})
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "model": {"merges": merges, "byte_fallback": True, "fuse_unk": True},
         "decoder": {"type": "Metaspace", "prepend_scheme": "always" if dummy_space else "never"},
-    }, [rank_of[scores[vocab[left + right]]] for left, right in merges]
+    }

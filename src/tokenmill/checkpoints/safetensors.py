@@ -7,6 +7,9 @@ from tokenmill.checkpoints.files import MAX_HEADER, Place, check_layout, reading
 from tokenmill.errors import ModelError
 
 _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_MXFP4_PARTS = ("_blocks", "_scales")
+# Older checkpoints saved these constants, in any type.
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".position_ids", ".rotary_emb.inv_freq")
 
 
 def read_places(path: Path) -> dict[str, Place]:
@@ -18,10 +21,11 @@ def read_places(path: Path) -> dict[str, Place]:
             raise ModelError(f"{path} is truncated or is not safetensors: its header does not fit")
         places = {}
         for name, entry in json.loads(file.read(length)).items():
-            if name == "__metadata__":
+            if name == "__metadata__" or name.endswith(_BUFFERS):
                 continue
             format, shape = entry["dtype"], tuple(entry["shape"]) or (1,)
-            if format not in _ELEMENT_BYTES:
+            is_packed = format == "U8" and name.endswith(_MXFP4_PARTS)
+            if format not in _ELEMENT_BYTES and not is_packed:
                 raise ModelError(
                     f"{path}: tensor {name} has the type {format}, which is not supported "
                     f"(supported: {', '.join(_ELEMENT_BYTES)})"
@@ -29,7 +33,7 @@ def read_places(path: Path) -> dict[str, Place]:
             begin, end = entry["data_offsets"]
             if any(type(n) is not int for n in (*shape, begin, end)) or min(shape) < 1 or begin < 0:
                 raise ValueError(f"tensor {name} has an impossible shape or offset")
-            row_bytes = shape[-1] * _ELEMENT_BYTES[format]
+            row_bytes = shape[-1] * (1 if is_packed else _ELEMENT_BYTES[format])
             places[name] = Place(path.name, 8 + length + begin, format, shape, row_bytes)
             if places[name].end != 8 + length + end:
                 raise ValueError(f"the size of tensor {name} does not match its shape")

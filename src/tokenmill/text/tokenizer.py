@@ -11,8 +11,6 @@ from tokenmill.text.added import AddedTokens
 from tokenmill.text.bpe import Bpe
 from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, steps
 
-_WORD_START = re.compile(f"(?<=[!-~])(?={SPACE})")
-_CHUNK_START = re.compile(f"(?<=[a-z])[ {SPACE}](?=[a-z])")
 _CHUNK_LENGTH = 4096
 _LONGEST_CHUNK = 1 << 19  # the library's regular expressions panic on a match of some millions
 
@@ -34,6 +32,9 @@ class Tokenizer:
         self.vocab_size = self._bpe.size
         self.dummy_space = vocabulary.dummy_space
         self.named = vocabulary.named
+        word_end = f"(?<=[{re.escape(vocabulary.word_ends)}])" if vocabulary.word_ends else "(?!)"
+        self._word_start = re.compile(f"{word_end}(?={SPACE})")
+        self._chunk_start = re.compile(f"(?<=[a-z]){word_end}[ {SPACE}](?=[a-z])")
 
         # A dummy space of the scheme "first" is not for text that follows an added token.
         first = [*steps(vocabulary.pre_tokenizer)]
@@ -110,8 +111,8 @@ class Tokenizer:
         for chunk in self._chunks(text):
             for word, _ in splitter.pre_tokenize_str(chunk):
                 # SentencePiece leaves the text in one piece, but words cache well.
-                if SPACE in word and self._vocabulary.spaces_start_words:
-                    yield from _WORD_START.split(word)
+                if SPACE in word:
+                    yield from self._word_start.split(word)
                 else:
                     yield word
 
@@ -120,8 +121,7 @@ class Tokenizer:
         start = 0
         while start < len(text):
             end = start + _LONGEST_CHUNK if self._vocabulary.byte_level else len(text)
-            cut = _CHUNK_START.search(text, start + _CHUNK_LENGTH, end)
-            if cut and self._vocabulary.spaces_start_words:
+            if cut := self._chunk_start.search(text, start + _CHUNK_LENGTH, end):
                 end = cut.start()
             yield text[start:end]
             start = end

@@ -31,8 +31,8 @@ class Vocabulary(NamedTuple):
     byte_level: bool
     dummy_space: bool
     """Whether encoding puts a space before the text, as SentencePiece does."""
-    spaces_start_words: bool
-    """Whether no token has a space after a visible ASCII character, so text may be cut there."""
+    word_ends: str
+    """The visible ASCII characters that no token has before a space, so text may be cut there."""
     added: list[Json]
     """The tokens that are matched whole, before any merging, as tokenizer.json lists them."""
     named: dict[str, str]
@@ -120,6 +120,7 @@ def compile_vocabulary(
             merges[ids[left] << ID_BITS | ids[right]] = rank << ID_BITS | ids[left + right]
     pairs = sorted(merges)
     words = sorted(ids.values(), key=pieces.__getitem__) if model.get("ignore_merges") else []
+    joined = b"".join(re.findall(rb"([!-~]) ", b"\n".join(map(pieces.__getitem__, ids.values()))))
     prefix, suffix = _affixes(spec.get("post_processor"))
 
     return Vocabulary(
@@ -127,7 +128,7 @@ def compile_vocabulary(
         pre_tokenizer=spec.get("pre_tokenizer"),
         byte_level=byte_level,
         dummy_space=dummy_space,
-        spaces_start_words=not re.search(rb"[!-~] ", b"\n".join(pieces[i] for i in ids.values())),
+        word_ends=bytes(byte for byte in range(0x21, 0x7F) if byte not in joined).decode(),
         added=added,
         named=dict(named or {}),
         prefix=prefix,

@@ -1,0 +1,129 @@
+"""The GGUF architectures: each one's config, its tensors' names, and what the converter changed."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from tokenmill.checkpoints import gguf_configs as configs
+from tokenmill.checkpoints.gguf_keys import Keys
+
+
+class Architecture(NamedTuple):
+    model_type: str
+    config: Callable[[Keys], configs.Config]
+    names: Mapping[str, str]
+    """transformers' name for each GGUF tensor, with {} for the layer.
+
+    A name that is listed without its last part stands for a weight and its bias.
+    """
+    paired: bool = False
+    """Whether Q and K were reordered for a RoPE that rotates adjacent pairs."""
+    shifted_norms: bool = False
+    """Whether the 1 that the model adds to its norms' weights is already in them."""
+    gated_queries: bool = False
+    """Whether Q has twice the outputs, for a gate."""
+
+
+def _layers(names: Mapping[str, str], prefix: str = "model.layers") -> dict[str, str]:
+    return {f"blk.{{}}.{theirs}": f"{prefix}.{{}}.{ours}" for theirs, ours in names.items()}
+
+
+def _gated(suffix: str, module: str) -> dict[str, str]:
+    parts = ("gate", "up", "down")
+    return _layers({f"ffn_{part}{suffix}": f"{module}.{part}_proj" for part in parts})
+
+
+_ATTENTION = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_ATTENTION |= _layers({"attn_norm": "input_layernorm", "attn_output": "self_attn.o_proj"})
+_ATTENTION |= _layers({f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"})
+_QK_NORMS = _layers({f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"})
+_FFN_NORM = _layers({"ffn_norm": "post_attention_layernorm"})
+_POST_NORM = _layers({"post_attention_norm": "post_attention_layernorm"})
+_MLP = _gated("", "mlp")
+_EXPERTS = _gated("_exps", "mlp.experts") | _layers({"ffn_gate_inp": "mlp.gate"})
+
+_LLAMA = _ATTENTION | _FFN_NORM | _MLP
+_PHI3 = _LLAMA | _layers({"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"})
+_STARCODER2 = _ATTENTION | _FFN_NORM | _layers({"ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"})
+_GPT2 = {
+    "token_embd": "transformer.wte",
+    "position_embd": "transformer.wpe",
+    "output_norm": "transformer.ln_f",
+    "output": "lm_head",
+} | _layers(
+    {
+        "attn_norm": "ln_1",
+        "attn_qkv": "attn.c_attn",
+        "attn_output": "attn.c_proj",
+        "ffn_norm": "ln_2",
+        "ffn_up": "mlp.c_fc",
+        "ffn_down": "mlp.c_proj",
+    },
+    "transformer.h",
+)
+_GPT_OSS = _ATTENTION | _POST_NORM | _EXPERTS
+_GPT_OSS |= _layers({"ffn_gate_inp": "mlp.router", "attn_sinks.weight": "self_attn.sinks"})
+
+_GEMMA3 = _ATTENTION | _QK_NORMS | _POST_NORM | _MLP
+_GEMMA3 |= _layers(
+    {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+)
+_GEMMA4 = _GEMMA3 | _EXPERTS
+_GEMMA4 |= {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+} | _layers(
+    {
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+        "layer_output_scale.weight": "layer_scalar",
+        "ffn_gate_inp": "router.proj",
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        "post_ffw_norm_1": "post_feedforward_layernorm_1",
+        "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    }
+)
+
+_HYBRID = _ATTENTION | _QK_NORMS | _POST_NORM
+_HYBRID |= _layers(
+    {
+        "attn_qkv": "linear_attn.in_proj_qkv",
+        "attn_gate": "linear_attn.in_proj_z",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_conv1d": "linear_attn.conv1d",
+        "ssm_dt.bias": "linear_attn.dt_bias",
+        "ssm_a": "linear_attn.A_log",
+        "ssm_norm": "linear_attn.norm",
+        "ssm_out": "linear_attn.out_proj",
+    }
+)
+_SHARED_EXPERT = _gated("_shexp", "mlp.shared_expert")
+_SHARED_EXPERT |= _layers({"ffn_gate_inp_shexp": "mlp.shared_expert_gate"})
+_QWEN3_5 = Architecture(
+    "qwen3_5_text", configs.qwen3_5, _HYBRID | _MLP, shifted_norms=True, gated_queries=True
+)
+
+ARCHITECTURES = {
+    "llama": Architecture("llama", configs.llama, _LLAMA | _EXPERTS, paired=True),
+    "qwen2": Architecture("qwen2", configs.qwen2, _LLAMA),
+    "qwen3": Architecture("qwen3", configs.qwen3, _LLAMA | _QK_NORMS),
+    "qwen3moe": Architecture("qwen3_moe", configs.qwen3_moe, _LLAMA | _QK_NORMS | _EXPERTS),
+    "qwen35": _QWEN3_5,
+    "qwen35moe": _QWEN3_5._replace(
+        model_type="qwen3_5_moe_text",
+        config=configs.qwen3_5_moe,
+        names=_HYBRID | _EXPERTS | _SHARED_EXPERT,
+    ),
+    "phi3": Architecture("phi3", configs.phi3, _PHI3),
+    "granite": Architecture("granite", configs.granite, _LLAMA, paired=True),
+    "smollm3": Architecture("smollm3", configs.smollm3, _LLAMA, paired=True),
+    "gpt2": Architecture("gpt2", configs.gpt2, _GPT2),
+    "starcoder2": Architecture("starcoder2", configs.starcoder2, _STARCODER2),
+    "gemma3": Architecture("gemma3_text", configs.gemma3, _GEMMA3, shifted_norms=True),
+    "gemma4": Architecture("gemma4_text", configs.gemma4, _GEMMA4),
+    "gpt-oss": Architecture("gpt_oss", configs.gpt_oss, _GPT_OSS),
+}

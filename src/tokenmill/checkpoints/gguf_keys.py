@@ -1,0 +1,88 @@
+"""A GGUF architecture's own metadata. Every key must be read, or the model is refused."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from tokenmill.checkpoints.files import Place, Stamp, tensor_at
+from tokenmill.checkpoints.gguf_header import Metadata
+from tokenmill.errors import ModelError
+
+T = TypeVar("T")
+
+# These leave the logits of text as they are.
+_HARMLESS = (
+    "vocab_size",
+    "tensor_data_layout",
+    "pooling_type",
+    "rope.dimension_sections",  # a text token has the same position in every section
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+    "deepstack_mapping",
+    "vision.",
+    "audio.",
+    "mm.",
+)
+
+
+class Keys:
+    """Keys are given without the architecture's name. Errors are fit for `reading`."""
+
+    def __init__(self, path: Path, metadata: Metadata, name: str, places: dict[str, Place]) -> None:
+        self.path, self.places = path, places
+        self._metadata, self._prefix = metadata, f"{name}."
+        self._read: set[str] = set()
+        self.blocks = self.count("block_count")
+        self.layers = self.blocks - self.value("nextn_predict_layers", int, 0)
+        """The blocks, less those that only predict further tokens."""
+        if not 0 < self.layers <= min(self.blocks, len(places)):
+            raise ValueError(f"it claims {self.layers} layers, and has {len(places)} tensors")
+
+    def __contains__(self, key: str) -> bool:
+        return self._prefix + key in self._metadata
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._metadata.get(self._prefix + key), list)
+
+    def value(self, key: str, kind: type[T], default: T | None = None) -> T:
+        self._read.add(key)
+        return self._metadata.value(self._prefix + key, kind, default)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        self._read.add(key)
+        return self._metadata.count(self._prefix + key, default)
+
+    def per_layer(self, key: str, kind: type[T], default: T | None = None) -> list[T]:
+        """A key may hold one value for all layers, or a list."""
+        if not self.is_list(key):
+            return [self.value(key, kind, default)] * self.layers
+        self._read.add(key)
+        values = self._metadata.values_of(self._prefix + key, kind)
+        if len(values) != self.blocks:
+            raise ValueError(f"{key} has {len(values)} values for {self.blocks} layers")
+        return values[: self.layers]
+
+    def require(self, key: str, value: object) -> None:
+        """Refuse any other value, if the key is there."""
+        self._read.add(key)
+        if self._metadata.get(self._prefix + key, value) != value:
+            raise self.unsupported(key)
+
+    def take_vector(self, tensor: str, size: int) -> list[float]:
+        """Remove a tensor that belongs in the config."""
+        place = self.places.pop(tensor)
+        if place.shape != (size,):
+            raise ValueError(f"{tensor} has the shape {place.shape}")
+        stamp = Stamp.of(self.path.with_name(place.file))
+        return list(map(float, tensor_at(tensor, place, stamp).floats()[0]))
+
+    def refuse_unread(self) -> None:
+        self.require("attention.causal", True)
+        for name, value in self._metadata.items():
+            key = name.removeprefix(self._prefix)
+            # Converters write a zero for a feature that a model lacks.
+            if key != name and value and key not in self._read and not key.startswith(_HARMLESS):
+                raise self.unsupported(key)
+
+    def unsupported(self, key: str) -> ModelError:
+        name = self._prefix + key
+        return ModelError(f"{self.path}: {name} = {self._metadata[name]!r:.80} is not supported")

@@ -1,0 +1,107 @@
+"""Gives a GGUF file's tensors transformers' names and meaning, without reading them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenmill.backends.tensor import FLOAT_FORMATS
+from tokenmill.checkpoints.files import Place
+from tokenmill.checkpoints.gguf_architectures import Architecture
+from tokenmill.errors import ModelError
+
+_BLOCK = re.compile(r"blk\.(\d+)\.")
+_MEDIA = ("v.", "a.", "mm.")
+
+
+def unfused(places: Mapping[str, Place], architecture: Architecture) -> dict[str, Place]:
+    """The converter can join Q, K and V, and the experts' gate and up. Part them again."""
+
+    def parts(name: str, place: Place) -> Iterator[tuple[str, Place]]:
+        block, _, kind = name.rpartition(".")[0].rpartition(".")
+        output = places.get(f"{block}.attn_output.weight")
+        if kind == "ffn_gate_up_exps" and name.endswith(".weight"):
+            for part, half in zip(("gate", "up"), _halves(name, place), strict=True):
+                yield name.replace("gate_up", part), half
+        elif kind == "attn_qkv" and output and architecture.model_type not in ("gpt2", "phi3"):
+            queries = output.shape[-1] * (2 if architecture.gated_queries else 1)
+            for part, rows in zip("qkv", _thirds(name, place, queries), strict=True):
+                yield name.replace("qkv", part), rows
+        else:
+            yield name, place
+
+    found = [part for item in places.items() for part in parts(*item)]
+    if len(parted := dict(found)) < len(found):
+        raise ValueError("it holds a tensor both fused and apart")
+    return parted
+
+
+def _halves(name: str, place: Place) -> tuple[Place, Place]:
+    if len(place.shape) != 3 or place.shape[1] % 2:
+        raise ValueError(f"tensor {name} has the shape {place.shape}")
+    experts, both, inputs = place.shape
+    first = place._replace(shape=(experts, both // 2, inputs), stride=both * place.row_bytes)
+    return first, first._replace(offset=first.offset + first.stride // 2)
+
+
+def _thirds(name: str, place: Place, queries: int) -> Iterator[Place]:
+    keys, odd = divmod(place.shape[0] - queries, 2)
+    if keys < 1 or odd:
+        raise ValueError(f"tensor {name} has the shape {place.shape}")
+    size = _output_bytes(name, place)
+    for start, count in ((0, queries), (queries, keys), (queries + keys, keys)):
+        yield place._replace(
+            offset=place.offset + start * size,
+            shape=(count, *place.shape[1:]),
+            row_bytes=size if len(place.shape) == 2 else count * size,
+        )
+
+
+def _output_bytes(name: str, place: Place) -> int:
+    """What one output of a weight or a bias takes."""
+    if len(place.shape) == 2:
+        return place.row_bytes
+    if len(place.shape) > 2 or place.format not in FLOAT_FORMATS:
+        raise ValueError(f"tensor {name} is neither a matrix nor a vector of floats")
+    return place.row_bytes // place.shape[0]
+
+
+def unused(places: Mapping[str, Place], layers: range) -> dict[str, list[str]]:
+    """The tensors of each part that a text model does without. `layers` predict further tokens."""
+    parts = {
+        "multi-token layers": [name for name in places if _layer(name) in layers],
+        "image or audio encoder": [name for name in places if name.startswith(_MEDIA)],
+    }
+    return {part: names for part, names in parts.items() if names}
+
+
+def _layer(name: str) -> int:
+    return int(block[1]) if (block := _BLOCK.match(name)) else -1
+
+
+def restated(
+    path: Path, architecture: Architecture, config: Mapping[str, Any], name: str, place: Place
+) -> tuple[str, Place]:
+    pattern = _BLOCK.sub("blk.{}.", name, 1)
+    stem, _, kind = pattern.rpartition(".")
+    if pattern in architecture.names:
+        ours = architecture.names[pattern]
+    elif stem in architecture.names and kind in ("weight", "bias"):
+        ours = f"{architecture.names[stem]}.{kind}"
+    else:
+        raise ModelError(f"{path}: the tensor {name!r} is not supported")
+
+    if architecture.paired and stem.endswith((".attn_q", ".attn_k")):
+        head = config["head_dim"]
+        if head % 2 or place.shape[0] % head or not _output_bytes(name, place):
+            raise ValueError(f"tensor {name} does not divide into heads of {head}")
+        place = place._replace(paired_head=head)
+    elif architecture.shifted_norms and stem.endswith("_norm") and not stem.endswith("ssm_norm"):
+        place = place._replace(undo="plus one")
+    elif pattern.endswith(".ssm_a"):
+        place = place._replace(undo="minus exp")
+    elif stem.endswith(".ssm_conv1d"):
+        place = place._replace(shape=(*place.shape[:-1], 1, place.shape[-1]))
+    elif stem.endswith(".ffn_gate_inp_shexp") and len(place.shape) == 1:
+        place = place._replace(shape=(1, *place.shape))
+    return ours.format(_layer(name)), place
