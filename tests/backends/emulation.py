@@ -59,9 +59,13 @@ TILE_OPS = {
     f"llvm.x86.{name}": ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(
         lambda *arguments, name=name: getattr(tiles, name)(*arguments)
     )
-    for name, count in dict(
-        ldtilecfg=1, tileloadd64=3, tilestored64=3, tilezero=1, tdpbsud=3
-    ).items()
+    for name, count in {
+        "ldtilecfg": 1,
+        "tileloadd64": 3,
+        "tilestored64": 3,
+        "tilezero": 1,
+        "tdpbsud": 3,
+    }.items()
 }
 
 

@@ -43,8 +43,9 @@ class Network:
 
     trained_context = 1024
 
-    def __init__(self, table, body, matrices=(), caches=(Attention(0, 1, 1, 2, 1.0),)):
-        self.table, self.body, self.caches = table, body, caches
+    def __init__(self, table, body, matrices=(), caches=()):
+        self.table, self.body = table, body
+        self.caches = caches or [Attention(0, 1, 1, 2, 1.0)]
         self.vocab_size = table.rows
         self.matrices, self.vocab_matrices = [table, *matrices], [table]
         self.exact_matrices = []

@@ -200,7 +200,8 @@ def test_recurrent_layers_and_their_saved_states(any_isa, rng, rule):
         x = ops.convolve(x, weight, convolution)
         q, k, v, *gates = (ops.columns(x, *pair) for pair in pairwise(edges))
         k = ops.multiply(ops.normalize(k, 1e-6, rule.key_size), rule.key_size**-0.5)
-        return ops.delta_rule(q, k, v, *(ops.activate(gate, "sigmoid") for gate in gates), rule)
+        decay, beta = (ops.activate(gate, "sigmoid") for gate in gates)
+        return ops.wanted(ops.delta_rule(q, k, v, decay, beta, rule))
 
     caches = [convolution, rule, Attention(1, 1, 1, 2, 1.0)]
     network = Network(floats(rng.normal(size=(20, edges[-1]))), body, caches=caches)

@@ -30,7 +30,7 @@ class Rotary:
         """For each position, the cosines and then the sines."""
         # Models are trained on angles that were rounded to float32.
         angles = np.outer(np.array(positions, np.float32), self.frequencies).astype(np.float64)
-        return (np.hstack([np.cos(angles), np.sin(angles)]) * self.gain).astype(np.float32)
+        return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * self.gain, np.float32)
 
 
 class Attention(NamedTuple):

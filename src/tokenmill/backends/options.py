@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenmill.backends.ops import Network
-from tokenmill.backends.tensor import Tensor
+from tokenmill.backends.tensor import FLOAT_FORMATS, Tensor
 from tokenmill.errors import ModelError
 
 _FORMATS = {"q8": "Q8_0", "q4": "Q4_0", "f16": "F16", "f32": "F32"}
 _CHOICES = {
-    "weights": ("stored", *_FORMATS),
+    "weights": ("stored", "auto", *_FORMATS),
     "kv_type": ("auto", "f16", "f32", "q8"),
     "device": ("auto", "cpu", "reference"),
 }
@@ -19,6 +19,7 @@ _LIMITS = {"context": (2, 2**24), "threads": (1, 1024), "cache_tokens": (1, 2**3
 @dataclass(frozen=True)
 class Options:
     weights: str = "stored"
+    """With "auto", floats become q8, and what is already quantized stays as it is."""
     kv_type: str = "auto"
     context: int | None = None
     threads: int | None = None
@@ -48,8 +49,10 @@ class Options:
 
     def format_of(self, matrix: Tensor, network: Network) -> str:
         """The format in which a matrix is asked to run."""
-        if self.weights in ("q4", "q8") and matrix in network.exact_matrices:
+        if self.weights in ("auto", "q4", "q8") and matrix in network.exact_matrices:
             return matrix.format
+        if self.weights == "auto" and matrix.format in FLOAT_FORMATS:
+            return "Q8_0"
         if self.weights == "q4" and matrix in network.vocab_matrices and matrix.format != "Q4_0":
             return "Q8_0"
         return _FORMATS.get(self.weights, matrix.format)

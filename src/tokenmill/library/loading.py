@@ -44,16 +44,15 @@ def load(
 
         def start(checkpoint: Checkpoint) -> Runner:
             network = models.build(checkpoint.config, checkpoint.tensors)
-            automatic = "stored" if checkpoint.is_gguf else "q8"
-            format = automatic if weights == "auto" else weights
+            format = "stored" if weights == "auto" and checkpoint.is_gguf else weights
             own = replace(options, weights=format, fingerprint=checkpoint.fingerprint)
             runner = backends.start(network, own)
             on_failure.callback(runner.close)
             log.info("%s: %s", checkpoint.name, runner.summary)
             return runner
 
-        target = open_checkpoint(model)
-        drafter = None if draft is None else open_checkpoint(draft)
+        target = open_checkpoint(model, families=models.FAMILIES)
+        drafter = None if draft is None else open_checkpoint(draft, families=models.FAMILIES)
         if drafter is not None:
             _check_vocabulary(drafter, target)
         runner = start(target)

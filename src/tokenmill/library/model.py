@@ -28,6 +28,7 @@ class Model:
         speculate: bool = True,
     ) -> None:
         self.name = checkpoint.name
+        self.runner = runner
         self.ctx_size = runner.context
         self.chat_template = checkpoint.chat_template
         self._tokenizer = checkpoint.tokenizer

@@ -1,6 +1,6 @@
 """HTTP. Each API dialect is one module that translates to and from the library."""
 
 from tokenmill.server.app import create_app
-from tokenmill.server.listener import bind, serve
+from tokenmill.server.listener import Server, bind, serve
 
-__all__ = ["bind", "create_app", "serve"]
+__all__ = ["Server", "bind", "create_app", "serve"]

@@ -63,6 +63,11 @@ def _fields(packed: Bytes, bits: int, run: int) -> Bytes:
     return fields.reshape(len(packed), -1)
 
 
+def _joined(low: Bytes, high: Bytes, bits: int) -> Bytes:
+    """`high` above the `bits` of `low`."""
+    return low | high << np.uint8(bits)
+
+
 def _q8(b: Bytes) -> Parts:
     return Parts(b[:, 2:], b[:, :2])
 
@@ -76,11 +81,12 @@ def _q4_1(b: Bytes) -> Parts:
 
 
 def _q5_0(b: Bytes) -> Parts:
-    return Parts(_fields(b[:, 6:], 4, 16) | _fields(b[:, 2:6], 1, 1) << 4, b[:, :2])
+    return Parts(_joined(_fields(b[:, 6:], 4, 16), _fields(b[:, 2:6], 1, 1), 4), b[:, :2])
 
 
 def _q5_1(b: Bytes) -> Parts:
-    return Parts(_fields(b[:, 8:], 4, 16) | _fields(b[:, 4:8], 1, 1) << 4, b[:, :2], b[:, 2:4])
+    codes = _joined(_fields(b[:, 8:], 4, 16), _fields(b[:, 4:8], 1, 1), 4)
+    return Parts(codes, b[:, :2], b[:, 2:4])
 
 
 def _q2_k(b: Bytes) -> Parts:
@@ -89,8 +95,8 @@ def _q2_k(b: Bytes) -> Parts:
 
 
 def _q3_k(b: Bytes) -> Parts:
-    codes = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2
-    subscales = _fields(b[:, 96:104], 4, 8) | _fields(b[:, 104:108], 2, 4) << 4
+    codes = _joined(_fields(b[:, 32:96], 2, 32), _fields(b[:, :32], 1, 32), 2)
+    subscales = _joined(_fields(b[:, 96:104], 4, 8), _fields(b[:, 104:108], 2, 4), 4)
     return Parts(codes, b[:, 108:], None, subscales)
 
 
@@ -103,16 +109,16 @@ def _q4_k(b: Bytes) -> Parts:
 
 def _q5_k(b: Bytes) -> Parts:
     low = _q4_k(b)
-    return low._replace(codes=low.codes | _fields(b[:, 16:48], 1, 32) << 4)
+    return low._replace(codes=_joined(low.codes, _fields(b[:, 16:48], 1, 32), 4))
 
 
 def _q6_k(b: Bytes) -> Parts:
-    codes = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4
+    codes = _joined(_fields(b[:, :128], 4, 64), _fields(b[:, 128:192], 2, 32), 4)
     return Parts(codes, b[:, 208:], None, b[:, 192:208] ^ 128)
 
 
 def _iq4_xs(b: Bytes) -> Parts:
-    subscales = _fields(b[:, 4:8], 4, 1) | _fields(b[:, 2:4], 2, 1) << 4
+    subscales = _joined(_fields(b[:, 4:8], 4, 1), _fields(b[:, 2:4], 2, 1), 4)
     return Parts(_fields(b[:, 8:], 4, 16), b[:, :2], None, subscales)
 
 

@@ -175,7 +175,7 @@ class AvxVnni(Avx2):
 
 
 class Avx512(AvxVnni):
-    name, lanes, registers, tokens = "avx512", 16, 32, 8
+    name, proven, lanes, registers, tokens = "avx512", True, 16, 32, 8
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 

@@ -23,7 +23,7 @@ class _Walker:
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
             give_way = ctypes.CDLL(None).sched_yield
-        address = ctypes.cast(give_way, ctypes.c_void_p).value
+        address = ctypes.cast(give_way, ctypes.c_void_p).value or 0
         self._walk = _KERNEL(jit.load(walk.walk, SETS["plain"]))
         self._arguments = (ctypes.c_int64 * 4)(shared.ctypes.data, 0, thread, address)
         self._shared = shared  # a worker may still read it when Python, exiting, frees the pool

@@ -1,6 +1,7 @@
 """Runs a model on the CPU: records its program once, then feeds it batches."""
 
 from collections import Counter
+from time import perf_counter
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class CpuRunner:
         self.vocab_size = network.vocab_size
         self.profile: Counter[str] | None = None
         """If set, each step adds its clock ticks for each kind of op."""
+        self.kernel_seconds = 0.0
         self.weights = Weights(network, options, self.isa.strip)
         self.caches = Caches(network.caches, options.cache_type)
         kinds = self.caches.pages, self.caches.window_pages, self.caches.states
@@ -46,7 +48,7 @@ class CpuRunner:
         self._values = self._ids.view(np.float32)[:, MAX_TOP_K:]
         ops = Recorder(self._program, self._step, self.weights, self.caches)
         self._logits = ops.finish(network.forward(ops), self._ids)
-        self._angles = list(ops.angles.values())
+        self._angles, self.work = list(ops.angles.values()), ops.work
         kv_heads = [layer.kv_heads for layer in network.caches if isinstance(layer, Attention)]
         self._busy_blocks = -(-8 * self.threads // min(kv_heads, default=1))
         self.weights.load()
@@ -64,10 +66,12 @@ class CpuRunner:
             self._step.write_windows(batch.entries)
         if self.states:
             self._step.write_states(batch.entries)
+        started = perf_counter()
         if self.profile is None:
             self._program.run(self.threads)
         else:
             self.profile += self._program.profile(self.threads)
+        self.kernel_seconds += perf_counter() - started
 
         results, row = [], 0
         for entry in batch.entries:

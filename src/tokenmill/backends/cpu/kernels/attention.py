@@ -118,7 +118,7 @@ def merge(
     for row in k.tasks():
         position, splits = ROW.read(k, rows, row, "position"), HEADER.read(k, header, 0, "splits")
         start = k.min(heads.earliest(k, position) // SEGMENT, splits - 1)
-        for number in k.range(0, heads.count * heads.queries):
+        for number in k.range(0, heads.groups * heads.queries):
             _clear(k, heads, k.scratch)
             for split in k.range(start, k.min(splits, position // SEGMENT + 1)):
                 partial = _partial_at(

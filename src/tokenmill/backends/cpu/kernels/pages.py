@@ -20,7 +20,8 @@ class Heads(NamedTuple):
 
     queries: int
     """Query heads for each key-value head."""
-    count: int
+    groups: int
+    """Key-value heads."""
     size: int
     type: str
     window: int = 0
@@ -94,7 +95,7 @@ def store(
             position % PAGE_TOKENS,
         )
         page = cache + page_id(k, tables, index) * page_bytes
-        for head in k.range(0, heads.count):
+        for head in k.range(0, heads.groups):
             at, source = page + head * heads.head_bytes, head * (4 * heads.size)
             scale_at = at + heads.scales_at + slot * 4
             key = rotated(k, keys + row * keys_stride + source, heads.size, pairs, angles, position)

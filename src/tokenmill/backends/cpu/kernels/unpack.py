@@ -1,6 +1,7 @@
 """Reads one chunk of a packed strip back into vectors: the inverse of `panels`."""
 
 from functools import reduce
+from operator import or_
 
 from tokenmill.backends.cpu.formats import Format
 from tokenmill.backends.cpu.ir import F32, I8, I16, I32, Operand, Value, vector
@@ -66,7 +67,7 @@ class Chunk:
                 moved = plane >> shift - low if shift >= low else plane << low - shift
                 plane = moved & (0x0101 * ((1 << width) - 1) << low)
             pieces.append(plane)
-        codes = reduce(Value.__or__, pieces).view(I8)
+        codes: Value = reduce(or_, pieces).view(I8)
         return k.isa.lookup(self.format.table, codes) if self.format.table else codes
 
     def _factor_at(self, index: Value, panel: Operand, minimum: int) -> Value:

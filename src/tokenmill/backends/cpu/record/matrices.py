@@ -1,6 +1,7 @@
 """The ops that read packed weights: embeddings, linear layers and experts."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import groupby
 
 import numpy as np
@@ -12,6 +13,7 @@ from tokenmill.backends.cpu.record.elementwise import ElementwiseOps
 from tokenmill.backends.cpu.record.values import Lease, Stored, Value
 from tokenmill.backends.cpu.step import MAX_ROWS, RowList, Step
 from tokenmill.backends.cpu.weights import Weights
+from tokenmill.backends.cpu.work import Work
 from tokenmill.backends.ops import Linear, Routing
 from tokenmill.backends.tensor import Tensor
 
@@ -19,9 +21,9 @@ from tokenmill.backends.tensor import Tensor
 class RoutedRows(RowList):
     """One row for each pair of a token and an expert, sorted by expert."""
 
-    def __init__(self, count: int, top_k: int) -> None:
+    def __init__(self, tokens: RowList, count: int, top_k: int) -> None:
         super().__init__(MAX_ROWS * top_k)
-        self.experts = count
+        self.tokens, self.experts, self.top_k = tokens, count, top_k
         self.blocks = matmul.EXPERT_BLOCK.array(self.capacity)
         self.choices = experts.CHOICE.array(self.capacity)
 
@@ -29,8 +31,8 @@ class RoutedRows(RowList):
 class MatrixOps(ElementwiseOps):
     def __init__(self, program: Program, step: Step, weights: Weights) -> None:
         super().__init__(program)
-        self.step, self.weights = step, weights
-        self._routed: dict[tuple[int, int], RoutedRows] = {}
+        self.step, self.weights, self.work = step, weights, Work()
+        self._routed = cache(RoutedRows)
 
     def embed(self, table: Tensor, by_position: bool = False) -> Value:
         assert table.rows >= (self.step.context if by_position else self.step.vocab_size)
@@ -63,11 +65,9 @@ class MatrixOps(ElementwiseOps):
     def experts(
         self, x: Value, scores: Value, routing: Routing, expert: Callable[[Value], Value]
     ) -> Value:
-        count, top_k = shape = scores.width, routing.top_k
+        count, top_k = scores.width, routing.top_k
         assert scores.rows is x.rows and 0 < top_k <= count <= experts.MOST
-        if shape not in self._routed:
-            self._routed[shape] = RoutedRows(*shape)
-        routed, rows = self._routed[shape], x.rows.counter("rows")
+        routed, rows = self._routed(x.rows, count, top_k), x.rows.counter("rows")
         gains = routing.gains.floats()[0] if routing.gains else np.ones(count, np.float32)
         assert len(gains) == count
         self.program.add(
@@ -110,6 +110,7 @@ class MatrixOps(ElementwiseOps):
         for weight, bias in layers:
             assert weight.shape == (*stack, weight.shape[-2], x.width), weight.name
             assert bias is None or bias.shape == weight.shape[:-1], weight.name
+            self._count(weight, rows)
         form = prepare.Input.of(format, isa, rows.capacity)
         if form not in inputs:
             inputs[form] = self.prepared(x, form)
@@ -139,6 +140,13 @@ class MatrixOps(ElementwiseOps):
             out._replace(width=layer.weight.shape[-2], offset=4 * sum(widths[:i]))
             for i, layer in enumerate(layers)
         ]
+
+    def _count(self, weight: Tensor, rows: RowList) -> None:
+        size, products = self.weights.size_of(weight), weight.shape[-2] * weight.shape[-1]
+        if isinstance(rows, RoutedRows):
+            size, products = size // rows.experts * rows.top_k, products * rows.top_k
+            rows = rows.tokens
+        self.work.add_matrix(self.weights.formats[weight], size, products * (rows is self.step.all))
 
 
 def _padded(rows: np.ndarray, multiple: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tokenmill.backends.batch import PAGE_TOKENS
 from tokenmill.backends.cpu.cache import Angles, Caches
 from tokenmill.backends.cpu.kernels import attention, pages, recurrent, scores
 from tokenmill.backends.cpu.kernels.arithmetic import LOG2_E
@@ -44,11 +45,13 @@ class Recorder(MatrixOps):
         assert sinks is None or sinks.shape == (layer.heads,)
         if attention.scratch_bytes(heads) > SCRATCH_BYTES:
             raise ModelError(f"{heads.queries} heads of size {heads.size} are too large a group")
+        position_bytes = heads.groups * heads.head_bytes // PAGE_TOKENS
+        self.work.add_attention(layer, position_bytes, q.rows is self.step.all)
         partials = self.buffers.lease(MAX_PARTIALS * layer.heads * attention.partial_bytes(heads))
         shared = {"header": q.rows.header, "rows": q.rows.rows, "partials": partials.buffer}
         self.program.add(
             "attention",
-            Tasks(q.rows.counter("attention_tasks"), across=heads.count),
+            Tasks(q.rows.counter("attention_tasks"), across=heads.groups),
             attention.attend,
             heads,
             _pairs(layer, rotary),

@@ -1,0 +1,52 @@
+"""`tokenmill bench`: a model's speed beside this machine's limits."""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+from tokenmill.cli.flags import Parser, integer
+from tokenmill.cli.loading import MODEL_HELP, add_model_flags, load_model
+
+SUMMARY = "Measure a model's speed, and what this machine could do at best."
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    count: dict[str, Any] = {"metavar": "N"}
+    parser.flag("--prompt-tokens", "default: 512", type=integer(1), default=512, **count)
+    parser.flag("--decode-tokens", "default: 96", type=integer(2), default=96, **count)
+    parser.flag(
+        "--depth", "tokens before decoding (default: 1)", type=integer(1), default=1, **count
+    )
+    parser.flag("--rounds", "for the median (default: 3)", type=integer(1), default=3, **count)
+    parser.switch("--profile", "add the time of each op")
+    parser.switch("--json", "print the figures as JSON")
+    add_model_flags(parser)
+
+
+def execute(args: Namespace) -> None:
+    with load_model(args.model, args) as model:
+        from tokenmill.cli.measure import Bench
+
+        bench = Bench(model, args.prompt_tokens, args.decode_tokens, args.depth)
+        report = bench.report(args.rounds, args.profile)
+    print(json.dumps(report, indent=1) if args.json else _as_text(report))
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    lines = [
+        "{model}: {summary}".format(**report),
+        "machine  {bandwidth_gb_s:8.1f} GB/s, {int8_gmac_s:.0f} GMAC/s in int8, "
+        "{f32_gmac_s:.0f} in f32".format(**report["machine"]),
+        "prefill  {tokens_per_second:8.1f} tokens/s, {gmac_s:.0f} GMAC/s: "
+        "{of_limit:.0%} of the limit".format(**report["prefill"]),
+        "decode   {tokens_per_second:8.1f} tokens/s, {gb_s:.1f} GB/s: "
+        "{of_limit:.0%} of the limit".format(**report["decode"]),
+        "Python   {share:8.1%} of a streamed decode step: {engine_us:.0f} µs in the engine and "
+        "sampling, {http_us:.0f} µs for HTTP".format(**report["python"]),
+    ]
+    for phase, ops in report.get("profile", {}).items():
+        total = sum(ops.values())
+        lines.append(f"\n{phase}, µs per token")
+        lines += [f"{spent:10.1f} {spent / total:6.1%}  {op}" for op, spent in ops.items()]
+    return "\n".join(lines)

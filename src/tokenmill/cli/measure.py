@@ -1,0 +1,133 @@
+"""What `tokenmill bench` measures: real requests, and the least time that their work could take."""
+
+import asyncio
+import json
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from http.client import HTTPConnection
+from statistics import median
+from typing import Any, NamedTuple
+
+from tokenmill.backends.cpu import limits
+from tokenmill.backends.cpu.runner import CpuRunner
+from tokenmill.errors import TokenmillError
+from tokenmill.library import Model, Options
+from tokenmill.server import Server, bind
+
+_SAMPLING = Options(temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
+
+
+class Timing(NamedTuple):
+    seconds: float
+    in_kernels: float
+    steps: int
+
+
+class Bench:
+    def __init__(self, model: Model, prompt: int, decode: int, depth: int) -> None:
+        if not isinstance(model.runner, CpuRunner):
+            raise TokenmillError("bench measures only the cpu device")
+        if (needed := max(prompt + 1, depth + decode)) > model.ctx_size:
+            raise TokenmillError(
+                f"this needs a context of {needed} tokens, and the model has {model.ctx_size}: "
+                "lower --prompt-tokens, --decode-tokens or --depth"
+            )
+        self._model, self._runner = model, model.runner
+        self._prompt, self._decode = prompt, decode
+        self._past = self._noise(depth - 1)
+
+    def report(self, rounds: int, profile: bool) -> dict[str, Any]:
+        isa, threads, work = self._runner.isa, self._runner.threads, self._runner.work
+        products = work.products(self._prompt)
+        peaks = {f: limits.products(isa, threads, f) for f in {"Q4_0", "F32", *products}}
+        bandwidth = limits.bandwidth(isa, threads)
+
+        self._read(), self._write()  # the first requests fault the weights in
+        prefill = median(self._read().seconds for _ in range(rounds))
+        decode = sorted(self._write() for _ in range(rounds))[rounds // 2]
+        read = work.bytes(len(self._past) + self._decode // 2) * decode.steps / decode.seconds
+        report = {
+            "version": 1,
+            "model": self._model.name,
+            "summary": self._runner.summary,
+            "machine": {
+                "isa": isa.name,
+                "threads": threads,
+                "bandwidth_gb_s": bandwidth / 1e9,
+                "int8_gmac_s": peaks["Q4_0"] / 1e9,
+                "f32_gmac_s": peaks["F32"] / 1e9,
+            },
+            "prefill": {
+                "tokens_per_second": self._prompt / prefill,
+                "gmac_s": products.total() / prefill / 1e9,
+                "of_limit": sum(count / peaks[f] for f, count in products.items()) / prefill,
+            },
+            "decode": {
+                "tokens_per_second": self._decode / decode.seconds,
+                "gb_s": read / 1e9,
+                "of_limit": read / bandwidth,
+            },
+        }
+        if profile:
+            report["profile"] = {
+                "prefill": self._profile(self._read, self._prompt),
+                "decode": self._profile(self._write, self._decode),
+            }
+        return report | {"python": asyncio.run(self._python_share())}
+
+    def _noise(self, length: int) -> list[int]:
+        """Tokens that no cache has seen."""
+        return random.choices(range(self._runner.vocab_size), k=length)
+
+    def _timed(self, work: Callable[..., object], *arguments: Any, **options: Any) -> Timing:
+        def now() -> Timing:
+            steps = self._model.engine.stats().steps
+            return Timing(time.perf_counter(), self._runner.kernel_seconds, steps)
+
+        start = now()
+        work(*arguments, **options)
+        end = now()
+        return Timing(end[0] - start[0], end[1] - start[1], end[2] - start[2])
+
+    def _read(self) -> Timing:
+        return self._timed(self._model.generate, self._noise(self._prompt), max_tokens=1)
+
+    def _write(self) -> Timing:
+        prompt = self._past + self._noise(1)
+        return self._timed(self._model.generate, prompt, max_tokens=self._decode, **_SAMPLING)
+
+    def _profile(self, work: Callable[[], Timing], tokens: int) -> dict[str, float]:
+        """Microseconds per token for each kind of op, the slowest first."""
+        ticks = self._runner.profile = Counter()
+        timing = work()
+        self._runner.profile = None
+        scale = 1e6 * timing.in_kernels / max(ticks.total(), 1) / tokens
+        return {op: count * scale for op, count in ticks.most_common()}
+
+    async def _python_share(self) -> dict[str, float]:
+        """The server's thread counts in full, though it runs beside the next step."""
+
+        def stream(tokens: int) -> None:
+            body = {"prompt": self._past + self._noise(1), "max_tokens": tokens, "stream": True}
+            client = HTTPConnection(*sock.getsockname())
+            client.request("POST", "/v1/completions", json.dumps(body | _SAMPLING))
+            client.getresponse().read()
+            client.close()
+
+        with bind("127.0.0.1", 0) as sock:
+            sock.listen()
+            server = Server([self._model])
+            serving = asyncio.create_task(server.serve([sock]))
+            await asyncio.to_thread(stream, 2)
+            started = time.thread_time()
+            timing = await asyncio.to_thread(self._timed, stream, self._decode)
+            http, engine = time.thread_time() - started, timing.seconds - timing.in_kernels
+            server.stop()
+            await serving
+        return {
+            "share": (engine + http) / timing.seconds,
+            "engine_us": 1e6 * engine / timing.steps,
+            "http_us": 1e6 * http / timing.steps,
+        }
