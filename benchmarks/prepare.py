@@ -11,7 +11,11 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parent / "build" / "benchmarks"
-MODEL_HELP = "SIZE:FORMAT of SmolLM2, such as 360M:Q4_0 or 1.7B:Q4_K_M"
+RANDOM_MODELS = ("qwen3.5-0.8b", "gemma3-1b", "moe-3gb")
+MODEL_HELP = (
+    "SIZE:FORMAT of SmolLM2, such as 360M:Q4_0 or 1.7B:Q4_K_M, "
+    f"or SHAPE:Q4_0 for random weights in the shape {', '.join(RANDOM_MODELS)}"
+)
 
 
 def peer_python() -> Path:
@@ -38,14 +42,22 @@ def peer_version() -> str:
 
 
 def repository(model: str) -> str:
-    return f"HuggingFaceTB/SmolLM2-{model.partition(':')[0]}-Instruct"
+    if (name := model.partition(":")[0]) in RANDOM_MODELS:
+        sys.exit(f"{name} has random weights, and this needs a real model")
+    return f"HuggingFaceTB/SmolLM2-{name}-Instruct"
 
 
 def gguf(model: str) -> Path:
-    repo, format = repository(model), model.partition(":")[2]
+    name, _, format = model.partition(":")
     if not format:
         sys.exit(f"{model!r} is not {MODEL_HELP}")
     folder = Path(os.environ.get("GGUF_DIR", BUILD / "gguf"))
+    if name in RANDOM_MODELS:
+        if not (path := folder / f"random-{name}-{format}.gguf").exists():
+            command = [sys.executable, HERE / "random_gguf.py", name, format, path]
+            subprocess.run(command, check=True)
+        return path
+    repo = repository(model)
     path = folder / f"{repo.split('/')[1]}-{format}.gguf"
     if not path.exists():
         command = [sys.executable, HERE / "to_gguf.py", _llama_quantize(), repo, folder, format]
