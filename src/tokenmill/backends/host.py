@@ -42,7 +42,7 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control groups, of either version, and their parents, whose limits bind too."""
+    """This process's control groups, of either version, and their parents, which bind it too."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -114,7 +114,7 @@ def _q5_k(b: Bytes) -> Parts:
 
 def _q6_k(b: Bytes) -> Parts:
     codes = _joined(_fields(b[:, :128], 4, 64), _fields(b[:, 128:192], 2, 32), 4)
-    return Parts(codes, b[:, 208:], None, b[:, 192:208] ^ 128)
+    return Parts(codes, b[:, 208:], None, b[:, 192:208] ^ np.uint8(128))
 
 
 def _iq4_xs(b: Bytes) -> Parts:
