@@ -4,13 +4,16 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: chat test lint race startup load quality libraries plot
+.PHONY: chat test test-large lint race startup load quality libraries plot
 
 chat: $(VENV)/.has-base
 	@$(BIN)/tokenmill run $(MODEL) $(ARGS)
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest $(ARGS)
+
+test-large: $(VENV)/.has-test
+	$(BIN)/pytest -m large $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check
