@@ -1,12 +1,14 @@
-"""A runner that keeps tokens in its pages and trusts nothing else, and a rig around the engine."""
+"""A runner that knows only what its pages and slots hold, and a rig around the engine."""
 
 import threading
 import zlib
+from collections import Counter, defaultdict
 
 import numpy as np
 
-from tokenmill.backends.batch import PAGE_TOKENS, Scores, check
+from tokenmill.backends.batch import PAGE_TOKENS, Scores, check, first_seen
 from tokenmill.engine import Engine, Request, Sampling
+from tokenmill.engine.pacing import load_of
 from tokenmill.engine.sampling import Sampler
 
 VOCAB = 200
@@ -55,15 +57,109 @@ class Clock:
         return self.now
 
 
-class FakeRunner:
-    vocab_size = VOCAB
-    window = window_pages = states = 0
+class Storage:
+    """Pages and slots that hold, for each position, a hash of the whole prefix up to it.
 
-    def __init__(self, clock, model=noise, *, pages=256, context=512, max_rows=512, cost=cpu_cost):
+    That is all that real keys and states depend on. Whatever a real model would read is checked
+    against the prefix of the row that reads it, so a stale or clobbered page or slot shows.
+    """
+
+    def __init__(self, runner, full=True):
+        self.runner, self.full = runner, full
+        self.pages, self.window_pages = (defaultdict(lambda: [None] * PAGE_TOKENS) for _ in "ab")
+        self.slots = {}
+        self.links = {}  # for each hash, the hash before it and the token
+
+    def run(self, batch):
+        """Each entry's tokens, from the start of its sequence."""
+        for pages, copies in (self.pages, batch.copies), (self.window_pages, batch.window_copies):
+            for source, target in copies:
+                pages[target] = pages[source].copy()
+        if self.runner.states:
+            named = Counter(slot for entry in batch.entries for slot in self._slots_of(entry))
+            saved = [slot for entry in batch.entries for _, slot in entry.saves]
+            assert len(set(saved)) == len(saved) and all(named[slot] == 1 for slot in saved)
+        # All write before any reads, as in one layer of a real step.
+        ends = [self._write(entry) for entry in batch.entries]
+        return [self._read(entry, end) for entry, end in zip(batch.entries, ends, strict=True)]
+
+    def spoil(self, batch):
+        """Leave rubbish wherever the batch would write, as a step that fails half-way may."""
+        for pages, copies in (self.pages, batch.copies), (self.window_pages, batch.window_copies):
+            for _, target in copies:
+                pages[target] = [None] * PAGE_TOKENS
+        for entry in batch.entries:
+            self._store(entry, [None] * len(entry.tokens))
+
+    def _slots_of(self, entry):
+        return {slot for _, slot in entry.saves} | ({entry.state} if entry.start else set())
+
+    def _kinds(self, entry):
+        """The pages of each kind, the entry's ids for them, and the first that it reads."""
+        if self.full:
+            yield self.pages, entry.pages, 0
+        if window := self.runner.window:
+            yield self.window_pages, entry.window_pages, first_seen(entry.start, window)
+
+    def _write(self, entry):
+        link, links = 0, []
+        if entry.start and self.runner.states:
+            link = self.slots[entry.state]
+        elif entry.start:
+            pages, ids, _ = next(self._kinds(entry))
+            link = pages[ids[(entry.start - 1) // PAGE_TOKENS]][(entry.start - 1) % PAGE_TOKENS]
+        for token in entry.tokens:
+            links.append(hash((link, token)))
+            self.links[links[-1]], link = (link, token), links[-1]
+        self._store(entry, links)
+        return link
+
+    def _store(self, entry, links):
+        for pages, ids, _ in self._kinds(entry):
+            for position, link in enumerate(links, entry.start):
+                pages[ids[position // PAGE_TOKENS]][position % PAGE_TOKENS] = link
+        self.slots.update((slot, links[count - 1]) for count, slot in entry.saves)
+
+    def _read(self, entry, link):
+        links, tokens = [], []
+        while link != 0:
+            links.append(link)
+            link, token = self.links[link]
+            tokens.append(token)
+        links.reverse()
+        assert len(links) == entry.start + len(entry.tokens), "it went on from another position"
+        for pages, ids, first in self._kinds(entry):
+            for number in range(first, -(-len(links) // PAGE_TOKENS)):
+                right = links[number * PAGE_TOKENS : (number + 1) * PAGE_TOKENS]
+                assert pages[ids[number]][: len(right)] == right, f"page {number} is another's"
+        return tokens[::-1]
+
+
+class FakeRunner:
+    """With `full` false, no layer uses the full pages."""
+
+    vocab_size = VOCAB
+
+    def __init__(
+        self,
+        clock,
+        model=noise,
+        *,
+        pages=256,
+        context=512,
+        max_rows=512,
+        cost=cpu_cost,
+        window=0,
+        window_pages=0,
+        states=0,
+        full=True,
+    ):
         self.clock, self.model, self.cost = clock, model, cost
         self.pages, self.context, self.max_rows = pages, context, max_rows
-        self.memory = {}  # For each position, its token and a hash of the prefix, as keys have.
+        self.window, self.window_pages, self.states = window, window_pages, states
+        self.storage = Storage(self, full)
         self.steps = []  # For each batch, (start, rows, wanted rows) of its entries.
+        self.saves = 0
         self.before_step = lambda number: None
         self.closed = False
 
@@ -75,40 +171,25 @@ class FakeRunner:
         check(batch, self)
         assert batch.entries and not self.closed
         self.steps.append([(e.start, len(e.tokens), e.want.rows) for e in batch.entries])
-        self.before_step(len(self.steps) - 1)
-        for source, target in batch.copies:
-            self.memory[target] = self.memory[source].copy()
-        for entry in batch.entries:
-            self._write(entry)
-        positions = [p for e in batch.entries for p in range(e.start, e.start + len(e.tokens))]
-        self.clock.now += self.cost(len(positions), sum(positions))
-        return [self._read(entry) for entry in batch.entries]
+        self.saves += sum(len(entry.saves) for entry in batch.entries)
+        try:
+            self.before_step(len(self.steps) - 1)
+        except Exception:
+            self.storage.spoil(batch)
+            raise
+        self.clock.now += self.cost(*load_of(batch.entries))
+        return [
+            [scores_of(self.model(prefix), entry.want) for prefix in wanted(entry, tokens)]
+            for entry, tokens in zip(batch.entries, self.storage.run(batch), strict=True)
+        ]
 
     def close(self):
         self.closed = True
 
-    def _slot(self, entry, position):
-        return self.memory[entry.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS]
 
-    def _write(self, entry):
-        chain = self._slot(entry, entry.start - 1)[1] if entry.start else 0
-        for position, token in enumerate(entry.tokens, entry.start):
-            chain = hash((chain, token))
-            page = self.memory.setdefault(
-                entry.pages[position // PAGE_TOKENS], [None] * PAGE_TOKENS
-            )
-            page[position % PAGE_TOKENS] = token, chain
-
-    def _read(self, entry):
-        end = entry.start + len(entry.tokens)
-        prefix, chain = [], 0
-        for position in range(end):
-            token, stored = self._slot(entry, position)
-            chain = hash((chain, token))
-            assert stored == chain, f"position {position} was computed behind another prefix"
-            prefix.append(token)
-        lengths = range(end - entry.want.rows + 1, end + 1)
-        return [scores_of(self.model(prefix[:length]), entry.want) for length in lengths]
+def wanted(entry, tokens):
+    """The prefix of each row that an entry wants."""
+    return [tokens[:end] for end in range(len(tokens) - entry.want.rows + 1, len(tokens) + 1)]
 
 
 class Letters:
@@ -180,6 +261,11 @@ class Rig(Engine):
 
     def one(self, request):
         return self.start(request).wait()
+
+    def holds_nothing(self):
+        stats = self.stats()
+        held = stats.pages_in_use, stats.window_pages_in_use, stats.states_in_use
+        return not any((stats.running, stats.waiting, *held))
 
 
 def ask(prompt, max_tokens=1, sampling=GREEDY, **options):

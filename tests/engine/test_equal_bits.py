@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from tests import tiny
-from tests.engine.fakes import Rig, ask, cpu_cost, words
+from tests.engine.fakes import Rig, Storage, ask, cpu_cost, wanted, words
+from tests.models import families
 from tokenmill import backends, models
 from tokenmill.backends.batch import PAGE_TOKENS
 from tokenmill.checkpoints import open_checkpoint
@@ -23,23 +24,20 @@ SAMPLINGS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    return open_checkpoint(tiny.write_folder(tmp_path_factory.mktemp("tiny")))
-
-
 class Witness:
     """Lends a runner to an engine, perhaps only a part of it, and keeps the bits of every row.
 
     Its steps take made-up times, so that each run of the test makes the same choices.
     """
 
-    def __init__(self, runner, clock, *, pages=None, max_rows=None, speed=1):
+    def __init__(self, runner, clock, *, tight=False, max_rows=None, speed=1):
         self.runner, self.clock, self.speed = runner, clock, speed
         self.vocab_size, self.context = runner.vocab_size, runner.context
-        self.pages, self.max_rows = pages or runner.pages, max_rows or runner.max_rows
-        self.window = self.window_pages = self.states = 0
-        self.tokens = {}  # what each page holds
+        self.window, self.max_rows = runner.window, max_rows or runner.max_rows
+        self.pages = CONTEXT // PAGE_TOKENS if tight else runner.pages
+        self.window_pages = min(runner.window_pages, 7) if tight else runner.window_pages
+        self.states = min(runner.states, 4) if tight else runner.states
+        self.storage = Storage(self)
         self.rows = []  # (prefix, bits)
         self.widest = 0
 
@@ -47,15 +45,10 @@ class Witness:
         outputs = self.runner.run(batch)
         self.clock.now += cpu_cost(*load_of(batch.entries)) / self.speed
         self.widest = max(self.widest, len(batch.entries))
-        for source, target in batch.copies:
-            self.tokens[target] = self.tokens[source].copy()
-        for (tokens, start, pages, *_), rows in zip(batch.entries, outputs, strict=True):
-            for position, token in enumerate(tokens, start):
-                page = self.tokens.setdefault(pages[position // PAGE_TOKENS], [None] * PAGE_TOKENS)
-                page[position % PAGE_TOKENS] = token
-            held = [token for page in pages for token in self.tokens.get(page, ())]
-            for end, scores in enumerate(rows, start + len(tokens) - len(rows) + 1):
-                self.rows.append((tuple(held[:end]), scores.logits().tobytes()))
+        held = self.storage.run(batch)
+        for entry, tokens, rows in zip(batch.entries, held, outputs, strict=True):
+            for prefix, scores in zip(wanted(entry, tokens), rows, strict=True):
+                self.rows.append((tuple(prefix), scores.logits().tobytes()))
         return outputs
 
     def close(self):
@@ -73,9 +66,20 @@ def answer(witness, waves, **options):
 @pytest.mark.parametrize(
     ("weights", "kv_type"), [("q4", "f16"), ("q8", "q8"), ("f16", "f16"), ("f32", "f32")]
 )
-def test_logits_are_bit_equal_however_a_prompt_is_scheduled(
-    checkpoint, clock, isa, weights, kv_type
-):
+def test_logits_are_bit_equal_however_a_prompt_is_scheduled(tmp_path, clock, isa, weights, kv_type):
+    check_schedules(open_checkpoint(tiny.write_folder(tmp_path)), clock, weights, kv_type)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma4", "qwen3_5"])
+def test_windows_and_states_are_bit_equal_however_a_prompt_is_scheduled(tmp_path, clock, family):
+    # These make a random model repeat itself, so that lookup has something to find.
+    folder = families.write_folder(
+        tmp_path, family, tie_word_embeddings=True, initializer_range=0.04
+    )
+    check_schedules(open_checkpoint(folder), clock, "q8", "f16")
+
+
+def check_schedules(checkpoint, clock, weights, kv_type):
     def start(threads):
         options = backends.Options(weights, kv_type, CONTEXT, threads, DEVICE, 8 * CONTEXT)
         return backends.start(models.build(checkpoint.config, checkpoint.tensors), options)
@@ -100,8 +104,7 @@ def test_logits_are_bit_equal_however_a_prompt_is_scheduled(
     for trial, max_rows in enumerate([None, 3, 33, rng.randint(4, 31), rng.randint(34, 200), None]):
         tight, drafts = trial % 2, ("lookup", "model", None)[trial % 3]
         runner, other = rng.sample(runners, 2) if trial else runners[:0:-1]
-        pages = CONTEXT // PAGE_TOKENS if tight else None
-        witness = Witness(runner, clock, pages=pages, max_rows=max_rows, speed=rng.choice([1, 100]))
+        witness = Witness(runner, clock, tight=tight, max_rows=max_rows, speed=rng.choice([1, 100]))
         draft = Witness(other, clock, speed=2000) if drafts == "model" else None
         waves = [rng.sample(requests, len(requests)), rng.sample(requests, 3)]
         replies, stats = answer(witness, waves, speculate=bool(drafts), draft=draft)

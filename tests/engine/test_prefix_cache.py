@@ -86,7 +86,7 @@ def test_freed_pages_are_used_before_fresh_ones(rig):
     engine, request = rig(), ask(words(0, 40), 40)
     for _ in range(10):
         engine.one(request)
-    assert len(engine.runner.memory) <= 4
+    assert len(engine.runner.storage.pages) <= 4
 
 
 def test_a_partial_page_is_reused_in_a_cache_of_one_page(rig):

@@ -1,13 +1,10 @@
-"""Fairness and batching, on a fake clock, and the property that no schedule changes an answer."""
+"""Fairness and batching, on a fake clock."""
 
-import random
-from collections import Counter
 from itertools import pairwise
 
 import pytest
 
-from tests.engine.fakes import FakeRunner, ask, cpu_cost, expected, noise, parrot, words
-from tokenmill.engine import Sampling
+from tests.engine.fakes import ask, cpu_cost, words
 
 MACHINES = {
     "two cores": cpu_cost,
@@ -76,72 +73,3 @@ def test_eighty_users_share_their_steps(rig):
     engine.together([ask([n, *words(n, 11)], 64) for n in range(80)])
     assert len(engine.runner.steps) < 64 + 24
     assert max(map(len, engine.runner.steps)) == 80
-
-
-def test_no_schedule_changes_an_answer(rig, clock):
-    seen = Counter()
-    for seed in range(150):
-        seen += random_schedule(rig, clock, random.Random(seed))
-    for event in ("pre-empted", "cached", "accepted", "cancelled", "guessed by the draft model"):
-        assert seen[event] > 20, event
-
-
-def random_schedule(rig, clock, rng):
-    def hazy(prefix):
-        return parrot(prefix) + noise(prefix[1:]) / 2
-
-    def cheap(rows, depth):
-        return cpu_cost(rows, depth) / 20
-
-    context = rng.choice([40, 96, 150])
-    pages = -(-context // 32) + rng.choice([0, 0, 1, 2, 3, 20])
-    draft = rng.random() < 0.4 and FakeRunner(
-        clock,
-        hazy,
-        cost=cheap,
-        pages=rng.choice([2, 5, 30]),
-        context=rng.choice([64, 150]),
-        max_rows=rng.choice([1, 7, 64]),
-    )
-    rows = rng.choice([1, 2, 5, 31, 32, 33, 200])
-    engine = rig(parrot, context=context, pages=pages, max_rows=rows, draft=draft or None)
-    texts, requests, replies = [words(rng.randrange(99), context, 30)], [], []
-
-    def arrive():
-        prompt = rng.choice(texts)[: rng.randrange(context)]
-        prompt = (prompt + words(rng.randrange(99), rng.choice([0, 1, 9, 40]), 30)) or [0]
-        sampling = Sampling(rng.choice([0, 1, 3]), rng.choice([0, 5]), seed=rng.randrange(2))
-        requests.append(ask(prompt[: context - 1], rng.choice([0, 1, 10, 70, 100]), sampling))
-        texts.append([*requests[-1].prompt, *expected(parrot, requests[-1], context)])
-        replies.append(engine.start(requests[-1]))
-
-    def disturb(step):
-        if len(requests) < 10 and rng.random() < 0.2:
-            arrive()
-        if rng.random() < 0.02:
-            rng.choice(replies).ticket.cancel()
-
-    engine.runner.before_step = disturb
-    with engine._wake:
-        for _ in range(rng.randint(1, 5)):
-            arrive()
-    seen = Counter()
-    for number, reply in enumerate(replies):  # The list grows until the engine is idle.
-        reason, answer = reply.reason, texts[number + 1][len(requests[number].prompt) :]
-        assert reply.tokens == (answer[: len(reply.tokens)] if reason == "cancelled" else answer)
-        assert reply.usage.cached_tokens < reply.usage.prompt_tokens
-        assert reply.usage.accepted_tokens <= reply.usage.drafted_tokens
-        seen.update(
-            [reason], cached=reply.usage.cached_tokens, accepted=reply.usage.accepted_tokens
-        )
-    stats = engine.stats()
-    assert (stats.running, stats.waiting, stats.pages_in_use) == (0, 0, 0)
-    assert stats.computed_tokens == engine.runner.rows
-
-    # No page was lost: a request that needs every one of them still fits.
-    engine.runner.before_step = lambda step: None
-    assert engine.one(ask([199] * (context - 1))).reason == "length"
-    engine.close()
-    seen["pre-empted"] = stats.preemptions
-    seen["guessed by the draft model"] = len(draft.steps) if draft else 0
-    return seen

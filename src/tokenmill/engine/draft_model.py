@@ -6,8 +6,8 @@ it costs nothing while it is backed off.
 
 from time import perf_counter
 
-from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Runner, Want
-from tokenmill.engine.cache import PageCache, PageTable
+from tokenmill.backends.batch import Batch, Entry, Runner, Want
+from tokenmill.engine.cache import Cache, PageTable
 from tokenmill.engine.lookup import Guess
 from tokenmill.engine.pacing import STREAM_GAP, Pace, depth_of, load_of
 from tokenmill.engine.sequence import Sequence
@@ -18,29 +18,32 @@ _HORIZON = 256  # An answer is expected to go on for this long, or for as long a
 
 
 class DraftModel:
-    def __init__(self, runner: Runner, target: Pace) -> None:
+    def __init__(self, runner: Runner, end_tokens: frozenset[int], target: Pace) -> None:
         self._runner, self._target, self._pace = runner, target, Pace(row=0.0001)
-        self._context = min(runner.context, runner.pages * PAGE_TOKENS)
-        self._cache = PageCache(runner.pages)
+        self._cache = Cache(runner, end_tokens)
         self._tables: dict[Sequence, PageTable] = {}
+        self._found: dict[Sequence, int] = {}  # what the cache had when each was first seen
         self._unchecked: dict[Sequence, tuple[int, list[int]]] = {}  # guesses, and from where
         self._chance, self._trials = 0.7, 4
         self._credit = 0.0  # seconds
 
-    def improve(self, guesses: dict[Sequence, Guess], streams: list[Sequence]) -> None:
-        """Guess for those streams where this model is a better bet than what is there."""
+    def improve(self, guesses: dict[Sequence, Guess], streams: list[Sequence], spare: int) -> None:
+        """Guess for those streams where this model is a better bet than what is there.
+
+        The step has `spare` rows for drafts.
+        """
         for stream in list(self._unchecked):
             self._check(stream)
         weak = [
             stream
             for stream in streams
             if (stream not in guesses or guesses[stream][0][1] < self._chance)
-            and len(stream.tokens) < min(stream.limit - 1, self._context - _LONGEST_DRAFT)
+            and len(stream.tokens) < min(stream.limit - 1, self._cache.context - _LONGEST_DRAFT)
         ]
         if not weak:
             return
         rows, depth = len(streams), sum(stream.computed for stream in streams)
-        length, saving = self._best_length(len(weak), rows, depth)
+        length, saving = self._best_length(len(weak), rows, depth, spare)
         if length:
             chosen = [s for s in weak if self._lag(s) <= saving * _still_to_come(s)]
         else:
@@ -58,35 +61,34 @@ class DraftModel:
             self._credit -= perf_counter() - started
 
     def forget(self, sequence: Sequence, *, failed: bool) -> None:
+        if failed:
+            self._unchecked.pop(sequence, None)
         self._check(sequence)
         if table := self._tables.pop(sequence, None):
-            if failed:
-                self._cache.discard(table)
-            self._cache.release(table)
+            del self._found[sequence]
+            self._cache.release(table, failed=failed)
 
-    def _best_length(self, drafting: int, rows: int, depth: int) -> tuple[int, float]:
+    def _best_length(self, drafting: int, rows: int, depth: int, spare: int) -> tuple[int, float]:
         """The length of draft that gives most tokens a second, and the seconds saved on each."""
+        longest = min(-(-spare // drafting), _LONGEST_DRAFT)
         plain = best = self._target.seconds(rows, depth) / rows
         guessing = self._pace.seconds(drafting, depth * drafting // rows)
         expected = float(rows)
-        for length in range(1, _LONGEST_DRAFT + 1):
+        for length in range(1, longest + 1):
             expected += drafting * self._chance**length
             wider = rows + drafting * length
             seconds = length * guessing + self._target.seconds(wider, depth * wider // rows)
             if seconds / expected >= best:
                 return length - 1, plain - best
             best = seconds / expected
-        return _LONGEST_DRAFT, plain - best
+        return longest, plain - best
 
     def _lag(self, stream: Sequence) -> float:
         """The seconds that it would take to catch up with a stream."""
         if stream not in self._tables:
-            table = self._tables[stream] = PageTable(stream.tokens)
-            # Only full pages, since nothing runs now that could copy a partial one.
-            match = self._cache.find(table)
-            whole = match._replace(length=len(match.pages) * PAGE_TOKENS, source=None)
-            self._cache.adopt(table, whole, [])
-        start = self._tables[stream].computed
+            self._tables[stream] = PageTable(stream.tokens)
+            self._found[stream] = self._cache.find(self._tables[stream]).length
+        start = self._tables[stream].computed or self._found[stream]
         return self._extra_seconds(start, len(stream.tokens) - start)
 
     def _extra_seconds(self, start: int, rows: int) -> float:
@@ -94,36 +96,46 @@ class DraftModel:
 
     def _guess(self, streams: list[Sequence], length: int) -> dict[Sequence, list[int]]:
         """Catch up, a bounded piece at a time, and guess for the streams that are level."""
-        entries: dict[Sequence, Entry] = {}
+        cache, batch = self._cache, Batch()
+        entries, ends = self._catch_up(streams, length, batch)
+        drafts: dict[Sequence, list[int]] = {s: [] for s, e in entries.items() if e.want.rows}
+        while entries:
+            batch.entries = list(entries.values())
+            started = perf_counter()
+            outputs = self._runner.run(batch)
+            self._pace.learn(*load_of(batch.entries), perf_counter() - started)
+            ran, entries, batch = entries, {}, Batch()
+            for (stream, entry), scores in zip(ran.items(), outputs, strict=True):
+                table, end = self._tables[stream], entry.start + len(entry.tokens)
+                if not scores:
+                    cache.commit(table, end)
+                    continue
+                # With the answer's own draw, like distributions give the same token.
+                draft = drafts[stream]
+                draft.append(stream.sampler.choose(scores[0], stream.generated + len(draft)))
+                if end < ends[stream]:
+                    entries[stream] = cache.entry(table, draft[-1:], end, entry.want)
+        return drafts
+
+    def _catch_up(
+        self, streams: list[Sequence], length: int, batch: Batch
+    ) -> tuple[dict[Sequence, Entry], dict[Sequence, int]]:
+        """The first entry of each stream that has room, and the length at which its last ends."""
+        cache, entries, ends = self._cache, {}, {}
         rows, seconds = self._runner.max_rows, STREAM_GAP / 2
         for stream in streams:
             table = self._tables[stream]
-            start = table.computed
-            room = min(max(self._pace.rows_within(seconds, start), 2), rows)
-            if room and self._cache.grow(table, len(table.tokens) + length - 1):
-                tokens = table.tokens[start : start + room]
-                level = start + len(tokens) == len(table.tokens)
-                want = stream.sampler.want if level else Want()
-                entries[stream] = Entry(tokens, start, table.pages, want)
-                table.computed += len(tokens)
+            if not rows or not (table.pages or cache.adopt(table, cache.find(table), batch)):
+                continue
+            start, known = table.computed, len(table.tokens)
+            end = start + min(max(self._pace.rows_within(seconds, start), 2), rows)
+            ends[stream] = end = cache.extend(table, end if end < known else known + length - 1)
+            if tokens := table.tokens[start:end]:
+                want = stream.sampler.want if end >= known else Want()
+                entries[stream] = cache.entry(table, tokens, start, want)
                 rows -= len(tokens)
                 seconds -= self._extra_seconds(start, len(tokens))
-        drafts: dict[Sequence, list[int]] = {s: [] for s, e in entries.items() if e.want.rows}
-        for _ in range(length):
-            if not entries:
-                break
-            started = perf_counter()
-            outputs = self._runner.run(Batch(list(entries.values())))
-            self._pace.learn(*load_of(entries.values()), perf_counter() - started)
-            ran, entries = entries, {}
-            for (stream, entry), scores in zip(ran.items(), outputs, strict=True):
-                if scores:
-                    # With the answer's own draw, like distributions give the same token.
-                    draft = drafts[stream]
-                    draft.append(stream.sampler.choose(scores[0], stream.generated + len(draft)))
-                    start = entry.start + len(entry.tokens)
-                    entries[stream] = Entry(draft[-1:], start, entry.pages, entry.want)
-        return drafts
+        return entries, ends
 
     def _check(self, stream: Sequence) -> None:
         """Compare the latest guess with what was then sampled, whether it was drafted or not."""
@@ -136,10 +148,8 @@ class DraftModel:
                 break
             right += 1
         if draft:  # The last guess was never computed, and the last token must be, for its logits.
-            table = self._tables[stream]
-            table.computed = min(start + min(right, len(draft) - 1), len(stream.tokens) - 1)
-            if table.computed // PAGE_TOKENS > table.sealed:
-                self._cache.publish(table)
+            computed = min(start + min(right, len(draft) - 1), len(stream.tokens) - 1)
+            self._cache.commit(self._tables[stream], computed)
 
 
 def _still_to_come(stream: Sequence) -> int:

@@ -9,8 +9,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from time import perf_counter
 
-from tokenmill.backends.batch import PAGE_TOKENS, Runner
+from tokenmill.backends.batch import Runner
 from tokenmill.engine.answer import Answer, Sink
+from tokenmill.engine.cache import Cache
+from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.pacing import Pace, load_of
 from tokenmill.engine.request import Delta, Request
 from tokenmill.engine.scheduler import Scheduler
@@ -36,6 +38,8 @@ class Stats:
     waiting: int
     pages_in_use: int
     """Held by requests. Pages that are only cached do not count."""
+    window_pages_in_use: int
+    states_in_use: int
     steps: int
     computed_tokens: int
     preemptions: int
@@ -65,10 +69,11 @@ class Engine:
             )
         self._runner, self._draft = runner, draft
         self._tokenizer, self._end_tokens = tokenizer, frozenset(end_tokens)
-        self._context = min(runner.context, runner.pages * PAGE_TOKENS)
-        self._pace = Pace()
-        speculator = Speculator(self._pace, draft) if speculate else None
-        self._scheduler = Scheduler(runner.pages, runner.max_rows, self._pace, speculator)
+        cache, self._pace = Cache(runner, self._end_tokens), Pace()
+        self._context = cache.context
+        model = DraftModel(draft, self._end_tokens, self._pace) if draft else None
+        speculator = Speculator(self._pace, model) if speculate else None
+        self._scheduler = Scheduler(cache, runner.max_rows, self._pace, speculator)
         self._answers: dict[Sequence, Answer] = {}
         self._steps = self._computed_tokens = 0
         self._runner_seconds = self._step_seconds = 0.0
@@ -111,11 +116,13 @@ class Engine:
         return Ticket(lambda: self._cancels.append(sequence))
 
     def stats(self) -> Stats:
-        scheduler = self._scheduler
+        scheduler, cache = self._scheduler, self._scheduler.cache
         return Stats(
             running=len(scheduler.streams) + len(scheduler.reading),
             waiting=len(self._arrivals) + len(scheduler.waiting),
-            pages_in_use=scheduler.cache.in_use,
+            pages_in_use=len(cache.pool.holders),
+            window_pages_in_use=len(cache.windows.pool.holders) if cache.windows else 0,
+            states_in_use=len(cache.states.pool.holders) if cache.states else 0,
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             preemptions=scheduler.preemptions,

@@ -1,6 +1,6 @@
 """Decides what each step computes. It reads no clock and touches no tensor.
 
-A sequence waits, then its prompt is read in chunks, then it streams. When pages run out it is
+A sequence waits, then its prompt is read in chunks, then it streams. When the cache runs out it is
 pre-empted: it waits again, and all that it knows by then is its prompt.
 """
 
@@ -9,7 +9,7 @@ from itertools import count
 from operator import attrgetter
 
 from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Want
-from tokenmill.engine.cache import Match, PageCache
+from tokenmill.engine.cache import Cache, Match
 from tokenmill.engine.pacing import Pace, depth_of
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation import Speculator
@@ -18,12 +18,13 @@ from tokenmill.engine.speculation import Speculator
 _PATIENCE = 4
 # A prompt waits a step for another that is computing at least this many of its next tokens.
 _WORTH_SHARING = 8
+_FORESEEN = 32  # A prompt is kept ready for this many of those that wait.
 _rank = attrgetter("rank")
 
 
 class Scheduler:
-    def __init__(self, pages: int, max_rows: int, pace: Pace, speculator: Speculator | None):
-        self.cache = PageCache(pages)
+    def __init__(self, cache: Cache, max_rows: int, pace: Pace, speculator: Speculator | None):
+        self.cache = cache
         self.waiting: list[Sequence] = []  # by rank; these hold no pages
         self.reading: list[Sequence] = []  # by rank; these hold pages for their whole prompt
         self.streams: list[Sequence] = []  # oldest first; one token short of computed
@@ -46,25 +47,26 @@ class Scheduler:
             del self.waiting[bisect_left(self.waiting, sequence.rank, key=_rank)]
         else:
             (self.reading if sequence in self.reading else self.streams).remove(sequence)
-        if failed:
-            self.cache.discard(sequence)
-        self.cache.release(sequence)
+        self.cache.release(sequence, failed=failed)
         if self._speculator:
             self._speculator.forget(sequence, failed=failed)
         self._full = False
 
     def plan(self) -> Batch:
         """A token for each stream, then prompts as time allows, or else drafts."""
-        batch, self.planned = Batch([], []), []
+        batch, self.planned, cache = Batch([], [], []), [], self.cache
         for stream in self.streams:  # Pre-emption shortens the list, but only from its end.
-            if stream.computed < len(stream.pages) * PAGE_TOKENS or self._make_room(stream):
+            start = stream.computed
+            ready = start < len(stream.pages) * PAGE_TOKENS and not cache.parts
+            if ready or self._make_room(stream):
                 last = [stream.tokens[-1]]
-                batch.entries.append(
-                    Entry(last, stream.computed, stream.pages, stream.sampler.want)
-                )
+                batch.entries.append(cache.entry(stream, last, start, stream.sampler.want))
                 self.planned.append(stream)
         if self.reading or self.waiting:
             self._plan_prompts(batch)
+            while not self.planned:  # Each prompt needs window pages that the others hold.
+                self._preempt()
+                self._plan_prompts(batch)
         if self._speculator and len(self.planned) == len(self.streams):
             self._plan_drafts(batch, self._speculator)
         return batch
@@ -73,24 +75,26 @@ class Scheduler:
         """Record that an entry was computed, once the tokens that it yielded are appended."""
         end = entry.start + len(entry.tokens)
         # Rows past the last accepted token are wrong drafts, and will be written over.
-        sequence.computed = min(end, len(sequence.tokens) - 1) if entry.want.rows else end
+        self.cache.commit(sequence, min(end, len(sequence.tokens) - 1) if entry.want.rows else end)
         if self.reading and sequence in self.reading:
             self.cache.publish(sequence)
             if entry.want.rows:
                 self.reading.remove(sequence)
                 self.streams.append(sequence)
-        elif sequence.computed // PAGE_TOKENS > sequence.sealed:
-            self.cache.publish(sequence)
+                self._full = False  # A stream holds fewer window pages and slots than a chunk.
 
     def _make_room(self, stream: Sequence) -> bool:
-        """Find a stream its next page, pre-empting prompts and then streams, up to itself."""
-        while stream.pages and not self.cache.grow(stream, len(stream.tokens)):
-            victim = (self.reading or self.streams)[-1]
-            victim.reached = max(victim.reached, victim.computed)
-            self.remove(victim)
-            insort(self.waiting, victim, key=_rank)
-            self.preemptions += 1
+        """Find a stream room for its next token, pre-empting others and at last itself."""
+        while stream.pages and self.cache.extend(stream, len(stream.tokens)) == stream.computed:
+            self._preempt()
         return bool(stream.pages)
+
+    def _preempt(self) -> None:
+        victim = (self.reading or self.streams)[-1]
+        victim.reached = max(victim.reached, victim.computed)
+        self.remove(victim)
+        insort(self.waiting, victim, key=_rank)
+        self.preemptions += 1
 
     def _plan_prompts(self, batch: Batch) -> None:
         rows, depth = len(self.streams), sum(stream.computed for stream in self.streams)
@@ -110,16 +114,9 @@ class Scheduler:
             if not self._seat(sequence, match, batch):
                 self._full = True
                 continue
-            chunks = -(-unread // room)
-            size = -(-unread // chunks)  # even, since a tiny last chunk would cost a whole step
-            samples = chunks == 1 and len(sequence.tokens) < sequence.limit
-            want = sequence.sampler.want if samples else Want()
-            batch.entries.append(
-                Entry(sequence.tokens[start : start + size], start, sequence.pages, want)
-            )
-            self.planned.append(sequence)
-            self._rows_read += size
-            if chunks > 1:
+            chunks = -(-unread // room)  # even, since a tiny last one would cost a whole step
+            size = self._plan_chunk(sequence, -(-unread // chunks), batch)
+            if size < unread:
                 break
             rows, depth = rows + size, depth + depth_of(start, size)
             under_way.add(work)
@@ -128,7 +125,7 @@ class Scheduler:
         """Give a prompt its pages, with all that the cache has of it by now."""
         waited, had = not sequence.pages, max(sequence.computed, sequence.reached)
         # A newcomer that took the streams' next pages would only be pre-empted.
-        if not self.cache.adopt(sequence, match, batch.copies, len(self.streams) if waited else 0):
+        if not self.cache.adopt(sequence, match, batch, len(self.streams) if waited else 0):
             return False
         sequence.cached += max(match.length - had, 0)
         if waited:
@@ -136,12 +133,24 @@ class Scheduler:
             insort(self.reading, sequence, key=_rank)
         return True
 
+    def _plan_chunk(self, sequence: Sequence, size: int, batch: Batch) -> int:
+        """Add up to `size` rows of a seated prompt to the batch, and say how many."""
+        cache, start = self.cache, sequence.computed
+        if cache.parts:
+            cache.expect(sequence, start + size, self.reading + self.waiting[:_FORESEEN])
+        end = cache.extend(sequence, start + size)
+        want = sequence.sampler.want if end == len(sequence.tokens) < sequence.limit else Want()
+        batch.entries.append(cache.entry(sequence, sequence.tokens[start:end], start, want))
+        self.planned.append(sequence)
+        self._rows_read += end - start
+        return end - start
+
     def _plan_drafts(self, batch: Batch, speculator: Speculator) -> None:
-        drafts = speculator.propose(self.streams, self._max_rows - len(self.streams))
-        for number, draft in drafts.items():
+        rows = min(self._max_rows - len(self.streams), self.cache.draft_rows)
+        for number, draft in speculator.propose(self.streams, rows).items():
             stream = self.streams[number]
-            if self.cache.grow(stream, len(stream.tokens) + len(draft)):
-                want = stream.sampler.want._replace(rows=1 + len(draft))
-                tokens = [stream.tokens[-1], *draft]
-                batch.entries[number] = Entry(tokens, stream.computed, stream.pages, want)
-                stream.drafted += len(draft)
+            end = self.cache.extend(stream, len(stream.tokens) + len(draft))
+            tokens = [stream.tokens[-1], *draft][: end - stream.computed]
+            want = stream.sampler.want._replace(rows=len(tokens))
+            batch.entries[number] = self.cache.entry(stream, tokens, stream.computed, want)
+            stream.drafted += len(tokens) - 1

@@ -4,7 +4,6 @@ A draft only adds rows. The sampler chooses every token as it would have, and th
 wrong guess are thrown away, so nothing here can change an answer.
 """
 
-from tokenmill.backends.batch import Runner
 from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.lookup import Guess, Lookup
 from tokenmill.engine.pacing import STREAM_GAP, Pace
@@ -16,10 +15,10 @@ _LEAST_CHANCE = 0.06
 
 
 class Speculator:
-    def __init__(self, pace: Pace, draft: Runner | None = None) -> None:
+    def __init__(self, pace: Pace, model: DraftModel | None = None) -> None:
         self._pace = pace
         self._lookups: dict[Sequence, Lookup] = {}
-        self._model = DraftModel(draft, pace) if draft else None
+        self._model = model
 
     def propose(self, streams: list[Sequence], spare_rows: int) -> dict[int, list[int]]:
         """Drafts, by the stream's place in the list."""
@@ -31,7 +30,7 @@ class Speculator:
                 if guess := self._lookups[stream].guess(_LONGEST_DRAFT, _LEAST_CHANCE):
                     guesses[stream] = guess
         if self._model and spare_rows:
-            self._model.improve(guesses, streams)
+            self._model.improve(guesses, streams, spare_rows)
         return self._choose(guesses, streams, spare_rows) if guesses else {}
 
     def _choose(

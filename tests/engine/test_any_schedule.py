@@ -1,0 +1,125 @@
+"""No schedule changes an answer or loses a page, whatever kinds of cache the model has."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.engine.fakes import FakeRunner, ask, cpu_cost, expected, noise, parrot, words
+from tokenmill.engine import Sampling
+from tokenmill.engine.cache import marks, states
+
+KINDS = ["full", "full window", "window", "full state", "full window state"]
+EVENTS = ["pre-empted", "cached", "accepted", "cancelled", "failed", "guessed by the draft model"]
+
+
+@pytest.fixture(autouse=True)
+def short_intervals(monkeypatch):
+    for module in (marks, states):
+        monkeypatch.setattr(module, "INTERVAL", 64)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_schedule_changes_an_answer(rig, clock, kind):
+    seen = Counter()
+    for seed in range(60):
+        seen += random_schedule(rig, clock, random.Random(f"{kind} {seed}"), kind)
+    for event in EVENTS:
+        assert seen[event] > 5, event
+
+
+def random_caches(rng, kind):
+    """Often the least that one sequence needs."""
+    sizes = {"full": "full" in kind}
+    if "window" in kind:
+        window = sizes["window"] = rng.choice([2, 20, 32, 33, 34, 70])
+        sizes["window_pages"] = -(-(window - 1) // 32) + rng.choice([1, 1, 2, 3, 5, 20])
+    if "state" in kind:
+        sizes["states"] = rng.choice([1, 2, 3, 4, 8, 16, 40])
+    return sizes
+
+
+def random_schedule(rig, clock, rng, kind):
+    def hazy(prefix):
+        return parrot(prefix) + noise(prefix[1:]) / 2
+
+    def cheap(rows, depth):
+        return cpu_cost(rows, depth) / 20
+
+    context = rng.choice([40, 96, 150, 220])
+    pages = -(-context // 32) + rng.choice([0, 0, 1, 2, 3, 20, 20])
+    draft = rng.random() < 0.4 and FakeRunner(
+        clock,
+        hazy,
+        cost=cheap,
+        pages=rng.choice([2, 5, 30]),
+        context=rng.choice([64, 220]),
+        max_rows=rng.choice([1, 7, 64]),
+        **random_caches(rng, rng.choice(KINDS)),
+    )
+    engine = rig(
+        parrot,
+        context=context,
+        pages=pages,
+        max_rows=rng.choice([1, 2, 5, 31, 32, 33, 200]),
+        draft=draft or None,
+        end_tokens=[3, 4],
+        **random_caches(rng, kind),
+    )
+    texts, requests, replies = [words(rng.randrange(99), context, 30)], [], []
+
+    def arrive():
+        prompt = rng.choice(texts)[: rng.randrange(context)]
+        prompt = (prompt + words(rng.randrange(99), rng.choice([0, 1, 9, 40]), 30)) or [0]
+        length = rng.choice([0, 1, 10, 70, 100])
+        for seed in range(rng.choice([1, 1, 1, 3])):  # several answers to one prompt
+            sampling = Sampling(rng.choice([0, 1, 3]), rng.choice([0, 5]), seed=seed)
+            requests.append(ask(prompt[: context - 1], length, sampling, ignore_eos=True))
+            texts.append([*requests[-1].prompt, *expected(parrot, requests[-1], context)])
+            replies.append(engine.start(requests[-1]))
+
+    def disturb(step):
+        if len(requests) < 10 and rng.random() < 0.2:
+            arrive()
+        if rng.random() < 0.02:
+            rng.choice(replies).ticket.cancel()
+        mishap(step)
+
+    def mishap(step):
+        if rng.random() < 0.002:
+            raise OSError("a mishap")
+
+    engine.runner.before_step = disturb
+    if draft:
+        draft.before_step = mishap
+    with engine._wake:
+        for _ in range(rng.randint(1, 5)):
+            arrive()
+    seen = Counter()
+    for number, reply in enumerate(replies):  # The list grows until the engine is idle.
+        answer = texts[number + 1][len(requests[number].prompt) :]
+        assert reply.wait().tokens == answer[: len(reply.tokens)]
+        if reply.error:
+            assert "a mishap" in str(reply.error)
+            seen["failed"] += 1
+            continue
+        usage = reply.usage
+        assert reply.tokens == answer or reply.reason == "cancelled"
+        assert usage.cached_tokens < usage.prompt_tokens
+        assert usage.accepted_tokens <= usage.drafted_tokens
+        seen.update([reply.reason], cached=usage.cached_tokens, accepted=usage.accepted_tokens)
+    assert engine.holds_nothing()
+    assert seen["failed"] or engine.stats().computed_tokens == engine.runner.rows
+
+    assert_nothing_is_lost(engine._scheduler.cache)
+    if draft:
+        assert_nothing_is_lost(engine._scheduler._speculator._model._cache)
+    engine.close()
+    seen["pre-empted"] = engine.stats().preemptions
+    seen["guessed by the draft model"] = len(draft.steps) if draft else 0
+    return seen
+
+
+def assert_nothing_is_lost(cache):
+    for pool in [*(part.pool for part in cache.parts), cache.pool]:
+        assert sorted(pool.take() for _ in range(pool.size)) == list(range(pool.size))
