@@ -121,12 +121,17 @@ FAMILIES = {
 }
 
 
+def given(family, **overrides):
+    """Only what a config has to say, where transformers would write every default too."""
+    model_type, own = FAMILIES[family]
+    values = {"model_type": model_type} | COMMON | own | overrides
+    return copy.deepcopy({key: value for key, value in values.items() if value is not None})
+
+
 def config(family, **overrides):
     import transformers
 
-    model_type, own = FAMILIES[family]
-    values = {key: value for key, value in (COMMON | own | overrides).items() if value is not None}
-    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(values))
+    return transformers.AutoConfig.for_model(**given(family, **overrides))
 
 
 def randomize(model):
@@ -143,6 +148,8 @@ def randomize(model):
                 values.normal_(std=4)  # reaches gpt-oss's limit
             elif name.endswith("bias"):
                 values.normal_(std=0.1)
+            elif "q_norm" in name and model.config.model_type.startswith("gemma4"):
+                values.uniform_(0.1, 0.4)  # Nothing else scales its attention down.
             elif values.ndim == 1:
                 values.add_(torch.rand_like(values) - 0.5)
             elif "conv1d" in name:
@@ -182,7 +189,7 @@ def transformers_logits(folder, tokens):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
