@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tokenmill.checkpoints import checkpoint as checkpoint_module
@@ -54,6 +55,27 @@ def test_end_tokens_come_from_both_configs_and_the_tokenizer(folder):
     amend(folder / "config.json", eos_token_id=[7, 8])
     amend(folder / "generation_config.json", eos_token_id=9)
     assert open_checkpoint(folder).end_tokens == {2, 7, 8, 9}
+
+
+def test_a_multimodal_folder_may_nest_its_end_tokens_and_template(folder):
+    amend(folder / "config.json", eos_token_id=None, text_config={"eos_token_id": [7, 8]})
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text('{"chat_template": "the processor"}')
+    opened = open_checkpoint(folder)
+    assert (opened.end_tokens, opened.chat_template) == ({2, 7, 8}, "the processor")
+
+
+def test_mxfp4_comes_as_bytes_and_old_buffers_are_left_out(folder):
+    blocks = torch.arange(192, dtype=torch.uint8).reshape(2, 3, 2, 16)
+    stored = {"down_proj_blocks": blocks, "h.0.attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.bool)}
+    save_file(stored, folder / "model.safetensors")
+    amend(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    with pytest.raises(ModelError, match="quantized with mxfp4"):
+        open_checkpoint(folder)
+    amend(folder / "config.json", model_type="gpt_oss")
+    (tensor,) = open_checkpoint(folder).tensors.values()
+    assert (tensor.format, tensor.shape) == ("U8", (2, 3, 2, 16))
+    np.testing.assert_array_equal(tensor.read(5, 7), blocks.reshape(-1, 16)[5:7])
 
 
 def test_only_usable_sampling_is_recommended(folder, caplog):
@@ -112,6 +134,7 @@ def test_a_damaged_cache_is_rebuilt(folder, tmp_path):
     ("values", "cause"),
     [
         ({"dtype": "F8_E4M3"}, "type F8_E4M3"),
+        ({"dtype": "U8", "shape": [256]}, "type U8"),
         ({"shape": [65]}, "does not match its shape"),
         ({"shape": [-8, -8]}, "impossible"),
         ({"shape": [64.0]}, "impossible"),

@@ -11,7 +11,8 @@ import pytest
 from tests import tiny
 from tokenmill.chat import ChatTemplate
 from tokenmill.checkpoints import open_checkpoint
-from tokenmill.checkpoints.gguf_header import read_header
+from tokenmill.checkpoints.gguf_header import Metadata, read_header
+from tokenmill.checkpoints.gguf_tokenizer import end_tokens
 from tokenmill.errors import ModelError, RequestError
 
 Type = gguf.GGMLQuantizationType
@@ -89,8 +90,31 @@ def test_end_tokens_and_sampling(write):
     assert (opened.end_tokens, opened.sampling) == ({0, 1, 2}, {"temperature": 0.6, "top_k": 20})
 
 
-def test_the_token_that_ends_the_templates_turns_ends_an_answer(write):
-    assert open_checkpoint(write(metadata={"tokenizer.ggml.eos_token_id": 0})).end_tokens == {0, 2}
+@pytest.mark.parametrize(
+    ("eos", "others", "template", "ends"),
+    [
+        ("<|endoftext|>", "<|im_end|>", "<|im_end|>", "<|im_end|>"),
+        ("<|im_end|>", "<|endoftext|> <|end|>", "<|im_end|>", "<|endoftext|>"),
+        ("<|endoftext|>", "<|end|>", "<|end|>", "<|end|>"),
+        ("<|return|>", "<|end|> <|call|>", "<|end|><|call|><|return|>", "<|call|>"),
+        ("<eos>", "<turn|> </s>", "<turn|>", "<turn|>"),
+    ],
+)
+def test_well_known_ends_of_turns_and_texts_end_an_answer(eos, others, template, ends):
+    tokens = [eos, *others.split()]
+    metadata = {
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [3] * len(tokens),
+        "tokenizer.ggml.eos_token_id": 0,
+        "tokenizer.chat_template": template,
+    }
+    assert {tokens[id] for id in end_tokens(Metadata(metadata))} == {eos, ends}
+
+
+def test_strings_of_any_length_are_read_across_buffers(write):
+    strings = ["", "é" * 40_000, *map(str, range(20_000)), ""]
+    metadata = read_header(write(metadata={"general.tags": strings, "general.last": 7}))[0]
+    assert (metadata["general.tags"], metadata["general.last"]) == (strings, 7)
 
 
 def test_without_a_template_chat_is_refused_and_text_still_encodes(write):

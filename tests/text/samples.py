@@ -25,7 +25,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=2
 FRAGMENTS = [
     *" ".join(tiny.CORPUS).split(),
     *[" ", " ", " ", "  ", "\n", "\r\n", "\t", "\xa0", "\x04", "'s", "'LL", "12345", "/", "▁"],
-    *["🦩", "é", "e\u0301", "日本語", "HelloWorld", "aaaa", "<", ">", "<0x41>"],
+    *["🦩", "é", "e\u0301", "日本語", "HelloWorld", "aaaa", "<", ">", "<0x41>", "नमस्ते"],
 ]
 
 
@@ -86,6 +86,27 @@ def sentencepiece_metadata():
         "tokenizer.ggml.token_type": [*map(int, types + [kinds.NORMAL] * (len(tokens) - 259))],
         "tokenizer.ggml.bos_token_id": 1,
         "tokenizer.ggml.eos_token_id": 2,
+    }
+
+
+@cache
+def gemma():
+    """As in Gemma's vocabulary, one token has a space inside, and others are runs of newlines."""
+    tokens = [*sentencepiece_vocab(), "<", ">", "▁<", ">▁<", "\n\n\n"]
+    vocab = {token: id for id, token in enumerate(dict.fromkeys(tokens))}
+    names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>"}
+    return transformers.GemmaTokenizer(
+        vocab=vocab, merges=generate_merges(vocab), mask_token=None, add_bos_token=True, **names
+    )
+
+
+def gemma_metadata(model):
+    """Gemma 3's files list scores, and Gemma 4's list merges."""
+    return byte_level_metadata(gemma(), "default") | {
+        "tokenizer.ggml.model": model,
+        "tokenizer.ggml.scores": (-np.arange(len(gemma()), dtype=float)).tolist(),
+        "tokenizer.ggml.add_space_prefix": False,
+        "tokenizer.ggml.add_bos_token": model == "llama",  # as in the first files of Gemma 4
     }
 
 

@@ -1,4 +1,5 @@
 import json
+import random
 from functools import cache
 
 import pytest
@@ -12,6 +13,8 @@ from tests import tiny
 from tests.text import samples
 from tests.text.samples import from_gguf, ours, plain, seeded, sentencepiece, smol, texts
 from tokenmill.errors import ModelError, RequestError
+
+GRANITE = "ibm-granite/granite-3.3-2b-instruct"
 
 
 def wrapped(backend):
@@ -61,6 +64,9 @@ PAIRS = {
         from_gguf(samples.sentencepiece_metadata()),
         older_sentencepiece(),
     ),
+    "gemma": lambda: paired(samples.gemma()),
+    "gemma 3 from gguf": lambda: (from_gguf(samples.gemma_metadata("llama")), samples.gemma()),
+    "gemma 4 from gguf": lambda: (from_gguf(samples.gemma_metadata("gemma4")), samples.gemma()),
     "no byte fallback": lambda: paired(
         wrapped(edited(sentencepiece()[1], byte_fallback=False, unk_token="<unk>"))
     ),
@@ -70,13 +76,15 @@ pair = cache(lambda name: PAIRS[name]())
 
 @pytest.mark.parametrize("name", PAIRS)
 @seeded
-@given(texts("<|im_end|>", "</s>", "<r>", "<l>", "<Think>", "Sky blue", "zz"))
+@given(texts("<|im_end|>", "</s>", "<r>", "<l>", "<Think>", "Sky blue", "zz", "> <"))
 def test_ids_equal_transformers(name, text):
     tokenizer, theirs = pair(name)
     assert tokenizer.encode(text, add_special=True, parse_special=True) == theirs.encode(text)
 
 
-@pytest.mark.parametrize("name", ["smol", "sentencepiece", "sentencepiece from gguf"])
+@pytest.mark.parametrize(
+    "name", ["smol", "sentencepiece", "sentencepiece from gguf", "gemma 4 from gguf"]
+)
 @seeded
 @given(texts("</s>", "<|im_end|>"))
 def test_decoding_equals_transformers(name, text):
@@ -112,13 +120,13 @@ def with_pre_tokenizer(pre):
         split = pre_tokenizers.Split(tokenizers.Regex(TikTokenConverter().pattern), "isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     else:
-        family = {"gpt-2": transformers.GPT2Tokenizer, "qwen2": transformers.Qwen2Tokenizer}[pre]
-        stages = family().backend_tokenizer
+        family = {"gpt-2": "GPT2", "qwen2": "Qwen2", "qwen35": "Qwen3_5"}[pre]
+        stages = getattr(transformers, f"{family}Tokenizer")().backend_tokenizer
         backend.normalizer, backend.pre_tokenizer = stages.normalizer, stages.pre_tokenizer
     return from_gguf(samples.byte_level_metadata(wrapped(backend), pre)), backend
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "qwen2"])
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "qwen2", "qwen35"])
 @seeded
 @given(texts())
 def test_gguf_pre_tokenizers_equal_their_families_in_transformers(pre, text):
@@ -151,6 +159,41 @@ def test_tekken_takes_a_word_whole_and_splits_it_by_case():
     }
     ids = from_gguf(metadata).encode("HelloWorld12", add_special=True, parse_special=False)
     assert [tokens[id] for id in ids] == ["<s>", "Hello", "World", "1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("pre", "architecture", "pieces"),
+    [
+        ("gpt-4o", "gpt-oss", ["Ab", "Cd's", "123", "4"]),
+        ("smaug-bpe", "smollm3", ["AbCd", "'s", "123", "4"]),
+        ("smaug-bpe", "llama", [*"AbCd's1234"]),
+    ],
+)
+def test_where_words_end_and_whether_they_skip_the_merges(pre, architecture, pieces):
+    tokens = [*"AbCd's1234", "Ab", "Cd's", "AbCd", "'s", "123", "1234"]
+    metadata = {
+        "general.architecture": architecture,
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.merges": [],
+    }
+    assert [tokens[id] for id in plain(from_gguf(metadata), "AbCd's1234")] == pieces
+
+
+@pytest.mark.parametrize(("architecture", "text"), [("phi3", "Hi"), ("llama", "\nHi")])
+def test_only_phi_3_swallows_the_spaces_after_a_control_token(architecture, text):
+    tokenizer = from_gguf(samples.sentencepiece_metadata() | {"general.architecture": architecture})
+    ids = tokenizer.encode("</s>\nHi", add_special=False, parse_special=True)
+    assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize("repo", ["openai-community/gpt2", "HuggingFaceTB/SmolLM3-3B", GRANITE])
+def test_published_tokenizers_equal_transformers(repo):
+    tokenizer, theirs = paired(transformers.PreTrainedTokenizerFast.from_pretrained(repo))
+    fragments = [*samples.FRAGMENTS, " Việt", theirs.eos_token or ""]
+    text = "".join(random.Random(0).choices(fragments, k=3000))
+    assert tokenizer.encode(text, add_special=True, parse_special=True) == theirs.encode(text)
 
 
 def test_control_tokens_are_parsed_only_on_request():

@@ -12,6 +12,8 @@ T = TypeVar("T")
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MAX_ITEMS = 1 << 22
+_BUFFER = 1 << 16
+_length_at = struct.Struct("<Q").unpack_from
 
 
 class Metadata(dict[str, Any]):
@@ -98,7 +100,25 @@ class _Reader:
         if kind in _NUMBERS:
             layout = f"<{count}{_NUMBERS[kind]}"
             return list(struct.unpack(layout, self.take(struct.calcsize(layout))))
-        return [self.value(kind) for _ in range(count)]
+        return self.strings(count) if kind == _STRING else [self.value(kind) for _ in range(count)]
+
+    def strings(self, count: int) -> list[str]:
+        """Tokens and merges can be most of a million strings, so cut them from a buffer."""
+        found: list[str] = []
+        while len(found) < count:
+            start, at = self._file.tell(), 0
+            buffer = self._file.read(min(_BUFFER, self._left))
+            last = len(buffer) - 8
+            for _ in range(count - len(found)):
+                if at > last or (end := at + 8 + _length_at(buffer, at)[0]) > last:
+                    break
+                found.append(buffer[at + 8 : end].decode("utf-8", "replace"))
+                at = end
+            self._file.seek(start + at)
+            self._left -= at
+            if len(found) < count:
+                found.append(self.string())
+        return found
 
     def tensor(self) -> tuple[str, Place]:
         name, rank = self.string(), self.number("I")

@@ -1,11 +1,13 @@
 """Finds added tokens in text: those that are matched whole, before any merging."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 
 from tokenmill.text.vocabulary import Json
 
-_WORD = re.compile(r"\w")
+# The tokenizers library counts combining marks as part of a word, which Python's \w does not.
+_WORD_CATEGORIES = ("L", "M", "Nd", "Nl", "Pc")
 
 
 class AddedTokens:
@@ -34,11 +36,15 @@ class AddedTokens:
         parts: list[str | int] = []
         done, strip_next = 0, False
         for start, end, token in self.find(text):
-            in_word = (start and _WORD.match(text, start - 1)) or _WORD.match(text, end)
-            if token.get("single_word") and in_word:
+            if token.get("single_word") and _touches_word(text, start, end):
                 continue
             between = text[done:start].lstrip() if strip_next else text[done:start]
             parts += [between.rstrip() if token.get("lstrip") else between, token["id"]]
             done, strip_next = end, bool(token.get("rstrip"))
         parts.append(text[done:].lstrip() if strip_next else text[done:])
         return [part for part in parts if part != ""]
+
+
+def _touches_word(text: str, start: int, end: int) -> bool:
+    around = text[max(start - 1, 0) : start] + text[end : end + 1]
+    return any(unicodedata.category(character).startswith(_WORD_CATEGORIES) for character in around)

@@ -112,13 +112,7 @@ def compile_vocabulary(
             content = token["content"]
             pieces[token["id"]] = content.encode() if byte_level else spelled_bytes(content, False)
 
-    merges = {}
-    for index, merge in enumerate(model["merges"]):
-        left, right = merge.split(" ") if isinstance(merge, str) else merge
-        if left in ids and right in ids and left + right in ids:
-            rank = index if ranks is None else ranks[index]
-            merges[ids[left] << ID_BITS | ids[right]] = rank << ID_BITS | ids[left + right]
-    pairs = sorted(merges)
+    pairs, results = _merge_tables(model["merges"], ranks, ids)
     words = sorted(ids.values(), key=pieces.__getitem__) if model.get("ignore_merges") else []
     joined = b"".join(re.findall(rb"([!-~]) ", b"\n".join(map(pieces.__getitem__, ids.values()))))
     prefix, suffix = _affixes(spec.get("post_processor"))
@@ -140,10 +134,27 @@ def compile_vocabulary(
         byte_tokens=byte_tokens,
         unknown=model["vocab"].get(model.get("unk_token")),
         fuse_unknown=bool(model.get("fuse_unk")),
-        merge_pairs=array("Q", pairs).tobytes(),
-        merge_results=array("Q", map(merges.__getitem__, pairs)).tobytes(),
+        merge_pairs=pairs,
+        merge_results=results,
         whole_words=array("I", words).tobytes(),
     )
+
+
+def _merge_tables(
+    merges: Sequence[Any], ranks: Sequence[int] | None, ids: Mapping[str, int]
+) -> tuple[bytes, bytes]:
+    """There may be half a million merges, so each is looked up once and NumPy does the rest."""
+    import numpy as np
+
+    found, id_of = array("q"), ids.get
+    for merge in merges:
+        left, right = merge.split(" ") if isinstance(merge, str) else merge
+        found.extend((id_of(left, -1), id_of(right, -1), id_of(left + right, -1)))
+    rank = np.arange(len(merges)) if ranks is None else np.array(ranks, np.int64)
+    table = np.column_stack([np.array(found).reshape(-1, 3), rank])
+    lefts, rights, merged, rank = table[(table >= 0).all(axis=1)][::-1].T  # The last listing wins.
+    pairs, first = np.unique(lefts << ID_BITS | rights, return_index=True)
+    return pairs.tobytes(), (rank << ID_BITS | merged)[first].tobytes()
 
 
 def _decoding(decoder: Json | None) -> tuple[bool, bool]:
