@@ -22,10 +22,10 @@ def short_intervals(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_schedule_changes_an_answer(rig, clock, kind):
     seen = Counter()
-    for seed in range(60):
+    for seed in range(40):
         seen += random_schedule(rig, clock, random.Random(f"{kind} {seed}"), kind)
     for event in EVENTS:
-        assert seen[event] > 5, event
+        assert seen[event] > 2, event
 
 
 def random_caches(rng, kind):

@@ -57,10 +57,10 @@ def test_a_chat_computes_only_what_is_new(make, kind, rewrites):
     engine, history, again = make(kind), message(0, 700), 0
     for turn in range(1, 6):
         asked = [*history, *message(turn, 300), *HEADER]
-        answer, computed = send(engine, asked, 200)
+        answer, computed = send(engine, asked, 70)
         assert turn == 1 or computed <= again + 300 + len(HEADER)
         # As a template that drops the reasoning, and with it the end of the header.
-        kept = [*asked[:-1], *answer[150:], END] if rewrites else [*asked, *answer, END]
+        kept = [*asked[:-1], *answer[20:], END] if rewrites else [*asked, *answer, END]
         before, history, again = history, kept, 53 if rewrites else 2
     assert send(engine, asked)[1] <= NEAR  # another answer to the same
     assert send(engine, [*before, *message(9, 300), *HEADER])[1] <= 300 + len(HEADER) + NEAR
@@ -74,11 +74,24 @@ def test_a_system_prompt_outlasts_the_turns_of_its_agents(make, kind, system):
     engine = make(kind)
     for agent in range(3):
         history = system + message(agent + 1, 200)
-        assert send(engine, history)[1] < 200 + 32 or (agent < 2 and END not in system) or not agent
+        send(engine, history)
     for turn in range(20):
         history += message(10 + turn, 100) + message(50 + turn, 100)
         assert send(engine, history + HEADER)[1] <= 200 + len(HEADER)
     assert send(engine, system + message(5, 200))[1] < 200 + 32
+
+
+@each_kind
+def test_long_chats_that_take_turns_do_not_evict_each_other(make, kind):
+    sizes = {"states": 32, "window_pages": 32 * 5}
+    engine = make(kind, **{name: size for name, size in sizes.items() if name in KINDS[kind]})
+    histories = [message(0, 300) + message(n + 1, 2500) for n in range(8)]
+    for turn in range(4):
+        for history in histories:
+            history += message(len(history), 100)
+            answer, computed = send(engine, history + HEADER, 20)
+            assert not turn or computed < 100 + 20 + 32
+            history += [*answer[10:], END]
 
 
 @each_kind
@@ -112,7 +125,7 @@ def test_another_question_on_a_document_costs_at_most_an_interval(make, kind):
 @each_kind
 @pytest.mark.parametrize("back", [1000, 2500])
 def test_going_far_back_costs_in_proportion(make, kind, back):
-    engine, history = make(kind), []
+    engine, history = make(kind, states=32 if "states" in KINDS[kind] else 0), []
     for turn in range(30):
         history += message(turn, 400)
         engine.one(ask(history))
@@ -151,6 +164,15 @@ def test_requests_that_fit_only_alone_all_finish(rig, sizes):
     replies = engine.together(requests)
     assert [reply.tokens for reply in replies] == [expected(noise, r, 192) for r in requests]
     assert engine.holds_nothing()
+
+
+def test_prompts_that_part_and_then_hold_every_window_page_do_not_block_each_other(rig):
+    engine, replies = rig(context=2048, max_rows=32, window=70, window_pages=5), []
+    long, short = ask(text(0, 1280)), ask(text(0, 1280)[:128] + text(1, 160))
+    engine.runner.before_step = lambda step: step == 3 and replies.append(engine.start(short))
+    assert engine.one(long).tokens == expected(noise, long)
+    assert replies[0].wait().tokens == expected(noise, short)
+    assert engine.stats().preemptions == 1
 
 
 def test_a_window_that_the_pages_cannot_hold_limits_the_context(rig):

@@ -18,7 +18,7 @@ from tokenmill.engine.speculation import Speculator
 _PATIENCE = 4
 # A prompt waits a step for another that is computing at least this many of its next tokens.
 _WORTH_SHARING = 8
-_FORESEEN = 32  # A prompt is kept ready for this many of those that wait.
+_FORESEEN = 32  # A prompt marks where this many of those that wait will leave it.
 _rank = attrgetter("rank")
 
 
@@ -56,12 +56,14 @@ class Scheduler:
         """A token for each stream, then prompts as time allows, or else drafts."""
         batch, self.planned, cache = Batch([], [], []), [], self.cache
         for stream in self.streams:  # Pre-emption shortens the list, but only from its end.
-            start = stream.computed
-            ready = start < len(stream.pages) * PAGE_TOKENS and not cache.parts
-            if ready or self._make_room(stream):
-                last = [stream.tokens[-1]]
-                batch.entries.append(cache.entry(stream, last, start, stream.sampler.want))
-                self.planned.append(stream)
+            last, start, want = [stream.tokens[-1]], stream.computed, stream.sampler.want
+            if start < len(stream.pages) * PAGE_TOKENS and not cache.parts:  # most steps
+                batch.entries.append(Entry(last, start, stream.pages, want))
+            elif self._make_room(stream):
+                batch.entries.append(cache.entry(stream, last, start, want))
+            else:
+                break
+            self.planned.append(stream)
         if self.reading or self.waiting:
             self._plan_prompts(batch)
             while not self.planned:  # Each prompt needs window pages that the others hold.

@@ -4,30 +4,48 @@ Full pages can be reused up to any token. Windows and recurrent state can only b
 where they were kept, so they are kept at these lengths.
 """
 
-from tokenmill.engine.cache.index import common
+from tokenmill.backends.batch import PAGE_TOKENS
+from tokenmill.engine.cache.index import Index, common, parent_of
+from tokenmill.engine.cache.pool import NEEDED, USEFUL
+from tokenmill.engine.cache.table import PageTable
 
 INTERVAL = 512
 """Tokens from one regular snapshot to the next. A power of two."""
 
 
-def of_prompt(tokens: list[int], end_tokens: frozenset[int], window: int) -> set[int]:
-    # The first message is a system prompt. An edit of the last message goes back to the end of
-    # the one before, and a template that rewrites the answer to the end of the last.
-    ends = [length for length, token in enumerate(tokens, 1) if token in end_tokens]
-    # The same prompt again must still compute its last token.
-    marks = {*ends[:1], *ends[-2:], len(tokens) - 1}
-    # Further back, marks thin out as a ruler's do, so that going back costs in proportion to how
-    # far. Each is the last odd multiple of its step: one that a shorter prompt had marked too.
+def mark_messages(table: PageTable, end_tokens: frozenset[int]) -> None:
+    ends = [length for length, token in enumerate(table.tokens, 1) if token in end_tokens]
+    if ends:
+        table.mark(ends[0], NEEDED)  # the system prompt
+        table.mark(ends[-1], NEEDED)  # for the next turn, if the template rewrites the answer
+    if len(ends) > 1:
+        table.mark(ends[-2], USEFUL)  # for an edit of the last message
+    table.mark(len(table.tokens) - 1, NEEDED)  # The same prompt again computes its last token.
+
+
+def mark_history(table: PageTable, window: int) -> None:
+    """Marks that thin out with age, so that going back costs in proportion to how far.
+
+    Each is the last odd multiple of its step, so the turns before have kept it too.
+    """
     step = INTERVAL
-    while step < len(tokens):
+    while step < len(table.tokens):
         if step >= 4 * window:
-            marks.add((len(tokens) // step - 1 | 1) * step)
+            table.mark((len(table.tokens) // step - 1 | 1) * step, USEFUL)
         step *= 2
-    return marks
 
 
-def parting(ours: list[int], theirs: list[int], start: int, end: int) -> int | None:
-    """The most of `ours` that `theirs` can reuse, if that is past `start` and at most `end`."""
-    theirs_ahead = theirs[start : min(end + 1, len(theirs) - 1)]
-    length = start + common(ours[start : end + 1], theirs_ahead)
-    return length if start < length <= end and ours[:start] == theirs[:start] else None
+def mark_branches(table: PageTable, index: Index, path: list[int], known: int) -> None:
+    """Where the table leaves the cached pages `path`, and where many others have left them."""
+    table.mark(known, USEFUL)
+    for number in range(len(path)):
+        if (shared := index.fork(parent_of(path, number))) is not None:
+            table.mark(number * PAGE_TOKENS + shared, NEEDED)
+
+
+def mark_parting(table: PageTable, end: int, other: list[int]) -> None:
+    """Where a prompt that waits leaves the table, if that is in its next rows up to `end`."""
+    tokens, start = table.tokens, table.computed
+    length = start + common(tokens[start : end + 1], other[start : min(end + 1, len(other) - 1)])
+    if start < length <= end and tokens[:start] == other[:start]:
+        table.mark(length, NEEDED)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Runner, Want
 from tokenmill.engine.cache import marks
 from tokenmill.engine.cache.index import Index, Tokens, parent_of
-from tokenmill.engine.cache.pool import Pool
+from tokenmill.engine.cache.pool import NEEDED, Pool
 from tokenmill.engine.cache.states import States
 from tokenmill.engine.cache.table import PageTable, pages_for
 from tokenmill.engine.cache.windows import Windows
@@ -109,10 +109,9 @@ class Cache:
         if table.pages and length == table.computed:
             return True
         if self.parts and not table.pages:
-            table.marks = marks.of_prompt(table.tokens, self._end_tokens, self._window) | {known}
-            for number in range(len(path)):
-                if (common := self._index.fork(parent_of(path, number))) is not None:
-                    table.marks.add(number * PAGE_TOKENS + common)
+            marks.mark_messages(table, self._end_tokens)
+            marks.mark_history(table, self._window)
+            marks.mark_branches(table, self._index, path, known)
         for part in self.parts:
             part.resume(table, path, length, batch)
         self._truncate(table, table.sealed)
@@ -132,8 +131,7 @@ class Cache:
     def expect(self, table: PageTable, end: int, others: Iterable[PageTable]) -> None:
         """Before extending a table to `end`, mark where other prompts will leave it."""
         for other in others:
-            if length := marks.parting(table.tokens, other.tokens, table.computed, end):
-                table.marks.add(length)
+            marks.mark_parting(table, end, other.tokens)
 
     def extend(self, table: PageTable, end: int) -> int:
         """Make room to compute up to `end`, or as far as can be, and return how far that is.
@@ -195,10 +193,12 @@ class Cache:
                 self._forget(page)
         else:
             self.publish(table)
+            table.mark(table.computed, NEEDED)
         for part in self.parts:
             part.release(table, failed=failed)
         self._truncate(table, 0)
         table.sealed = table.computed = 0
+        table.marks.clear()
 
     def _add(self, page: int, parent: int, tokens: Tokens) -> int:
         """Index a page, unless another already has its tokens. Returns the one that has them."""

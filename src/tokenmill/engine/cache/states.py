@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from tokenmill.backends.batch import PAGE_TOKENS, Batch
 from tokenmill.engine.cache.index import Tokens, parent_of
 from tokenmill.engine.cache.marks import INTERVAL
-from tokenmill.engine.cache.pool import Pool
+from tokenmill.engine.cache.pool import SPARE, USEFUL, Pool
 from tokenmill.engine.cache.table import PageTable
 
 NEAR = 8
@@ -36,7 +36,9 @@ class States:
         self._drop_snapshot(table)
         along = list(self._along(table, path, length, 0))
         for position, slot in reversed(along):
-            self.pool.keep(slot, valued=position == length or _is_marked(table, position))
+            self.pool.keep(
+                slot, max(_worth(table, position), USEFUL if position == length else SPARE)
+            )
         if not table.pages:
             # With no other slot to be had, this takes the snapshot's, which is still intact.
             table.state = self.pool.take()
@@ -74,7 +76,6 @@ class States:
 
     def release(self, table: PageTable, *, failed: bool) -> None:
         if table.computed and not failed:
-            table.marks.add(table.computed)
             slot = table.state if table.snapshot is None else table.snapshot
             self._index(table, table.computed, slot)
         self._drop_snapshot(table)
@@ -113,7 +114,7 @@ class States:
         tail = tuple(table.tokens[number * PAGE_TOKENS : length])
         slot = self._snapshots.setdefault(parent, {}).setdefault(tail, slot)
         self._keys[slot] = parent, tail
-        self.pool.keep(slot, valued=_is_marked(table, length))
+        self.pool.keep(slot, _worth(table, length))
         table.saved = length
 
     def _evict(self, slot: int) -> None:
@@ -129,5 +130,6 @@ class States:
             table.snapshot = None
 
 
-def _is_marked(table: PageTable, length: int) -> bool:
-    return any(length <= mark < length + NEAR for mark in table.marks)
+def _worth(table: PageTable, length: int) -> int:
+    served = (worth for mark, worth in table.marks.items() if length <= mark < length + NEAR)
+    return max(served, default=SPARE)

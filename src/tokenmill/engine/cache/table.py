@@ -13,8 +13,8 @@ class PageTable:
         """Empty unless the table is seated in a cache."""
         self.sealed = 0
         """The leading pages that are full and indexed. Only those are ever shared."""
-        self.marks: set[int] = set()
-        """The lengths at which another sequence is likely to leave this one."""
+        self.marks: dict[int, int] = {}
+        """The lengths at which a later prompt may leave this one, and what each is worth."""
 
         self.window_pages: list[int] = []
         self.passed = 0
@@ -28,6 +28,9 @@ class PageTable:
         """The length at the latest snapshot."""
         self.saves: dict[int, int] = {}
         """For the rows under way: the slot that gets the state at each length, in rising order."""
+
+    def mark(self, length: int, worth: int) -> None:
+        self.marks[length] = max(worth, self.marks.get(length, worth))
 
 
 def pages_for(tokens: int) -> int:

@@ -5,7 +5,7 @@ table holds only those in sight. The ones that it has passed stay twins until th
 """
 
 from tokenmill.backends.batch import PAGE_TOKENS, Batch, first_seen
-from tokenmill.engine.cache.pool import Pool
+from tokenmill.engine.cache.pool import SPARE, Pool
 from tokenmill.engine.cache.table import PageTable, pages_for
 
 
@@ -39,15 +39,15 @@ class Windows:
     def resume(self, table: PageTable, path: list[int], length: int, batch: Batch) -> None:
         whole, first = length // PAGE_TOKENS, first_seen(length, self._window)
         self._let_go(table)
-        for number, page in enumerate(path[:first]):
+        for number, page in enumerate(path[:whole]):
             if page in self._twins:
-                self.pool.keep(self._twins[page], valued=self._is_marked(table, number))
+                self.pool.keep(self._twins[page], self._worth(table, number))
         shared = [self._twins[page] for page in path[first:whole]]
         for twin in shared:
             self.pool.hold(twin)
         source = self._twins[path[whole]] if length % PAGE_TOKENS else None
         if source is not None:
-            self.pool.keep(source)
+            self.pool.keep(source, self.pool.worth[source])
         target = self.pool.take()
         if source is not None and source != target:  # One that was just evicted is still intact.
             batch.window_copies.append((source, target))
@@ -69,13 +69,13 @@ class Windows:
             self.pool.drop(own)
         else:
             self._twins[page], self._pages[own] = own, page
-            self.pool.keep(own, valued=False)
+            self.pool.keep(own, SPARE)
 
     def commit(self, table: PageTable) -> None:
         while table.passed < first_seen(table.computed, self._window):
             twin = table.window_pages[table.passed]
-            if self._is_marked(table, table.passed):
-                self.pool.keep(twin)
+            # It may be worth more to another table that has passed it.
+            self.pool.keep(twin, max(self.pool.worth[twin], self._worth(table, table.passed)))
             self.pool.drop(twin)
             table.passed += 1
 
@@ -97,9 +97,11 @@ class Windows:
             self.pool.drop(twin)
         table.window_pages, table.passed = [], 0
 
-    def _is_marked(self, table: PageTable, number: int) -> bool:
-        """Whether a page is needed to resume at a mark, or at the start of a mark's page."""
-        return any(
-            first_seen(mark - mark % PAGE_TOKENS, self._window) <= number < pages_for(mark)
-            for mark in table.marks
+    def _worth(self, table: PageTable, number: int) -> int:
+        """That of the marks which need a page, to resume there or at the start of their page."""
+        served = (
+            worth
+            for mark, worth in table.marks.items()
+            if first_seen(mark - mark % PAGE_TOKENS, self._window) <= number < pages_for(mark)
         )
+        return max(served, default=SPARE)
