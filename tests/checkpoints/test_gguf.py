@@ -182,6 +182,7 @@ def test_a_type_is_read_if_the_gguf_package_can_dequantize_it(tmp_path, type):
         ({"llama.attention.causal": False}, "causal = False is not supported"),
         ({"llama.attention.value_length": 8}, "value_length = 8 is not supported"),
         ({"llama.rope.scaling.attn_factor": 2.0}, "attn_factor = 2.0 is not supported"),
+        ({"llama.block_count": 1}, "claims 1 layers, but has the tensor blk.1"),
         ({"llama.block_count": 2**31}, "claims 2147483648 layers"),
         ({"llama.block_count": None}, "lacks 'llama.block_count'"),
         ({"llama.attention.head_count": 0}, "head_count is 0"),

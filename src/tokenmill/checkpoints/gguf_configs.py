@@ -154,7 +154,7 @@ def gemma4(keys: Keys) -> Config:
         "num_kv_shared_layers": shared,
         "intermediate_size": widths[0],
         "use_double_wide_mlp": doubled,
-        "hidden_size_per_layer_input": keys.value("embedding_length_per_layer_input", int, 0),
+        "hidden_size_per_layer_input": keys.value("embedding_length_per_layer_input", int),
         "vocab_size_per_layer_input": config["vocab_size"],
     }
     if "blk.0.ffn_gate_inp.weight" not in keys.places:

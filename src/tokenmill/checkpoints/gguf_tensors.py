@@ -68,6 +68,8 @@ def _output_bytes(name: str, place: Place) -> int:
 
 def unused(places: Mapping[str, Place], layers: range) -> dict[str, list[str]]:
     """The tensors of each part that a text model does without. `layers` predict further tokens."""
+    if beyond := [name for name in places if _layer(name) >= layers.stop]:
+        raise ValueError(f"it claims {layers.stop} layers, but has the tensor {beyond[0]}")
     parts = {
         "multi-token layers": [name for name in places if _layer(name) in layers],
         "image or audio encoder": [name for name in places if name.startswith(_MEDIA)],
