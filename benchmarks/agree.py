@@ -26,7 +26,7 @@ from tokenmill.checkpoints import open_checkpoint
 TOKENS = np.random.default_rng(0).integers(families.COMMON["vocab_size"], size=150).tolist()
 LIMIT = 1e-4
 # llama.cpp looks GELU up in a table of half-precision numbers.
-GELU_LIMIT = 5e-3
+GELU_LIMIT = 3e-3
 
 # llama.cpp rounds the ends of YaRN's ramp to whole pairs, and gpt-oss does not. With this base the
 # ramp runs from pair 0 to a hair below pair 4, where that makes no difference.
