@@ -135,8 +135,9 @@ def our_scores(repo: str, file: Path, run: Run, texts: list[list[int]]) -> list[
 
 
 def summary(scores: list[np.ndarray]) -> dict[str, Any]:
-    kl, top_1 = np.concatenate(scores).mean(0)
-    return {"kl": kl, "top_1": top_1, "kl_by_window": [window[:, 0].mean() for window in scores]}
+    by_window = np.mean(scores, 1, np.float64)
+    kl, top_1 = by_window.mean(0).tolist()
+    return {"kl": kl, "top_1": top_1, "kl_by_window": by_window[:, 0].tolist()}
 
 
 def print_table(rows: dict[str, dict[str, Any]]) -> None:
