@@ -173,6 +173,7 @@ def main() -> None:
     results.save(args.json, {**setting, "rows": rows})
     print(f"\nMean KL divergence from {repo} in f32, on {tokens} tokens, beside {version}\n")
     print_table(rows)
+    print("\nllama.cpp has its default f16 cache in every row.")
     # A smaller cache is a trade that the user asks for, so it has no limit. NaN must fail too.
     held = [name for name in rows if RUNS[name].kv_type == "auto"]
     if misses := [name for name in held if not rows[name]["ratio"] <= WORST_RATIO]:
