@@ -60,8 +60,7 @@ def test_logits_are_those_of_transformers(name):
     want = transformers_logits(name, tokens)
     gc.collect()  # Each side needs up to 13 GB.
     got = logits(build(name), tokens, device="cpu", context=512)
-    print("ERR", len(tokens), abs(got - want).max(), want.std())
-    np.testing.assert_allclose(got, want, atol=2e-3, rtol=0)
+    np.testing.assert_allclose(got, want, atol=1e-3, rtol=0)
 
 
 @pytest.mark.large

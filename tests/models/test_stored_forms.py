@@ -60,18 +60,18 @@ def test_a_multimodal_checkpoint_runs_as_text_and_says_so(tmp_path, caplog, wrap
     assert caplog.messages == [f"Loading as a text model, without these parts: {unused}."]
 
 
-def test_gemma4_without_towers_matches_transformers(tmp_path):
+def test_gemma4_unified_matches_transformers(tmp_path):
     own = {"model_type": "gemma4_unified_text", "enable_moe_block": None}
     folder = families.write_folder(tmp_path, "gemma4_moe", **own)
     assert_close(logits(build(folder)), transformers_logits(folder, TOKENS))
 
 
-def test_a_multi_token_head_is_reported_but_spare_copies_are_not(folder_of, caplog):
-    spare = floats(np.zeros((2, 2)))
-    copies = ["lm_head.weight", "model.layers.5.self_attn.k_proj.weight", "model.rope.inv_freq"]
-    named = {n: replace(spare, name=n) for n in [*copies, "mtp.fc.weight", "mtp.norm.weight"]}
-    build(folder_of("gemma4"), tensors=named)
-    assert caplog.messages == ["Loading as a text model, without these parts: mtp."]
+def test_unused_tensors_are_reported_but_spare_copies_are_not(folder_of, caplog):
+    copies = ["lm_head.weight", "model.layers.5.self_attn.k_proj.weight"]
+    unused = ["mtp.fc.weight", "mtp.layers.0.norm.weight", "model.layers.1.mlp.gain"]
+    build(folder_of("gemma4"), tensors=dict.fromkeys(copies + unused, floats([0.0])))
+    parts = "model.layers.*.mlp.gain, mtp"
+    assert caplog.messages == [f"Loading as a text model, without these parts: {parts}."]
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen3_5_moe"])

@@ -48,7 +48,8 @@ def build(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Network:
     family = TEXT_FAMILIES[name]
     source = Source(family, family.config(given), tensors)
     network = Decoder(source)
-    _report_unused(tensor.name for tensor in source.weights.unused.values())
+    if parts := sorted(set(map(_part_of, source.weights.unused))):
+        log.warning("Loading as a text model, without these parts: %s.", ", ".join(parts))
     return network
 
 
@@ -68,8 +69,8 @@ def _text_config(config: Mapping[str, Any], names: Iterable[str]) -> Mapping[str
     return text
 
 
-def _report_unused(names: Iterable[str]) -> None:
-    part = re.compile(r"(model\.)?((language_model\.)?layers\.\d+\.)?[^.]*")
-    found = (part.match(name) for name in names if not name.endswith("inv_freq"))
-    if parts := sorted({re.sub(r"\.\d+\.", ".*.", match[0]) for match in found if match}):
-        log.warning("Loading as a text model, without these parts: %s.", ", ".join(parts))
+def _part_of(name: str) -> str:
+    """The top module that a tensor belongs to, unless that is the model's own layers."""
+    if name.startswith("model.layers."):
+        return re.sub(r"\.\d+\.", ".*.", name)
+    return ".".join(name.split(".")[: 2 if name.startswith("model.") else 1])

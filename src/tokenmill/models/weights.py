@@ -23,7 +23,7 @@ class Weights:
             rename = re.compile(pattern).sub
             self.tensors = {rename(usual, name): t for name, t in self.tensors.items()}
         self.transposed = transposed
-        self.unused = dict(self.tensors)
+        self.unused = set(self.tensors)
         self.matrices: list[Tensor] = []
         self.exact: list[Tensor] = []
 
@@ -41,7 +41,7 @@ class Weights:
             )
         if raw != (tensor.format == "U8"):
             raise ModelError(f"{tensor.name} cannot have the type {tensor.format}")
-        self.unused.pop(name, None)
+        self.unused.discard(name)
         return tensor
 
     def optional(self, name: str, *shape: int) -> Tensor | None:
@@ -49,7 +49,7 @@ class Weights:
 
     def skip(self, *prefixes: str) -> None:
         """These tensors are known to add nothing, so they are not reported as unused."""
-        self.unused = {name: t for name, t in self.unused.items() if not name.startswith(prefixes)}
+        self.unused = {name for name in self.unused if not name.startswith(prefixes)}
 
     def table(self, name: str, rows: int, width: int, exact: bool = False) -> Tensor:
         return self.use(Linear(self.take(f"{name}.weight", rows, width)), exact).weight
