@@ -22,12 +22,18 @@ from tokenmill.errors import ModelError
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 SIGLIP = {**TOWER, "num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
 QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "depth": 1}
+UNIFIED = {"model_type": "gemma4_unified_text", "hidden_size_per_layer_input": None}
 WRAPPERS = {
     "gemma3": ("gemma3", SIGLIP, "multi_modal_projector, vision_tower"),
     "gemma4": (
         "gemma4",
         {**TOWER, "num_hidden_layers": 1},
         "model.embed_vision, model.vision_tower",
+    ),
+    "gemma4_unified": (
+        "gemma4_unified",
+        {"mm_embed_dim": 32},
+        "model.embed_vision, model.vision_embedder",
     ),
     "mistral3": (
         "mistral",
@@ -46,7 +52,11 @@ def values(tensor):
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_multimodal_checkpoint_runs_as_text_and_says_so(tmp_path, caplog, wrapper):
     family, vision, unused = WRAPPERS[wrapper]
-    text = families.given(family)
+    text = (
+        families.given("gemma4", **UNIFIED)
+        if family == "gemma4_unified"
+        else families.given(family)
+    )
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision)
     torch.manual_seed(0)
     model = families.randomize(transformers.AutoModelForImageTextToText.from_config(config)).eval()
@@ -58,12 +68,6 @@ def test_a_multimodal_checkpoint_runs_as_text_and_says_so(tmp_path, caplog, wrap
     caplog.clear()
     assert_close(logits(build(folder), tokens), want)
     assert caplog.messages == [f"Loading as a text model, without these parts: {unused}."]
-
-
-def test_gemma4_unified_matches_transformers(tmp_path):
-    own = {"model_type": "gemma4_unified_text", "enable_moe_block": None}
-    folder = families.write_folder(tmp_path, "gemma4_moe", **own)
-    assert_close(logits(build(folder)), transformers_logits(folder, TOKENS))
 
 
 def test_unused_tensors_are_reported_but_spare_copies_are_not(folder_of, caplog):
