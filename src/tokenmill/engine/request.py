@@ -1,44 +1,39 @@
 """What is asked of the engine, and what it answers. Each record checks its own fields."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
+from tokenmill.backends.batch import MAX_TOP_K
+from tokenmill.engine import checks
+from tokenmill.engine.sampling import Sampling
 from tokenmill.errors import RequestError
 
+if TYPE_CHECKING:
+    from tokenmill.engine.grammar import Grammar
+
 FinishReason = Literal["stop", "length", "cancelled"]
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = MAX_TOP_K
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
-    """How each token is chosen.
+class ReasoningBudget:
+    """After `tokens` tokens of reasoning, the answer is made to go on with `close`."""
 
-    As in llama.cpp, the filters run in the order top_k, top_p, min_p on the model's own
-    distribution, and the temperature applies last, to the tokens that are left.
-    """
-
-    temperature: float = 0.8
-    """0 always takes the best token."""
-    top_k: int = 40
-    """Keep this many of the best tokens. 0 keeps all."""
-    top_p: float = 0.95
-    """Keep the fewest best tokens that hold this share of the probability. 1 keeps all."""
-    min_p: float = 0.05
-    """Keep the tokens that are at least this likely, relative to the best. 0 keeps all."""
-    seed: int | None = None
-    """The same seed and request give the same answer. None draws a new one each time."""
+    tokens: int
+    open: Sequence[int]
+    close: Sequence[int]
+    opened: bool = False
+    """The prompt ends inside the reasoning."""
 
     def __post_init__(self) -> None:
-        _number(self, "temperature", sys.float_info.max, "a finite number of at least 0")
-        _number(self, "top_p", 1, "a number from 0 to 1")
-        _number(self, "min_p", 1, "a number from 0 to 1")
-        _count(self, "top_k")
-        if self.seed is not None:
-            if not _is_integer(self.seed):
-                raise RequestError(f"seed must be an integer, not {self.seed!r:.40}")
-            object.__setattr__(self, "seed", int(self.seed))
+        if not checks.is_integer(self.tokens) or self.tokens < 0:
+            checks.refuse("reasoning_budget", "an integer of at least 0", self.tokens)
+        checks.token_ids(self, "open")
+        checks.token_ids(self, "close")
+        if not self.close or not (self.open or self.opened):
+            raise RequestError("a reasoning budget needs the tokens that open and close reasoning")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,35 +41,48 @@ class Request:
     prompt: Sequence[int]
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
-    """None runs until the context is full. 0 only reads the prompt into the cache."""
+    """For each choice. None runs until the context is full. 0 only reads the prompt."""
     stop: Sequence[str] = ()
     ignore_eos: bool = False
     """If set, an end token is kept like any other, and the answer goes on."""
     starts_text: bool = False
     """The answer opens a text (a chat turn) and does not continue the prompt's."""
+    n: int = 1
+    """How many choices to answer with."""
+    best_of: int | None = None
+    """Write this many, and at the end give the `n` with the highest mean logprob, best first."""
+    logprobs: int | None = None
+    """If set, each token comes with its logprob and this many of the likeliest in its place."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens."""
+    grammar: "Grammar | None" = None
+    preserved_tokens: Collection[int] = ()
+    """Special tokens whose spelling reaches the text. An end token still ends it unseen."""
+    reasoning_budget: ReasoningBudget | None = None
 
     def __post_init__(self) -> None:
         if len(self.prompt) == 0:
             raise RequestError("the prompt is empty")
-        if not all(map(_is_integer, self.prompt)):
-            raise RequestError("the prompt's token ids must be integers")
-        # Copies, since the caller's lists may change while another thread reads them.
-        object.__setattr__(self, "prompt", tuple(map(int, self.prompt)))
+        checks.token_ids(self, "prompt")
+        checks.token_ids(self, "preserved_tokens")
+        checks.strings(self, "stop")
+        checks.flag(self, "ignore_eos")
+        checks.integer(self, "n", 1, MAX_CHOICES)
+        if self.best_of is not None:
+            checks.integer(self, "best_of", self.n, MAX_CHOICES)
         if self.max_tokens is not None:
-            _count(self, "max_tokens")
-        stop = (self.stop,) if isinstance(self.stop, str) else self.stop
-        if not isinstance(stop, Sequence) or not all(isinstance(s, str) and s for s in stop):
-            raise RequestError("stop must be a list of strings, none of them empty")
-        object.__setattr__(self, "stop", tuple(stop))
-        if not isinstance(self.ignore_eos, bool):
-            raise RequestError(f"ignore_eos must be true or false, not {self.ignore_eos!r:.40}")
+            checks.integer(self, "max_tokens")
+        for name in "logprobs", "prompt_logprobs":
+            if getattr(self, name) is not None:
+                checks.integer(self, name, 0, MAX_TOP_LOGPROBS)
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
     prompt_tokens: int
+    """Counted once, however many choices there are."""
     completion_tokens: int
-    """All that were sampled: an end token and those of a stop string too."""
+    """Of every choice, those that `best_of` left out too, with end tokens and stop strings."""
     cached_tokens: int = 0
     """The prompt's tokens that were found in the cache."""
     drafted_tokens: int = 0
@@ -86,9 +94,25 @@ class Usage:
         return self.prompt_tokens + self.completion_tokens
 
 
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token, and how likely the model itself found it, before any sampler or grammar."""
+
+    id: int
+    bytes: bytes
+    """Raw, so maybe part of a character. A special token has its spelling."""
+    logprob: float | None
+    """Always finite. None for the first token of a prompt, and for no other."""
+    top: tuple["Logprob", ...] = ()
+    """The likeliest tokens in its place, best first."""
+
+
 @dataclass(slots=True)
 class Delta:
-    """The next piece of an answer. The last one, and no other, has a finish reason and usage."""
+    """The next piece of one choice.
+
+    Each choice's last delta has a finish reason. The last of them all, and no other, has usage.
+    """
 
     index: int
     """Which of the request's choices this continues."""
@@ -96,21 +120,9 @@ class Delta:
     text: str
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
-
-
-def _is_integer(value: object) -> bool:
-    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
-
-
-def _count(record: object, name: str) -> None:
-    value = getattr(record, name)
-    if not _is_integer(value) or value < 0:
-        raise RequestError(f"{name} must be an integer of at least 0, not {value!r:.40}")
-    object.__setattr__(record, name, int(value))
-
-
-def _number(record: object, name: str, most: float, wanted: str) -> None:
-    value: Any = getattr(record, name)
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= most:  # type: ignore[operator]
-        raise RequestError(f"{name} must be {wanted}, not {value!r:.40}")
-    object.__setattr__(record, name, float(value))
+    logprobs: list[Logprob] | None = None
+    """If they were asked for, one for each of `token_ids`."""
+    prompt_logprobs: list[Logprob] | None = None
+    """If they were asked for, all of them, in the first delta of each choice."""
+    stop: str | None = None
+    """The stop string that ended the choice, if one did."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.batch import MAX_TOP_K, Scores, Want
-from tokenmill.engine.request import Sampling
+from tokenmill.engine.sampling.settings import Sampling
 
 _CHOOSE_TOKEN = 0  # The purpose of a draw. A sampler that needs more draws gives each its own.
 _MASK = 2**64 - 1
