@@ -67,6 +67,8 @@ def take_turn(
 def race(model: Path, ours: servers.Server, workload: str, args: argparse.Namespace) -> dict:
     settings = (NGRAM_SETTINGS if workload == "edit" else {}) | SETTINGS
     chosen = [name for name in settings if name.removesuffix("/ngram") in args.settings]
+    if not workload.startswith("eight"):  # A lone request has no use for more slots.
+        chosen = [name for name in chosen if name.startswith("1-slot")] or chosen
     rates: dict[str, list[float]] = {name: [] for name in ("tokenmill", *chosen)}
 
     def record(name: str, server: servers.Server, seed: int, limit: float = math.inf) -> float:

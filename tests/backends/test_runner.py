@@ -69,8 +69,8 @@ def test_a_closed_runner_refuses_batches():
 
 @pytest.mark.parametrize("format", list(FORMATS))
 def test_weights_run_at_their_stored_size(format):
-    model = network(format)
-    assert start(model).weights.bytes == model.table.read(0, 64).nbytes
+    table = random_tensor(np.random.default_rng(0), format, 96, 256)  # whole strips in every set
+    assert start(Network(table, lambda ops, x: x)).weights.bytes == table.read(0, 96).nbytes
 
 
 def test_a_format_without_a_kernel_is_widened_and_logged(caplog):

@@ -75,6 +75,11 @@ class Value:
     def is_float(self) -> bool:
         return _element(self.type) in (F16, F32)
 
+    @property
+    def address(self) -> "Value":
+        """A pointer as an integer."""
+        return Value(self.k, self.k.builder.ptrtoint(self.raw, I64))
+
     def pick(self, lanes: Iterable[int], other: "Value | None" = None) -> "Value":
         """The given lanes of this vector, with those of `other` numbered behind them."""
         mask = list(lanes)

@@ -175,14 +175,14 @@ class AvxVnni(Avx2):
 
 
 class Avx512(AvxVnni):
-    name, proven, lanes, registers, tokens = "avx512", True, 16, 32, 8
+    name, proven, lanes, registers, panels, tokens = "avx512", True, 16, 32, 3, 8
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 
 class Amx(Avx512):
     """A panel is already laid out as `tdpbsud` wants its second matrix."""
 
-    name, matrix_tokens = "amx", 16
+    name, proven, panels, matrix_tokens = "amx", False, 2, 16
     features = (*Avx512.features, "amx-tile", "amx-int8")
 
     def enable(self) -> bool:

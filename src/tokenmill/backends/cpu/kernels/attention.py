@@ -10,7 +10,7 @@ Scores are in units of log2.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tokenmill.backends.batch import PAGE_TOKENS
@@ -21,7 +21,7 @@ from tokenmill.backends.cpu.kernels.pages import Heads, page_id, rotated
 from tokenmill.backends.cpu.step import BLOCK, BLOCK_TOKENS, HEADER, ROW, SEGMENT
 
 _PAGES = SEGMENT // PAGE_TOKENS
-_TILE_ROWS = 6
+_MOST_TILE_ROWS = 12
 
 Range = tuple[Value, Value]
 
@@ -36,8 +36,8 @@ def scratch_bytes(heads: Heads) -> int:
 
 class _Scratch:
     SCORES = 0
-    FACTORS = _TILE_ROWS * 4 * SEGMENT
-    PAGES = FACTORS + 64
+    FACTORS = _MOST_TILE_ROWS * 4 * SEGMENT
+    PAGES = FACTORS + 8 * _MOST_TILE_ROWS + 32
     QUERIES = PAGES + 2 * 8 * _PAGES + 64
 
 
@@ -168,8 +168,8 @@ def _merge_weights(
 def _tiles(k: Kernel, heads: Heads, rows: Value) -> Iterator[tuple[Value, int]]:
     """Cover a block's queries with tiles, the largest first. One token's heads fit exactly."""
     done = Variable(k.value(0))
-    smallest = math.gcd(heads.queries, _TILE_ROWS)
-    for size in sorted({_TILE_ROWS, heads.queries % _TILE_ROWS or _TILE_ROWS, smallest})[::-1]:
+    most = _MOST_TILE_ROWS * k.isa.registers // 32
+    for size in sorted({most, heads.queries % most or most, math.gcd(heads.queries, most)})[::-1]:
         for row in k.range(done.value, rows - (size - 1), size):
             yield row, size
             done.value = row + size
@@ -245,24 +245,39 @@ class _Tile(NamedTuple):
         zero = self.k.value(0, self.k.floats)
         return [[Variable(zero) for _ in range(width)] for _ in range(self.size)]
 
-    def prefetch(self, start: Value, step: Value, width: int) -> None:
-        """The `step`-th piece behind `start`, as large as what `products` reads."""
-        size = width * self.k.isa.lanes * self.heads.element
-        for line in range(0, size, 64):
-            self.k.prefetch(start + step * size + line, locality=2)
+    def fetcher(self, pages: Range, skip: int, start: int) -> Callable[[int], None]:
+        """Prefetches some more bytes at each call, from `start` on in the pages `skip` further.
+
+        It goes round the pages, since the CPU then has more reads under way. Only a block's first
+        tile needs to.
+        """
+        k = self.k
+        index, offset = Variable(pages[0]), Variable(k.value(start))
+
+        def fetch(vectors: int) -> None:
+            size = vectors * k.isa.lanes * self.heads.element
+            with k.when(self.first.equals(0)):
+                address = self.page(index.value + skip) + offset.value
+                for line in range(0, size, 64):
+                    k.prefetch(address + line, locality=2)
+                wraps = index.value + 1 >= pages[1]
+                offset.value += k.select(wraps, k.value(size), 0)
+                index.value = k.select(wraps, pages[0], index.value + 1)
+
+        return fetch
 
     def score(self, pages: Range) -> None:
         """Queries times keys. Meanwhile the page's values are fetched."""
         k, heads, lanes = self.k, self.heads, self.k.isa.lanes
         width, unroll = self.width(PAGE_TOKENS // lanes), math.gcd(heads.size, 4)
+        fetch = self.fetcher(pages, 0, heads.values_at)
         queries = k.scratch + _Scratch.QUERIES + self.first * (4 * heads.size)
         for index in k.range(*pages):
             page = self.page(index)
             for slot in k.range(0, PAGE_TOKENS, width * lanes):
                 sums = self.zeros(width)
-                ahead = page + heads.values_at + slot * (heads.size * heads.element)
                 for start in k.range(0, heads.size, unroll):
-                    self.prefetch(ahead, start // unroll, width * unroll)
+                    fetch(width * unroll)
                     for element in (start + i for i in range(unroll)):
                         keys = page + (element * PAGE_TOKENS + slot) * heads.element
                         at = [
@@ -322,15 +337,15 @@ class _Tile(NamedTuple):
         """Weights times values, merged into the partials. Meanwhile the next keys are fetched."""
         k, heads, lanes = self.k, self.heads, self.k.isa.lanes
         width = self.width(heads.padded // lanes)
+        fetch = self.fetcher(pages, _PAGES, 0)
         for element in k.range(0, heads.padded, width * lanes):
             sums = self.zeros(width)
             for index in k.range(*pages):
                 values = self.page(index) + heads.values_at + element * heads.element
-                ahead = self.page(index + _PAGES) + element * (PAGE_TOKENS * heads.element)
                 base = index * PAGE_TOKENS
                 weights = self.scores(0, base)
                 for slot in k.range(k.max(hidden - base, 0), k.min(visible - base, PAGE_TOKENS)):
-                    self.prefetch(ahead, slot, width)
+                    fetch(width)
                     at = [weights + slot * 4 + row * 4 * SEGMENT for row in range(self.size)]
                     self.products(sums, values + slot * (heads.padded * heads.element), at)
             for row, totals in enumerate(sums):

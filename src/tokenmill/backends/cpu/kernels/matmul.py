@@ -19,7 +19,7 @@ from tokenmill.backends.cpu.step import Record
 
 BLOCK = 128
 """Tokens in a task: enough to pay for unpacking, and few enough to stay in the L2 cache."""
-PREFETCH_BYTES = 4096
+_STREAMS, _STREAM_BYTES = 4, 4096
 EXPERT_BLOCK = Record("first", "tokens", "expert")
 
 
@@ -88,10 +88,17 @@ class _Tiles:
     def total(self, token: Value, panel: int) -> Value:
         return self.k.scratch + token * (4 * self.k.isa.strip) + panel * 4 * self.k.isa.lanes
 
-    def prefetch(self, chunk: Value, group: Value) -> None:
-        ahead = chunk + group * self.group_bytes
-        for line in range(0, self.group_bytes, 64):
-            self.k.prefetch(ahead + (PREFETCH_BYTES + line))
+    def ahead(self, reading: Value, size: int) -> list[Value]:
+        """The lines to prefetch while `size` bytes are read.
+
+        A CPU fetches ahead within a memory page, so it has more reads under way if several pages
+        advance side by side. While one set of pages is read, the next is fetched in that way.
+        """
+        span = _STREAMS * _STREAM_BYTES
+        done = reading.address % span
+        start = reading + (done // _STREAMS - done) + span
+        lines = product(range(0, size // _STREAMS, 64), range(0, span, _STREAM_BYTES))
+        return [start + (line + page) for line, page in lines]
 
     def remainder(self, count: Value, tile: Callable[[Value, int], None]) -> None:
         """One smaller tile for the tokens that fill no whole one."""
@@ -111,8 +118,8 @@ class _FloatTiles(_Tiles):
             inputs = x + first * self.form.row_bytes
             column_bytes = self.group_bytes // 32
             for column in k.range(0, groups * 32, 4):
-                for line in range(0, 4 * column_bytes, 64):
-                    k.prefetch(chunk + column * column_bytes + (PREFETCH_BYTES + line))
+                for line in self.ahead(chunk + column * column_bytes, 4 * column_bytes):
+                    k.prefetch(line)
                 for c in range(4):
                     w = [
                         unpack.float_column(k, self.name, chunk, column + c, p) for p in self.panels
@@ -155,8 +162,6 @@ class _QuantizedTiles(_Tiles):
 
         def tile(first: Value, size: int, weights: Weights = self._unpacked) -> None:
             for group in k.range(0, groups):
-                if weights != self._loaded:
-                    self.prefetch(chunk, group)
                 self._group(x, group, first, size, weights)
 
         with k.when(count >= size):
@@ -172,9 +177,13 @@ class _QuantizedTiles(_Tiles):
     def _group(self, x: Value, group: Value, first: Value, size: int, weights: Weights) -> None:
         k, isa = self.k, self.k.isa
         inputs = [self._input(x, first, group) + t * self.form.row_bytes for t in range(size)]
+        reading = self.chunk.address + group * self.group_bytes
+        lines = [] if weights == self._loaded else self.ahead(reading, self.group_bytes)
         for start in range(0, 8, self.span):
             sums: dict[tuple[int, int], Value] = {}
             for step in range(start, start + self.span):
+                for line in lines[step * len(lines) // 8 : (step + 1) * len(lines) // 8]:
+                    k.prefetch(line)
                 w = [weights(group, step, p) for p in self.panels]
                 for t in range(size):
                     four = k.value(k.load(I32, inputs[t] + 4 * step), vector(I32, isa.lanes))

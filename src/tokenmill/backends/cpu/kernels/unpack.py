@@ -32,7 +32,7 @@ class Chunk:
     def __init__(
         self, k: Kernel, format: Format, address: Value, groups: Value, scratch: Value
     ) -> None:
-        self.k, self.format, self.scratch = k, format, scratch
+        self.k, self.format, self.address, self.scratch = k, format, address, scratch
         header = strip_group_bytes(format.name, k.isa.strip) - self.code_bytes
         self.codes = address + groups * header
         if format.subscale_bits:

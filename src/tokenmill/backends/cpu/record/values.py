@@ -23,7 +23,7 @@ class Lease:
 
 
 class Stored(NamedTuple):
-    """Rows of floats in memory. Kernels may read up to 32 floats past the end of each."""
+    """Rows of floats in memory. Kernels may read up to 48 floats past the end of each."""
 
     rows: RowList
     width: int
