@@ -1,0 +1,99 @@
+"""What a request asks of its output, apart from any model. Immutable, and a key of the cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, get_args
+
+from tokenmill.engine.grammar.parts import Either, Gbnf, Json, Part, Regex, require_text
+from tokenmill.errors import RequestError
+
+TriggerKind = Literal["token", "word", "pattern", "pattern_full"]
+_KINDS: tuple[TriggerKind, ...] = get_args(TriggerKind)  # llama.cpp numbers them in this order
+MAX_TRIGGERS = 256
+MAX_TRIGGER_LENGTH = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Trigger:
+    """What wakes a lazy grammar. The grammar then has to match from the trigger's start."""
+
+    kind: TriggerKind
+    value: str
+    token: int | None = None
+
+    @classmethod
+    def parse(cls, given: object) -> Self:
+        """From a word, or from llama.cpp's `{"type": 0 to 3, "value": ..., "token": ...}`."""
+        if isinstance(given, cls):
+            return given
+        fields = {"type": "word", "value": given} if isinstance(given, str) else given
+        if not isinstance(fields, Mapping):
+            raise RequestError(f"grammar_triggers holds {given!r:.40}, not a string or an object")
+        kind, value, token = fields.get("type"), fields.get("value", ""), fields.get("token")
+        if type(kind) is int and 0 <= kind < len(_KINDS):
+            kind = _KINDS[kind]
+        if kind not in _KINDS:
+            raise RequestError(
+                f"grammar_triggers: type must be 0 to 3 or {', '.join(_KINDS)}, not {kind!r:.40}"
+            )
+        require_text(value, "grammar_triggers: value")
+        if kind == "token":
+            if type(token) is not int:
+                raise RequestError("grammar_triggers: a token trigger needs its id in `token`")
+            return cls(kind, value, token)
+        if not 0 < len(value) <= MAX_TRIGGER_LENGTH:
+            raise RequestError(
+                f"grammar_triggers: a value has 1 to {MAX_TRIGGER_LENGTH} characters"
+            )
+        return cls(kind, value)
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    open: str
+    close: str
+    opened: bool
+    """Whether the prompt ends inside the reasoning."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    root: Part
+    triggers: tuple[Trigger, ...] = ()
+    """With any, the output is free until one of them occurs."""
+    reasoning: Reasoning | None = None
+
+    @classmethod
+    def json_object(cls) -> Self:
+        return cls(Json({"type": "object"}))
+
+    @classmethod
+    def json_schema(cls, schema: Any) -> Self:
+        return cls(Json(schema))
+
+    @classmethod
+    def regex(cls, pattern: str) -> Self:
+        return cls(Regex(pattern))
+
+    @classmethod
+    def gbnf(cls, source: str) -> Self:
+        return cls(Gbnf(source))
+
+    @classmethod
+    def choices(cls, choices: Sequence[str]) -> Self:
+        listed = isinstance(choices, Sequence) and not isinstance(choices, str)
+        if not listed or not choices or not all(isinstance(choice, str) for choice in choices):
+            raise RequestError("choices must be a list of one or more strings")
+        require_text(" ".join(choices), "choices")
+        return cls(Either(*choices))
+
+    def lazy(self, triggers: Sequence[object]) -> Self:
+        if isinstance(triggers, str) or not isinstance(triggers, Sequence):
+            raise RequestError(f"grammar_triggers must be a list, not {triggers!r:.40}")
+        if not 0 < len(triggers) <= MAX_TRIGGERS:
+            raise RequestError(f"a lazy grammar needs 1 to {MAX_TRIGGERS} grammar_triggers")
+        return replace(self, triggers=tuple(map(Trigger.parse, triggers)))
+
+    def after_reasoning(self, open: str, close: str, *, opened: bool) -> Self:
+        """Let the answer begin with free reasoning, in which no trigger counts."""
+        return replace(self, reasoning=Reasoning(open, close, opened))

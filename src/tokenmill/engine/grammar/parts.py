@@ -1,0 +1,113 @@
+"""The parts that a grammar is composed of: plain values that know no tokenizer."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.errors import RequestError
+from tokenmill.text.tokenizer import require_unicode
+
+MAX_LENGTH = 1 << 20
+"""Characters in one schema, grammar, regex or list of choices."""
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    """Fixed text in which a control token's spelling stands for that token. A `str` is text."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Regex:
+    pattern: str
+
+    def __post_init__(self) -> None:
+        require_text(self.pattern, "regex")
+
+
+@dataclass(frozen=True, slots=True)
+class Gbnf:
+    source: str
+
+    def __post_init__(self) -> None:
+        require_text(self.source, "grammar")
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Json:
+    """A value that fits a schema. Unless `strict`, keywords that cannot be enforced are dropped."""
+
+    source: str
+    strict: bool
+    name: str
+    """What an error calls the schema."""
+
+    def __init__(self, schema: Any, *, strict: bool = True, name: str = "json_schema") -> None:
+        if not isinstance(schema, dict | bool):
+            raise RequestError(f"{name} must be a JSON schema (an object), not {schema!r:.40}")
+        try:
+            source = json.dumps(schema, ensure_ascii=False, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"{name} cannot be written as JSON: {error}") from None
+        require_text(source, name)
+        object.__setattr__(self, "source", source)
+        object.__setattr__(self, "strict", strict)
+        object.__setattr__(self, "name", name)
+
+
+@dataclass(frozen=True, slots=True)
+class Until:
+    """Free text up to and including the first `marker`, with none of `avoid` on the way."""
+
+    marker: str
+    avoid: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """Free text with none of `avoid`. Only the answer's end or a control token may follow it."""
+
+    avoid: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Seq:
+    parts: tuple["Part", ...]
+
+    def __init__(self, *parts: "Part") -> None:
+        object.__setattr__(self, "parts", parts)
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Either:
+    parts: tuple["Part", ...]
+
+    def __init__(self, *parts: "Part") -> None:
+        object.__setattr__(self, "parts", parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    part: "Part"
+    least: int = 0
+    most: int | None = None
+
+
+Part = str | Marker | Regex | Gbnf | Json | Until | Text | Seq | Either | Repeat
+
+
+def optional(*parts: Part) -> Part:
+    return Repeat(Seq(*parts), 0, 1)
+
+
+def require_text(text: object, name: str) -> None:
+    if not isinstance(text, str):
+        raise RequestError(f"{name} must be a string, not {text!r:.40}")
+    if len(text) > MAX_LENGTH:
+        raise RequestError(f"{name} is too long: {len(text)} characters > {MAX_LENGTH} maximum")
+    require_unicode(text)
+
+
+SPACE = Regex(r"[ \t\r\n]{0,4}")
+"""The little whitespace that models put around markers."""
