@@ -1,5 +1,7 @@
 """SmolLM2's tokenizer and template and the real engine, over a runner that says what it is told."""
 
+import copy
+import json
 import threading
 import time
 from functools import cache
@@ -8,13 +10,48 @@ from itertools import pairwise
 import numpy as np
 
 from tokenmill import Model
-from tokenmill.backends.batch import Scores, check
+from tokenmill.backends.batch import PAGE_TOKENS, Scores, check
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.engine import Ticket
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HI = [{"role": "user", "content": "Hi"}]
 PATIENCE = 60  # seconds, before a test that hangs is failed
+
+
+def tool(name, **types):
+    """A tool in OpenAI's shape, whose parameters are all required."""
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    function = {"name": name, "description": f"The {name}.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+TOOLS = [tool("weather", city="string"), tool("add", a="integer", b="integer")]
+
+AGENT_TEMPLATE = """\
+{%- if tools %}{{ '<|im_start|>system\\nCall in <tool_call> tags: ' }}
+  {{- tools | tojson + '<|im_end|>\\n' }}
+{%- endif %}
+{%- for m in messages %}
+  {{- '<|im_start|>' + m.role + '\\n' }}
+  {%- if m.reasoning_content %}{{ '<think>' + m.reasoning_content + '</think>' }}{% endif %}
+  {{- m.content }}
+  {%- for call in m.tool_calls %}
+    {{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
+    {{- call.function.arguments | tojson + '}\\n</tool_call>' }}
+  {%- endfor %}
+  {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}
+  {%- if enable_thinking is false %}{{ '<think></think>' }}{% endif %}
+{%- endif %}"""
+
+
+def call_text(name, /, **arguments):
+    """A call as a model with AGENT_TEMPLATE writes it."""
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call}\n</tool_call>"
 
 
 @cache
@@ -58,16 +95,83 @@ class ScriptedRunner:
         if step == self.fail_at:
             raise MemoryError("scripted")
         self.seen += [token for entry in batch.entries for token in entry.tokens]
-        wanted = [entry.tokens[len(entry.tokens) - entry.want.rows :] for entry in batch.entries]
-        return [[self._scores(token) for token in tokens] for tokens in wanted]
+        return self._answer(batch)
 
     def close(self):
         self.closed = True
+
+    def _answer(self, batch):
+        wanted = [entry.tokens[len(entry.tokens) - entry.want.rows :] for entry in batch.entries]
+        return [[self._scores(token) for token in tokens] for tokens in wanted]
 
     def _scores(self, token):
         best = self.next.get(token, self.first)
         row = lambda: np.where(np.arange(self.vocab_size) == best, 0, -np.inf)  # noqa: E731
         return Scores([best], [0.0], 1.0, lambda: row().astype(np.float32))
+
+
+class AgentRunner(ScriptedRunner):
+    """Answers the k-th request with the k-th text, which may be any text.
+
+    Where a grammar forbids the text, it closes what is open and ends as soon as it may.
+    """
+
+    def __init__(self, texts, checkpoint, context, pages):
+        super().__init__([0], checkpoint.config["vocab_size"], context, pages)
+        self._texts, self._tokenizer = texts, checkpoint.tokenizer
+        self._end = max(checkpoint.end_tokens)
+        self._fallbacks = [self._end, *(self._encode(text)[0] for text in '}]",1')]
+        self._slots = np.zeros((pages, PAGE_TOKENS), int)
+        self._turns = []
+
+    def expect(self, request):
+        text = self._texts[min(len(self._turns), len(self._texts) - 1)]
+        self._turns.append((list(request.prompt), text))
+
+    def _answer(self, batch):
+        for source, target in batch.copies:
+            self._slots[target] = self._slots[source]
+        rows = []
+        for entry in batch.entries:
+            for at, token in enumerate(entry.tokens, entry.start):
+                self._slots[entry.pages[at // PAGE_TOKENS], at % PAGE_TOKENS] = token
+            tokens = self._slots[list(entry.pages)].ravel().tolist()
+            end = entry.start + len(entry.tokens)
+            lengths = range(end - entry.want.rows + 1, end + 1)
+            rows.append([self._ranked(self._next(tokens[:n]), entry.want) for n in lengths])
+        return rows
+
+    def _next(self, tokens):
+        turns = [turn for turn in reversed(self._turns) if tokens[: len(turn[0])] == turn[0]]
+        prompt, text = max(turns, key=lambda turn: len(turn[0]), default=(tokens, ""))
+        said, script = b"".join(map(self._spell, tokens[len(prompt) :])), text.encode()
+        if b"</think>" in said:  # A budget may have cut the reasoning short.
+            said, script = (data.split(b"</think>", 1)[-1] for data in (said, script))
+        if not script.startswith(said) or said == script:
+            return self._end
+        # Forced tokens may end anywhere, so go on from the start of the present character.
+        whole = said.decode(errors="ignore").encode()
+        rest = self._encode(script[len(whole) :].decode())
+        for token in rest:
+            if len(whole) >= len(said):
+                return token
+            whole += self._spell(token)
+        return self._end
+
+    def _ranked(self, best, want):
+        row = np.full(self.vocab_size, -60, np.float32)
+        row[self._fallbacks] = -30 - 3 * np.arange(len(self._fallbacks))
+        row[best] = 0
+        ids = list(dict.fromkeys([best, *self._fallbacks, *range(want.top_k)]))[: want.top_k]
+        return Scores(ids, row[ids].tolist(), 1.0, row.copy)
+
+    def _encode(self, text):
+        return self._tokenizer.encode(text, add_special=False, parse_special=True)
+
+    def _spell(self, token):
+        special = self._tokenizer.special.by_spelling.values()
+        spelled = (entry["content"].encode() for entry in special if entry["id"] == token)
+        return self._tokenizer.token_bytes(token) or next(spelled, b"")
 
 
 class ScriptedModel(Model):
@@ -77,8 +181,33 @@ class ScriptedModel(Model):
         checkpoint = checkpoint or smol()
         script = checkpoint.tokenizer.encode(text, add_special=False, parse_special=False)
         script += [min(checkpoint.end_tokens)] if ends else []
-        self.runner = ScriptedRunner(script, checkpoint.config["vocab_size"], context, pages)
-        super().__init__(checkpoint, self.runner, speculate=False)
+        runner = ScriptedRunner(script, checkpoint.config["vocab_size"], context, pages)
+        self._start(checkpoint, runner, name)
+
+    @classmethod
+    def agent(cls, *texts, template=AGENT_TEMPLATE, context=4096, checkpoint=None, name=None):
+        """A model that knows tools and reasoning. Its requests get `texts` in turn."""
+        checkpoint = copy.copy(checkpoint or smol())
+        checkpoint.chat_template = template
+        model, runner = cls.__new__(cls), AgentRunner(texts, checkpoint, context, 1024)
+        model._start(checkpoint, runner, name)
+        submit = model.engine.submit
+        model.engine.submit = lambda request, sink: (runner.expect(request), submit(request, sink))[
+            1
+        ]
+        return model
+
+    def prompt(self, index=-1):
+        """The text of a request's prompt, with its control tokens spelled out."""
+        special = self._tokenizer.special.by_spelling
+        spellings = {token["id"]: spelling.encode() for spelling, token in special.items()}
+        pieces = (
+            spellings.get(t) or self._tokenizer.token_bytes(t) for t in self.requests[index].prompt
+        )
+        return b"".join(pieces).decode()
+
+    def _start(self, checkpoint, runner, name):
+        super().__init__(checkpoint, runner, speculate=False)
         self.name = name or self.name
         self.requests, self.cancelled = [], []
         self.engine.submit = _spy(self.engine.submit, self.requests, self.cancelled)

@@ -31,7 +31,7 @@ def test_options_reach_the_back_end(folder, tmp_path, monkeypatch):
     tokenmill.load(folder).close()
     tokenmill.load(gguf).close()
     tokenmill.load(gguf, weights="f16", ctx_size=64, threads=1, kv_type="f32", device="cpu").close()
-    assert [options.weights for options in seen] == ["q8", "stored", "f16"]
+    assert [options.weights for options in seen] == ["auto", "stored", "f16"]
     last = seen[-1]
     assert (last.context, last.threads, last.kv_type, last.device) == (64, 1, "f32", "cpu")
 
