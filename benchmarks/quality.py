@@ -127,7 +127,7 @@ def our_scores(repo: str, file: Path, run: Run, texts: list[list[int]]) -> list[
         kv_type=run.kv_type,
         context=WINDOW,
         threads=llama_logits.THREADS,
-        fingerprint=checkpoint.fingerprint,
+        fingerprint=lambda: checkpoint.fingerprint,
     )
     network = models.build(checkpoint.config, checkpoint.tensors)
     with closing(backends.start(network, options)) as runner:

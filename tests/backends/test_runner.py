@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.backends.networks import Network, outputs, random_tensor, start
+from tokenmill.backends import host
 from tokenmill.backends.batch import Batch, Entry, Want
 from tokenmill.backends.cpu import isa as instruction_sets
 from tokenmill.backends.cpu import jit
@@ -87,7 +88,7 @@ def test_packed_weights_are_kept_and_a_cut_file_is_packed_again(tmp_path, monkey
         packed = []
         runner = start(
             network(seed=seed),
-            fingerprint=str(seed),
+            fingerprint=lambda: str(seed),
             progress=lambda *done: packed.append(done),
             **options,
         )
@@ -104,8 +105,14 @@ def test_packed_weights_are_kept_and_a_cut_file_is_packed_again(tmp_path, monkey
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "file"))
-    got = outputs(start(network(), fingerprint="x"), [1])
+    got = outputs(start(network(), fingerprint=lambda: "x"), [1])
     np.testing.assert_array_equal(got, outputs(start(network()), [1]))
+
+
+def test_a_model_that_does_not_fit_is_refused_unread(monkeypatch):
+    monkeypatch.setattr(host, "usable_memory", lambda: 2**20)
+    with pytest.raises(ModelError, match="GB"):
+        start(network(), fingerprint=lambda: pytest.fail("the weights were hashed"))
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):

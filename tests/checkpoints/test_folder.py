@@ -173,6 +173,18 @@ def test_missing_and_damaged_files_are_named(folder, name, content, cause):
         open_checkpoint(folder)
 
 
+@pytest.mark.parametrize("stage", [{"type": "Sequence"}, {"type": "Split"}, {"type": 3}, [1]])
+def test_a_damaged_pre_tokenizer_is_one_message(folder, stage):
+    amend(folder / "tokenizer.json", pre_tokenizer=stage)
+    with pytest.raises(ModelError, match="tokenizer"):
+        open_checkpoint(folder)
+
+
+def test_a_recommended_penalty_is_read(folder):
+    amend(folder / "generation_config.json", repetition_penalty=1.05)
+    assert open_checkpoint(folder).sampling["repeat_penalty"] == 1.05
+
+
 def test_truncated_weights_are_refused_even_if_once_whole(folder):
     open_checkpoint(folder)
     os.truncate(folder / "model.safetensors", (folder / "model.safetensors").stat().st_size - 1)

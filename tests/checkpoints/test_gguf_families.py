@@ -1,6 +1,5 @@
 """Each family's GGUF file against its folder. `make agree` checks the files against llama.cpp."""
 
-import logging
 from functools import cache
 
 import gguf
@@ -113,8 +112,7 @@ def test_unused_parts_are_left_out_and_logged_at_every_start(write, caplog):
     }
     extra = ["blk.4.attn_norm.weight", "blk.4.nextn.enorm.weight", "v.post_ln.weight"]
     path = write("qwen3_5", metadata=metadata, tensors=dict.fromkeys(extra, np.ones(64)))
-    with caplog.at_level(logging.INFO):
-        opened = [open_checkpoint(path) for _ in range(2)][-1]
+    opened = [open_checkpoint(path) for _ in range(2)][-1]
     assert (opened.config, opened.tensors.keys()) == (plain.config, plain.tensors.keys())
     assert caplog.text.count("multi-token layers or its image or audio encoder") == 2
 

@@ -70,8 +70,15 @@ def test_a_multimodal_checkpoint_runs_as_text_and_says_so(tmp_path, caplog, wrap
     assert caplog.messages == [f"Loading as a text model, without these parts: {unused}."]
 
 
+def test_a_stored_head_wins_over_a_config_that_ties_it(folder_of):
+    folder = folder_of("llama")
+    assert "lm_head.weight" in open_checkpoint(folder).tensors
+    tied = build(folder, {"tie_word_embeddings": True})
+    np.testing.assert_array_equal(logits(tied), logits(build(folder)))
+
+
 def test_unused_tensors_are_reported_but_spare_copies_are_not(folder_of, caplog):
-    copies = ["lm_head.weight", "model.layers.5.self_attn.k_proj.weight"]
+    copies = ["model.layers.5.self_attn.k_proj.weight"]
     unused = ["mtp.fc.weight", "mtp.layers.0.norm.weight", "model.layers.1.mlp.gain"]
     build(folder_of("gemma4"), tensors=dict.fromkeys(copies + unused, floats([0.0])))
     parts = "model.layers.*.mlp.gain, mtp"

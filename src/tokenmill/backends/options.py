@@ -25,8 +25,8 @@ class Options:
     threads: int | None = None
     device: str = "auto"
     cache_tokens: int | None = None
-    fingerprint: str | None = None
-    """Names the weights' content. Without it, packed weights are not kept on disk."""
+    fingerprint: Callable[[], str] | None = None
+    """Hashes the weights. Without it, packed weights are not kept on disk."""
     progress: Callable[[int, int], None] | None = None
     """Told how many bytes of how many are packed, when there is packing to do."""
 

@@ -29,7 +29,8 @@ class Checkpoint:
             name: tensor_at(name, place, stamps[place.file])
             for name, place in contents.places.items()
         }
-        self.tokenizer = Tokenizer(contents.vocabulary)
+        with reading(f"the tokenizer of {source.name}"):
+            self.tokenizer = Tokenizer(contents.vocabulary)
         self.chat_template = contents.chat_template
         self.end_tokens = contents.end_tokens
         self.sampling: Mapping[str, float] = contents.sampling
@@ -37,8 +38,9 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the weights' files. Lazy, so that a model can be refused before it is read."""
-        return hashlib.sha256(b"".join(map(_file_hash, self._weights))).hexdigest()
+        """Names the weights and how they are read. Lazy, so that a model can be refused unread."""
+        hashes = b"".join(map(_file_hash, self._weights))
+        return f"{VERSION[0]}-{hashlib.sha256(hashes).hexdigest()}"
 
 
 def open_checkpoint(name: str | os.PathLike[str], *, families: Collection[str] = ()) -> Checkpoint:
@@ -52,7 +54,7 @@ def open_checkpoint(name: str | os.PathLike[str], *, families: Collection[str] =
     stored = storage.remembered(path, lambda: _parse(source).to_bytes())
     contents = Contents.from_bytes(stored)
     if contents.unused:
-        log.info("%s: not using its %s.", source.name, " or its ".join(contents.unused))
+        log.warning("%s: not using its %s.", source.name, " or its ".join(contents.unused))
     return Checkpoint(source, contents, stamps)
 
 

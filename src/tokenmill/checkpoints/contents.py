@@ -12,7 +12,7 @@ from tokenmill.text.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 # Raise the first number whenever the same files would give other contents, vocabulary included.
-VERSION = (3, marshal.version)
+VERSION = (4, marshal.version)
 SUPPRESSED = "list of tokens never to sample (suppress_tokens)"
 
 
@@ -46,6 +46,7 @@ def recommended_sampling(declared: Mapping[str, Any]) -> dict[str, float]:
         ("top_k", lambda value: type(value) is int and value >= 0),
         ("top_p", lambda value: 0 < value <= 1),
         ("min_p", lambda value: 0 <= value <= 1),
+        ("repeat_penalty", lambda value: 0.1 <= value <= 10),
     ):
         value: Any = declared.get(name)
         if type(value) in (int, float) and usable(value):

@@ -53,7 +53,9 @@ def parse_folder(weights: list[Path]) -> Contents:
         vocabulary=vocabulary,
         chat_template=_chat_template(folder, settings),
         end_tokens=frozenset(token for token in ends if token >= 0),
-        sampling=recommended_sampling(generation),
+        sampling=recommended_sampling(
+            generation | {"repeat_penalty": generation.get("repetition_penalty")}
+        ),
         unused=[SUPPRESSED] if generation.get("suppress_tokens") else [],
     )
 

@@ -11,7 +11,13 @@ from tokenmill.checkpoints.gguf_keys import Keys
 from tokenmill.checkpoints.gguf_tokenizer import end_tokens, read_vocabulary
 from tokenmill.errors import ModelError
 
-_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+}
 
 
 def parse_gguf(shards: list[Path]) -> Contents:

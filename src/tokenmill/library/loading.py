@@ -45,7 +45,7 @@ def load(
         def start(checkpoint: Checkpoint) -> Runner:
             network = models.build(checkpoint.config, checkpoint.tensors)
             format = "stored" if weights == "auto" and checkpoint.is_gguf else weights
-            own = replace(options, weights=format, fingerprint=checkpoint.fingerprint)
+            own = replace(options, weights=format, fingerprint=lambda: checkpoint.fingerprint)
             runner = backends.start(network, own)
             on_failure.callback(runner.close)
             log.info("%s: %s", checkpoint.name, runner.summary)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.backends.ops import Network
@@ -28,15 +28,28 @@ _HARMLESS_VALUES = {
 }
 """Options that change the arithmetic and are not implemented."""
 
+_OWNERS = {
+    "embedding_multiplier": "granite",
+    "residual_multiplier": "granite",
+    "logits_scaling": "granite",
+    "norm_topk_prob": "qwen3_moe",
+    "partial_rotary_factor": "phi3|qwen3_5|gemma4",
+    "final_logit_softcapping": "gemma",
+}
+"""Options of the shared blocks that transformers reads only in some families. 1 is neutral."""
+
 
 def build(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Network:
     """The network that a config describes, over tensors under transformers' names."""
-    given = _text_config(config, tensors)
+    given = _text_config(config)
     name = str(given.get("model_type"))
     if name not in TEXT_FAMILIES:
         raise _unsupported(f"the architecture {name!r}")
     for key, harmless in _HARMLESS_VALUES.items():
         if given.get(key) not in (None, *harmless):
+            raise _unsupported(f"{name} with {key} set to {given[key]!r}")
+    for key, owners in _OWNERS.items():
+        if given.get(key) not in (None, 1) and not re.match(owners, name):
             raise _unsupported(f"{name} with {key} set to {given[key]!r}")
     for values in config, given:
         quantization = Config(values).section("quantization_config")
@@ -57,14 +70,12 @@ def _unsupported(what: str) -> ModelError:
     return ModelError(f"{what} is not supported; known families: {', '.join(FAMILIES)}")
 
 
-def _text_config(config: Mapping[str, Any], names: Iterable[str]) -> Mapping[str, Any]:
+def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     if (usual := WRAPPERS.get(str(config.get("model_type")))) is None:
         return config
     text = {"model_type": usual, **Config(config).section("text_config")}
     # Either level may be the one that ties the head, while the other repeats a default.
-    if any(name.endswith("lm_head.weight") for name in names):
-        text["tie_word_embeddings"] = False
-    elif config.get("tie_word_embeddings"):
+    if config.get("tie_word_embeddings"):
         text["tie_word_embeddings"] = True
     return text
 

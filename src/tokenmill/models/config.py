@@ -1,6 +1,5 @@
 """Checked reading of a model's config, whose values end up as sizes in generated code."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -25,7 +24,7 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not 1e-37 < value < 1e37:  # as float32 holds
             raise ModelError(f"the config's {key} must be a positive number, not {value!r}")
         return float(value)
 

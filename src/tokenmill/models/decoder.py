@@ -34,9 +34,9 @@ class Decoder:
         self.last_writer = [block for block in self.blocks if block.mixer.caches][-1]
 
         self.norm = source.norm("model.norm")
-        if config.get("tie_word_embeddings"):
+        # A stored head wins: a fine-tune may have trained it, and kept the config that ties it.
+        if config.get("tie_word_embeddings") and "lm_head.weight" not in weights:
             self.head = Linear(self.embeddings)
-            weights.skip("lm_head.weight")
         else:
             self.head = weights.linear("lm_head", self.vocab_size, width)
         self.logit_gain = 1 / config.number("logits_scaling", 1)

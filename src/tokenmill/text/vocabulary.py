@@ -68,7 +68,8 @@ def spelled_bytes(spelling: str, byte_level: bool) -> bytes:
 def steps(stage: Json | None) -> Iterator[Json]:
     """The steps of one stage of a tokenizer.json, with its sequences flattened."""
     if stage and stage["type"] == "Sequence":
-        for step in next(value for value in stage.values() if isinstance(value, list)):
+        [listed] = (value for value in stage.values() if isinstance(value, list))
+        for step in listed:
             yield from steps(step)
     elif stage:
         yield stage

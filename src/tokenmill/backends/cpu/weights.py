@@ -49,7 +49,8 @@ class Weights:
         return lambda: self._address + self._offsets[key]
 
     def load(self) -> None:
-        mapped = self._from_disk() if self._options.fingerprint else None
+        fingerprint = self._options.fingerprint
+        mapped = self._from_disk(fingerprint()) if fingerprint else None
         if mapped is None:
             mapped, done = memory.allocate(self._size, huge=True), 0
             for piece in self._pack():
@@ -58,9 +59,9 @@ class Weights:
         self._block = mapped
         self._address = int(mapped.ctypes.data)
 
-    def _from_disk(self) -> Bytes | None:
+    def _from_disk(self, fingerprint: str) -> Bytes | None:
         layout = [[(m.name, m.shape, self.formats[m]) for m in key] for key in self._offsets]
-        key = panels.VERSION, self._options.fingerprint, self._strip, layout
+        key = panels.VERSION, fingerprint, self._strip, layout
         path = storage.cache_path("weights", *key)
 
         def mapped() -> Bytes | None:

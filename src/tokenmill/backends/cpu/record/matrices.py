@@ -72,7 +72,7 @@ class MatrixOps(ElementwiseOps):
         assert len(gains) == count
         self.program.add(
             "route",
-            Tasks(rows, per_task=MAX_ROWS),
+            Tasks(np.ones(1, np.int64)),
             experts.route,
             count,
             top_k,
