@@ -4,13 +4,16 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: chat test test-large lint race startup load agree quality libraries plot
+.PHONY: chat test test-arm test-large lint race startup load agree quality libraries plot
 
 chat: $(VENV)/.has-base
 	@$(BIN)/tokenmill run $(MODEL) $(ARGS)
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest $(ARGS)
+
+test-arm: $(VENV)/.has-test
+	tests/on_arm.sh $(BIN)/python build/arm $(ARGS)
 
 test-large: $(VENV)/.has-test
 	$(BIN)/pytest -m large $(ARGS)

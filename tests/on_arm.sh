@@ -5,6 +5,9 @@ set -euo pipefail
 python=$1 root=$(realpath -m "$2")
 shift 2
 
+for program in qemu-aarch64 mmdebstrap; do
+    command -v $program >/dev/null || { echo "Install qemu-user and mmdebstrap first." >&2; exit 1; }
+done
 if [ ! -e "$root/ready" ]; then
     rm -rf "$root/system" "$root/packages"
     mkdir -p "$root"
@@ -18,4 +21,4 @@ fi
 
 PYTHONPATH="src:$root/packages" TOKENMILL_CACHE="$root/cache" \
     qemu-aarch64 -cpu neoverse-n1 -L "$root/system" "$root/system/usr/bin/python3.11" -m pytest \
-    --confcutdir tests/backends tests/backends/test_kernels.py -k "neon and not emulated" "$@"
+    tests/backends/test_kernels.py -k neon -p no:cacheprovider "$@"

@@ -50,7 +50,7 @@ def assert_matches_reference(network, tokens, tolerance=1e-5, **options):
 
 
 @pytest.mark.parametrize("format", ALL_FORMATS)
-def test_embeddings_come_back_from_the_panels(any_isa, rng, format):
+def test_embeddings_come_back_from_the_panels(isa, rng, format):
     network = Network(
         random_tensor(rng, format, 45, awkward_width(format)), lambda ops, x: ops.wanted(x)
     )
@@ -88,7 +88,7 @@ def test_the_largest_products_do_not_saturate(any_isa, rng, format):
 
 
 @pytest.mark.parametrize("part", range(4))
-def test_layers_of_mixed_formats_share_an_input(any_isa, rng, part):
+def test_layers_of_mixed_formats_share_an_input(isa, rng, part):
     shapes = [("Q4_0", 7), ("Q4_0", 40), ("Q6_K", 33), ("F16", 5)]
     layers = [Linear(random_tensor(rng, format, rows, 256)) for format, rows in shapes]
     network = Network(
@@ -100,7 +100,7 @@ def test_layers_of_mixed_formats_share_an_input(any_isa, rng, part):
 
 
 @pytest.mark.parametrize("width", [3, 32, 301])
-def test_norm_and_swiglu(any_isa, rng, width):
+def test_norm_and_swiglu(isa, rng, width):
     gain = random_tensor(rng, "F32", width)
     gate = Linear(
         floats(rng.normal(size=(width + 2, width)) * np.geomspace(0.01, 50, width + 2)[:, None])
@@ -123,7 +123,7 @@ def test_norm_and_swiglu(any_isa, rng, width):
 
 
 @pytest.mark.parametrize("function", get_args(Activation))
-def test_activations(any_isa, function):
+def test_activations(isa, function):
     x = np.hstack([np.linspace(-9, 9, 97), [-1e4, -80, -1e-20, 1e-20, 80]])
     network = Network(floats([x]), lambda ops, x: ops.activate(x, function))
     want = outputs(start(network, device="reference"), [0])
@@ -131,7 +131,7 @@ def test_activations(any_isa, function):
 
 
 @pytest.mark.parametrize("size", [10, 64])
-def test_a_formula_of_every_kind_of_term(any_isa, rng, size):
+def test_a_formula_of_every_kind_of_term(isa, rng, size):
     width = 5 * size
     gain, bias = random_tensor(rng, "F32", size), random_tensor(rng, "F32", width)
     layer = Linear(random_tensor(rng, "F32", 7, width))
@@ -147,7 +147,7 @@ def test_a_formula_of_every_kind_of_term(any_isa, rng, size):
     assert_matches_reference(Network(table, body, [layer.weight]), list(range(9)))
 
 
-def test_embeddings_by_position(any_isa, rng):
+def test_embeddings_by_position(isa, rng):
     table, positions = (random_tensor(rng, "F16", rows, 33) for rows in (5, 1024))
     network = Network(table, lambda ops, x: ops.add(x, ops.embed(positions, True)), [positions])
     assert_matches_reference(network, rng.integers(5, size=70).tolist())
@@ -177,7 +177,7 @@ def test_experts(any_isa, rng, format, count, top_k, among_chosen):
     assert_matches_reference(network, rng.integers(50, size=260).tolist())
 
 
-def test_scores_of_nan_choose_valid_experts(any_isa, rng):
+def test_scores_of_nan_choose_valid_experts(isa, rng):
     layer = Linear(random_tensor(rng, "F32", 4, 4, 4))
 
     def body(ops, x):
@@ -190,7 +190,7 @@ def test_scores_of_nan_choose_valid_experts(any_isa, rng):
 @pytest.mark.parametrize(
     "rule", [DeltaRule(0, 2, 4, 5, 7), DeltaRule(0, 2, 4, 16, 128, tiled=True)], ids=str
 )
-def test_recurrent_layers_and_their_saved_states(any_isa, rng, rule):
+def test_recurrent_layers_and_their_saved_states(isa, rng, rule):
     keys, heads = rule.key_heads * rule.key_size, rule.value_heads
     edges = np.cumsum([0, keys, keys, heads * rule.value_size, heads, heads]).tolist()
     convolution = Convolution(0, edges[-1], 4)
@@ -245,7 +245,7 @@ def attention_network(rng, heads, kv_heads, size, pairs, window=0):
         (16, 2, 6, 3, "q8"),
     ],
 )
-def test_attention(any_isa, rng, heads, kv_heads, size, pairs, kv_type):
+def test_attention(isa, rng, heads, kv_heads, size, pairs, kv_type):
     network = attention_network(rng, heads, kv_heads, size, pairs)
     assert_matches_reference(network, rng.integers(64, size=530).tolist(), 2e-5, kv_type=kv_type)
 
@@ -253,14 +253,14 @@ def test_attention(any_isa, rng, heads, kv_heads, size, pairs, kv_type):
 @pytest.mark.parametrize(
     ("window", "pairs", "kv_type"), [(1, 0, "f16"), (45, 10, "q8"), (270, 0, "f32")]
 )
-def test_attention_in_a_window_and_with_sinks(any_isa, rng, window, pairs, kv_type):
+def test_attention_in_a_window_and_with_sinks(isa, rng, window, pairs, kv_type):
     network = attention_network(rng, 6, 2, 20, pairs, window)
     tokens = rng.integers(64, size=560).tolist()
     assert_matches_reference(network, tokens, 2e-5, kv_type=kv_type)
 
 
 @pytest.mark.parametrize(("window", "kv_type"), [(0, "f16"), (0, "f32"), (0, "q8"), (45, "q8")])
-def test_what_a_page_held_before_does_not_matter(any_isa, rng, window, kv_type):
+def test_what_a_page_held_before_does_not_matter(isa, rng, window, kv_type):
     runner = start(attention_network(rng, 6, 2, 20, 10, window), kv_type=kv_type)
     tokens, chunks = rng.integers(64, size=75).tolist(), [1, 7, 30, 1]
     clean = outputs(runner, tokens, chunks)
@@ -271,7 +271,7 @@ def test_what_a_page_held_before_does_not_matter(any_isa, rng, window, kv_type):
 
 @pytest.mark.parametrize("vocab", [5, 333])
 @pytest.mark.parametrize(("top_k", "temperature"), [(1, 0), (40, 0.7), (128, 1e-40)])
-def test_best_tokens_and_mass(any_isa, rng, vocab, top_k, temperature):
+def test_best_tokens_and_mass(isa, rng, vocab, top_k, temperature):
     logits = np.round(rng.normal(-9, 3, (vocab, vocab)), 1).astype(np.float32)  # with ties
     runner = start(Network(floats(logits), lambda ops, x: ops.wanted(x)))
     want = Want(2, top_k, temperature)
@@ -283,7 +283,7 @@ def test_best_tokens_and_mass(any_isa, rng, vocab, top_k, temperature):
         assert got.mass == pytest.approx(expected.mass, rel=1e-5)
 
 
-def test_a_row_of_nan_still_gives_a_valid_token(any_isa):
+def test_a_row_of_nan_still_gives_a_valid_token(isa):
     runner = start(Network(floats(np.full((5, 5), np.nan)), lambda ops, x: ops.wanted(x)))
     [[scores]] = runner.run(Batch([Entry([1], 0, [0], Want(1, 3, 1.0))]))
     assert scores.ids == [0, 1, 2]
