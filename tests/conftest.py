@@ -1,4 +1,5 @@
 import os
+from itertools import count
 
 import pytest
 
@@ -9,6 +10,13 @@ from tokenmill.backends.cpu import isa as instruction_sets
 def own_cache(tmp_path_factory):
     """Keeps packed test models out of the user's cache. Set TOKENMILL_CACHE to reuse kernels."""
     os.environ.setdefault("TOKENMILL_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def steady_steps(monkeypatch):
+    """Drafts follow measured time. Here a step takes 10 ms, and a draft model's 0.1 ms, always."""
+    monkeypatch.setattr("tokenmill.engine.loop.perf_counter", count(0, 0.01).__next__)
+    monkeypatch.setattr("tokenmill.engine.draft_model.perf_counter", count(0, 0.0001).__next__)
 
 
 @pytest.fixture(params=[isa.name for isa in instruction_sets.available()])

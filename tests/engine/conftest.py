@@ -8,6 +8,7 @@ def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr("tokenmill.engine.loop.perf_counter", clock)
     monkeypatch.setattr("tokenmill.engine.draft_model.perf_counter", clock)
+    monkeypatch.setattr("tokenmill.engine.guide.perf_counter", clock)
     return clock
 
 

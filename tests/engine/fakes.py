@@ -200,6 +200,11 @@ class Letters:
     def token_bytes(self, token):
         return chr(token).encode()
 
+    spelling = token_bytes
+
+    def encode(self, text, **_):
+        return list(map(ord, text))
+
 
 class Reply:
     """A sink that keeps what it is given."""
@@ -215,7 +220,7 @@ class Reply:
             self.deltas.append(news)
             if self.on_delta:
                 self.on_delta(news)
-        if self.error or news.finish_reason:
+        if self.error or news.usage:
             self.done.set()
 
     def wait(self):
@@ -276,9 +281,12 @@ def words(seed, length, vocab=VOCAB):
     return np.random.default_rng(seed).integers(vocab, size=length).tolist()
 
 
-def expected(model, request, context=10**9):
+def expected(model, request, context=10**9, choice=0):
     """The answer with no engine: no cache, no batch and no drafts."""
-    sampler, tokens = Sampler(request.sampling, VOCAB), list(request.prompt)
+    tokens = list(request.prompt)
+    sampler = Sampler(request.sampling, VOCAB, Letters(), tokens, choice)
     for generated in range(min(request.max_tokens, context - len(tokens))):
         tokens.append(sampler.choose(scores_of(model(tokens), sampler.want), generated))
+        if sampler.mirostat:
+            sampler.mirostat.keep()
     return tokens[len(request.prompt) :]

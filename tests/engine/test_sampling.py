@@ -14,7 +14,7 @@ NORMAL = np.random.default_rng(0).normal(size=600).astype(np.float32)
 
 
 def draws(logits, count, choice=0, **options):
-    sampler = Sampler(Sampling(**{"seed": 1} | options), len(logits), choice)
+    sampler = Sampler(Sampling(**{"seed": 1} | options), len(logits), None, [], choice)
     scores = scores_of(logits, sampler.want)
     return [sampler.choose(scores, generated) for generated in range(count)]
 
@@ -52,7 +52,7 @@ def test_the_distribution_is_that_of_filters_then_temperature(
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 0}, {"top_k": 0, "top_p": 1, "min_p": 0}])
 def test_a_peaked_row_is_never_fetched_whole(options):
-    sampler = Sampler(Sampling(seed=0, **options), len(NORMAL))
+    sampler = Sampler(Sampling(seed=0, **options), len(NORMAL), None, [])
     scores = scores_of(NORMAL * 6, sampler.want)._replace(logits=None)
     assert len({sampler.choose(scores, generated) for generated in range(200)}) > 1
 

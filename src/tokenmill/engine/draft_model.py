@@ -33,7 +33,8 @@ class DraftModel:
         The step has `spare` rows for drafts.
         """
         for stream in list(self._unchecked):
-            self._check(stream)
+            if not self._undecided(stream):
+                self._check(stream)
         weak = [
             stream
             for stream in streams
@@ -61,6 +62,7 @@ class DraftModel:
             self._credit -= perf_counter() - started
 
     def forget(self, sequence: Sequence, *, failed: bool) -> None:
+        failed = failed or self._undecided(sequence)
         if failed:
             self._unchecked.pop(sequence, None)
         self._check(sequence)
@@ -136,6 +138,10 @@ class DraftModel:
                 rows -= len(tokens)
                 seconds -= self._extra_seconds(start, len(tokens))
         return entries, ends
+
+    def _undecided(self, stream: Sequence) -> bool:
+        """Whether the stream has paused on the very token that was first guessed."""
+        return stream in self._unchecked and self._unchecked[stream][0] == len(stream.tokens)
 
     def _check(self, stream: Sequence) -> None:
         """Compare the latest guess with what was then sampled, whether it was drafted or not."""

@@ -126,3 +126,5 @@ class Delta:
     """If they were asked for, all of them, in the first delta of each choice."""
     stop: str | None = None
     """The stop string that ended the choice, if one did."""
+    end_logprob: Logprob | None = None
+    """With logprobs, that of the end token which ended the choice. It is not in `token_ids`."""

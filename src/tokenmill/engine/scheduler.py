@@ -1,7 +1,8 @@
 """Decides what each step computes. It reads no clock and touches no tensor.
 
 A sequence waits, then its prompt is read in chunks, then it streams. When the cache runs out it is
-pre-empted: it waits again, and all that it knows by then is its prompt.
+pre-empted: it waits again, and all that it knows by then is its prompt. Tokens that a grammar
+forces are read like a prompt, ahead of all others.
 """
 
 from bisect import bisect_left, insort
@@ -16,7 +17,7 @@ from tokenmill.engine.speculation import Speculator
 
 # Shorter prompts overtake one until this many times its own length has been read.
 _PATIENCE = 4
-# A prompt waits a step for another that is computing at least this many of its next tokens.
+# A prompt waits a step for another that is computing more than this many of its next tokens.
 _WORTH_SHARING = 8
 _FORESEEN = 32  # A prompt marks where this many of those that wait will leave it.
 _rank = attrgetter("rank")
@@ -28,6 +29,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # by rank; these hold no pages
         self.reading: list[Sequence] = []  # by rank; these hold pages for their whole prompt
         self.streams: list[Sequence] = []  # oldest first; one token short of computed
+        self.paused: list[Sequence] = []  # Their next token is being chosen on another thread.
         self.planned: list[Sequence] = []  # one for each entry of the latest batch
         self.preemptions = 0
         self._max_rows, self._pace, self._speculator = max_rows, pace, speculator
@@ -36,17 +38,32 @@ class Scheduler:
         self._full = False  # The next to wait did not fit, and nothing has come or gone since.
 
     def add(self, sequence: Sequence) -> None:
-        unread = len(sequence.tokens) - self.cache.find(sequence).length
+        unread = len(sequence.tokens) - self.cache.find(sequence, sequence.first_wanted).length
         sequence.rank = (self._rows_read + _PATIENCE * unread, next(self._arrivals))
         insort(self.waiting, sequence, key=_rank)
         self._full = False
 
+    def pause(self, sequence: Sequence) -> None:
+        """Plan nothing for a sequence until it is resumed. It keeps its pages, if it has any."""
+        self._take_out(sequence)
+        self.paused.append(sequence)
+
+    def resume(self, sequence: Sequence) -> None:
+        """Go on with an answer that has begun, in the next step if there is room.
+
+        Further choices start here too, and find their prompt in the cache.
+        """
+        self._take_out(sequence)
+        if sequence.pages and sequence.computed == len(sequence.tokens) - 1:
+            self.streams.append(sequence)
+        else:
+            sequence.rank = (-1, next(self._arrivals))
+            insort(self.reading if sequence.pages else self.waiting, sequence, key=_rank)
+        self._full = False  # A stream holds fewer window pages and slots than a chunk.
+
     def remove(self, sequence: Sequence, *, failed: bool = False) -> None:
         """Take a sequence out, in whatever state. If its step `failed`, keep only full pages."""
-        if not sequence.pages:
-            del self.waiting[bisect_left(self.waiting, sequence.rank, key=_rank)]
-        else:
-            (self.reading if sequence in self.reading else self.streams).remove(sequence)
+        self._take_out(sequence)
         self.cache.release(sequence, failed=failed)
         if self._speculator:
             self._speculator.forget(sequence, failed=failed)
@@ -56,7 +73,7 @@ class Scheduler:
         """A token for each stream, then prompts as time allows, or else drafts."""
         batch, self.planned, cache = Batch([], [], []), [], self.cache
         for stream in self.streams:  # Pre-emption shortens the list, but only from its end.
-            last, start, want = [stream.tokens[-1]], stream.computed, stream.sampler.want
+            last, start, want = [stream.tokens[-1]], stream.computed, stream.want
             if start < len(stream.pages) * PAGE_TOKENS and not cache.parts:  # most steps
                 batch.entries.append(Entry(last, start, stream.pages, want))
             elif self._make_room(stream):
@@ -66,24 +83,34 @@ class Scheduler:
             self.planned.append(stream)
         if self.reading or self.waiting:
             self._plan_prompts(batch)
-            while not self.planned:  # Each prompt needs window pages that the others hold.
+            while not self.planned:  # Each prompt needs pages or a seat that the others hold.
                 self._preempt()
                 self._plan_prompts(batch)
         if self._speculator and len(self.planned) == len(self.streams):
             self._plan_drafts(batch, self._speculator)
         return batch
 
-    def commit(self, sequence: Sequence, entry: Entry) -> None:
-        """Record that an entry was computed, once the tokens that it yielded are appended."""
-        end = entry.start + len(entry.tokens)
-        # Rows past the last accepted token are wrong drafts, and will be written over.
-        self.cache.commit(sequence, min(end, len(sequence.tokens) - 1) if entry.want.rows else end)
+    def commit(self, sequence: Sequence, entry: Entry, computed: int) -> None:
+        """Record that an entry was computed, once the tokens that it yielded are appended.
+
+        Rows past `computed` are wrong drafts, and will be written over.
+        """
+        self.cache.commit(sequence, computed)
+        gap = len(sequence.tokens) - computed
         if self.reading and sequence in self.reading:
             self.cache.publish(sequence)
-            if entry.want.rows:
-                self.reading.remove(sequence)
-                self.streams.append(sequence)
-                self._full = False  # A stream holds fewer window pages and slots than a chunk.
+            if entry.want.rows and sequence.generated and gap:
+                self.resume(sequence)
+        elif gap > 1:
+            self.resume(sequence)
+
+    def _take_out(self, sequence: Sequence) -> None:
+        at = bisect_left(self.waiting, sequence.rank, key=_rank)
+        if self.waiting[at : at + 1] == [sequence]:
+            del self.waiting[at]
+        for queue in self.paused, self.reading, self.streams:
+            if sequence in queue:
+                queue.remove(sequence)
 
     def _make_room(self, stream: Sequence) -> bool:
         """Find a stream room for its next token, pre-empting others and at last itself."""
@@ -92,26 +119,31 @@ class Scheduler:
         return bool(stream.pages)
 
     def _preempt(self) -> None:
-        victim = (self.reading or self.streams)[-1]
+        seated = [sequence for sequence in self.paused if sequence.pages]
+        victim = (seated or self.reading or self.streams)[-1]
         victim.reached = max(victim.reached, victim.computed)
         self.remove(victim)
-        insort(self.waiting, victim, key=_rank)
+        if seated:
+            self.paused.append(victim)
+        else:
+            insort(self.waiting, victim, key=_rank)
         self.preemptions += 1
 
     def _plan_prompts(self, batch: Batch) -> None:
         rows, depth = len(self.streams), sum(stream.computed for stream in self.streams)
-        seats = 0 if self._full else self._max_rows - len(self.streams) - len(self.reading)
+        seated = len(self.streams) + len(self.reading) + sum(bool(s.pages) for s in self.paused)
+        seats = 0 if self._full else self._max_rows - seated
         under_way = set()
         for sequence in sorted(self.reading + self.waiting[:seats], key=_rank):
             if self._full and not sequence.pages:
                 continue
-            match = self.cache.find(sequence)
+            match = self.cache.find(sequence, sequence.first_wanted)
             start, unread = match.length, len(sequence.tokens) - match.length
             room = self._pace.room(rows, depth, start, first=rows == len(self.streams))
             room = min(room, self._max_rows - rows)
             upcoming = sequence.tokens[start - start % PAGE_TOKENS : start + _WORTH_SHARING]
             work = (match.parent, *upcoming)
-            if not room or (unread > _WORTH_SHARING and work in under_way):
+            if not room or (sequence.first_wanted - start > _WORTH_SHARING and work in under_way):
                 break
             if not self._seat(sequence, match, batch):
                 self._full = True
@@ -129,7 +161,7 @@ class Scheduler:
         # A newcomer that took the streams' next pages would only be pre-empted.
         if not self.cache.adopt(sequence, match, batch, len(self.streams) if waited else 0):
             return False
-        sequence.cached += max(match.length - had, 0)
+        sequence.cached += max(min(match.length, sequence.prompt_length) - had, 0)
         if waited:
             self.waiting.remove(sequence)
             insort(self.reading, sequence, key=_rank)
@@ -141,7 +173,9 @@ class Scheduler:
         if cache.parts:
             cache.expect(sequence, start + size, self.reading + self.waiting[:_FORESEEN])
         end = cache.extend(sequence, start + size)
-        want = sequence.sampler.want if end == len(sequence.tokens) < sequence.limit else Want()
+        rows = end - max(start, sequence.first_wanted)
+        silent = sequence.unscored >= sequence.limit == len(sequence.tokens)  # It is only cached.
+        want = sequence.want._replace(rows=rows) if rows > 0 and not silent else Want()
         batch.entries.append(cache.entry(sequence, sequence.tokens[start:end], start, want))
         self.planned.append(sequence)
         self._rows_read += end - start
@@ -153,6 +187,6 @@ class Scheduler:
             stream = self.streams[number]
             end = self.cache.extend(stream, len(stream.tokens) + len(draft))
             tokens = [stream.tokens[-1], *draft][: end - stream.computed]
-            want = stream.sampler.want._replace(rows=len(tokens))
+            want = stream.want._replace(rows=len(tokens))
             batch.entries[number] = self.cache.entry(stream, tokens, stream.computed, want)
             stream.drafted += len(tokens) - 1

@@ -1,18 +1,23 @@
-"""A request as the scheduler sees it: tokens that are known, and tokens that are computed."""
+"""A choice as the scheduler sees it: tokens that are known, and tokens that are computed."""
 
+import sys
+
+from tokenmill.backends.batch import Want
 from tokenmill.engine.cache import PageTable
-from tokenmill.engine.request import Request, Usage
 from tokenmill.engine.sampling import Sampler
 
 
 class Sequence(PageTable):
-    def __init__(self, request: Request, vocab_size: int, context: int) -> None:
-        super().__init__(list(request.prompt))
-        self.sampler = Sampler(request.sampling, vocab_size)
-        self.prompt_length = len(self.tokens)
-        most = context if request.max_tokens is None else request.max_tokens
-        self.limit = min(self.prompt_length + most, context)
+    def __init__(self, tokens: list[int], sampler: Sampler, limit: int) -> None:
+        super().__init__(tokens)
+        self.sampler = sampler
+        self.want: Want = sampler.want
+        """For one row."""
+        self.prompt_length = len(tokens)
+        self.limit = limit
         """The length at which the answer is cut off."""
+        self.unscored = sys.maxsize
+        """The place of the first token that needs a logprob and has none yet."""
         self.rank = (0, 0)
         """Its place among the prompts: the lowest is read first."""
         self.reached = 0
@@ -23,5 +28,7 @@ class Sequence(PageTable):
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def usage(self) -> Usage:
-        return Usage(self.prompt_length, self.generated, self.cached, self.drafted, self.accepted)
+    @property
+    def first_wanted(self) -> int:
+        """The first row whose scores are needed. It must be computed, whatever is cached."""
+        return min(self.unscored, len(self.tokens)) - 1

@@ -2,7 +2,7 @@
 
 from codecs import utf_8_decode
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tokenmill.text.stops import StopMatcher
 from tokenmill.text.tokenizer import Tokenizer
@@ -12,10 +12,19 @@ class TextStream:
     """A token's id is released with the last of its text, so never if it overlaps the stop."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, starts_text: bool = False
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        *,
+        starts_text: bool = False,
+        preserved: Collection[int] = (),
     ) -> None:
-        """`starts_text` drops SentencePiece's dummy space: right for a chat, not a completion."""
+        """`starts_text` drops SentencePiece's dummy space: right for a chat, not a completion.
+
+        Control tokens have no text, but for the `preserved` ones.
+        """
         self._token_bytes = tokenizer.token_bytes
+        self._preserved = {token: tokenizer.spelling(token) for token in preserved}
         self._stops = StopMatcher(stop) if stop else None
         self._drop_space = starts_text and tokenizer.dummy_space
         self._partial = b""  # the start of a character
@@ -25,7 +34,7 @@ class TextStream:
 
     def push(self, token: int) -> tuple[list[int], str]:
         """The ids and the text that are safe to release now. Not to be called after a stop."""
-        data = self._partial + self._token_bytes(token)
+        data = self._partial + (self._token_bytes(token) or self._preserved.get(token, b""))
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
         text, used = utf_8_decode(data, "replace", False)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import tokenizers
 
@@ -75,6 +76,14 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """Empty for a control token, and for the ids that pad a model's embeddings."""
         return self._bpe.token_bytes(token)
+
+    def spelling(self, token: int) -> bytes:
+        """As `token_bytes`, but a control token is spelt out."""
+        return self._bpe.token_bytes(token) or self._spellings.get(token, b"")
+
+    @cached_property
+    def _spellings(self) -> dict[int, bytes]:
+        return {token["id"]: text.encode() for text, token in self.special.by_spelling.items()}
 
     def decode(self, tokens: Iterable[int]) -> str:
         """A whole text, so without its dummy space. Bad bytes become U+FFFD."""

@@ -75,9 +75,12 @@ class Cache:
         self.draft_rows = self.states.draft_rows if self.states else runner.max_rows
         """The most tokens that a step should draft."""
 
-    def find(self, table: PageTable) -> Match:
-        """The longest cached prefix, short of the last token, whose logits are needed."""
-        path, end = table.pages[: table.sealed], len(table.tokens) - 1
+    def find(self, table: PageTable, most: int | None = None) -> Match:
+        """The longest cached prefix, short of the last token, whose logits are needed.
+
+        If those of earlier tokens are needed too, it has at `most` so many.
+        """
+        path, end = table.pages[: table.sealed], len(table.tokens) - 1 if most is None else most
         common = PAGE_TOKENS
         while common == PAGE_TOKENS:
             start = len(path) * PAGE_TOKENS

@@ -1,0 +1,41 @@
+"""Counts an answer's tokens of reasoning, and says when and how to close it."""
+
+from codecs import utf_8_decode
+from collections.abc import Sequence
+
+from tokenmill.engine.request import ReasoningBudget
+from tokenmill.text import Tokenizer
+
+
+class Budget:
+    """It reads text, since a model may split a tag that is no special token in any way."""
+
+    def __init__(self, budget: ReasoningBudget, tokenizer: Tokenizer) -> None:
+        self._spelling, self._closing = tokenizer.spelling, list(budget.close)
+        self._open, self._close = self._text(budget.open), self._text(budget.close)
+        self._inside, self._left = budget.opened, budget.tokens
+        self._recent = b""  # since the last tag: enough to hold most of a tag, or of a character
+
+    def push(self, token: int) -> None:
+        self._left -= self._inside
+        text = self._recent + self._spelling(token)
+        while (tag := self._close if self._inside else self._open) and tag in text:
+            self._inside, text = not self._inside, text.partition(tag)[2]
+        self._recent = text[-max(len(tag), 4) :]
+
+    def due(self) -> list[int]:
+        """The tokens that close the reasoning, once it is spent and between characters."""
+        recent, closing = self._recent, self._closing
+        if not self._inside or self._left > 0:
+            return []
+        if utf_8_decode(recent, "replace", False)[1] < len(recent):
+            return []
+        for begun in range(len(closing) - 1, 0, -1):  # The model may have started the tag itself.
+            head = b"".join(map(self._spelling, closing[:begun])).lstrip()
+            if head and recent.endswith(head):
+                return closing[begun:]
+        return closing
+
+    def _text(self, tokens: Sequence[int]) -> bytes:
+        text = b"".join(map(self._spelling, tokens))
+        return text.strip() or text

@@ -1,0 +1,39 @@
+"""The logprobs of tokens, from the model's own distribution."""
+
+from math import log
+
+import numpy as np
+
+from tokenmill.backends.batch import Scores, Want
+from tokenmill.engine.request import Logprob
+from tokenmill.engine.sampling.rows import HUGE, relative
+from tokenmill.text import Tokenizer
+
+
+class Scorer:
+    """Asks the back end for more than the sampler does, and hides that from the sampler."""
+
+    def __init__(self, tokenizer: Tokenizer, sampler: Want, alternatives: int) -> None:
+        self._spelling, self._sampler = tokenizer.spelling, sampler
+        self.want = Want(1, max(sampler.top_k, alternatives), sampler.temperature or 1.0)
+
+    def for_sampler(self, scores: Scores) -> Scores:
+        _, count, temperature = self._sampler
+        mass = scores.mass if temperature else 0.0
+        return Scores(scores.ids[:count], scores.top[:count], mass, scores.logits)
+
+    def first(self, token: int) -> Logprob:
+        return Logprob(token, self._spelling(token), None)
+
+    def score(self, scores: Scores, token: int, alternatives: int) -> Logprob:
+        ids = [token, *scores.ids[:alternatives]]
+        if self.want.temperature == 1 and 0 < scores.mass < HUGE and abs(scores.top[0]) < HUGE:
+            listed = token in scores.ids
+            own = scores.top[scores.ids.index(token)] if listed else scores.logits().item(token)
+            logits, total = [own, *scores.top[:alternatives]], scores.top[0] + log(scores.mass)
+        else:
+            row = relative(scores.logits())
+            logits, total = row[ids].tolist(), log(np.exp(row).sum())
+        values = [max(-HUGE, logit - total) for logit in logits]  # JSON has no infinity, nor NaN.
+        top = map(Logprob, ids[1:], map(self._spelling, ids[1:]), values[1:])
+        return Logprob(token, self._spelling(token), values[0], tuple(top))

@@ -1,0 +1,116 @@
+"""The samplers that look back. Each follows a list of tokens that only grows."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import log
+
+import numpy as np
+
+from tokenmill.engine.sampling.rows import Change, change_of
+from tokenmill.engine.sampling.settings import Sampling
+from tokenmill.text import Tokenizer
+
+_LONGEST_TAIL = 20  # tokens of a sequence breaker, after its first
+_LOG_LARGEST = log(np.finfo(np.float32).max)
+
+
+class Repeats:
+    """The repeat, presence and frequency penalties."""
+
+    def __init__(self, sampling: Sampling, tokens: list[int]) -> None:
+        self._sampling, self._tokens = sampling, tokens
+        self._counts: Counter[int] = Counter()
+        self._start = self._end = 0  # of the tokens that are counted
+
+    def __call__(self) -> Change | None:
+        sampling, tokens, counts = self._sampling, self._tokens, self._counts
+        start = _window_start(tokens, sampling.repeat_last_n)
+        counts.update(tokens[max(self._end, start) :])
+        for token in tokens[self._start : min(start, self._end)]:
+            counts[token] -= 1
+            if not counts[token]:
+                del counts[token]
+        self._start, self._end = start, len(tokens)
+        ids, times = np.fromiter(counts, np.intp), np.fromiter(counts.values(), np.float64)
+        order = ids.argsort()
+        shifts = -sampling.presence_penalty - sampling.frequency_penalty * times[order]
+        return Change(ids[order], shifts, sampling.repeat_penalty)
+
+
+class Dry:
+    """Penalises each token that followed an earlier occurrence of the latest ones."""
+
+    def __init__(self, sampling: Sampling, tokens: list[int], tokenizer: Tokenizer) -> None:
+        self._sampling, self._tokens, self._tokenizer = sampling, tokens, tokenizer
+        self._breakers = [text.encode(errors="replace") for text in sampling.dry_sequence_breakers]
+        self._known_tails: dict[int, list[list[int]]] = {}
+
+    def __call__(self) -> Change | None:
+        sampling = self._sampling
+        allowed, base = sampling.dry_allowed_length, sampling.dry_base
+        back = self._tokens[_window_start(self._tokens, sampling.dry_penalty_last_n) :][::-1]
+        lengths = dict.fromkeys(back[:-1], 0) if not allowed else {}
+        for distance, length in _matches(back):
+            if length >= allowed and length > lengths.get(back[distance - 1], 0):
+                lengths[back[distance - 1]] = length
+        unbroken = self._unbroken(back, max(lengths.values(), default=0))
+        if unbroken < allowed:
+            return None
+        steepest = int(_LOG_LARGEST / log(base)) if base > 1 else 0
+        return change_of(
+            {
+                token: -sampling.dry_multiplier
+                * base ** min(min(length, unbroken) - allowed, steepest)
+                for token, length in lengths.items()
+                if [] not in self._tails(token)
+            }
+        )
+
+    def _unbroken(self, back: list[int], most: int) -> int:
+        """How many tokens have come since the last sequence breaker, or `most` if more."""
+        for distance, token in enumerate(back[: most + _LONGEST_TAIL]):
+            for tail in self._tails(token):
+                if len(tail) <= distance and back[distance - len(tail) : distance] == tail:
+                    return min(distance - len(tail), most)
+        return most
+
+    def _tails(self, token: int) -> list[list[int]]:
+        """The tokens, last first, that complete a breaker which starts in this one.
+
+        The longest tail comes first, and a token that holds a whole breaker has an empty one.
+        """
+        if token not in self._known_tails:
+            word = self._tokenizer.spelling(token)
+            tails: list[list[int]] = []
+            for breaker in self._breakers:
+                cuts = (cut for cut in range(1, len(breaker)) if word.endswith(breaker[:cut]))
+                tails += [[]] if breaker in word else [self._tail(breaker[cut:]) for cut in cuts]
+            self._known_tails[token] = sorted(tails, key=len, reverse=True)
+        return self._known_tails[token]
+
+    def _tail(self, rest: bytes) -> list[int]:
+        text = rest.decode(errors="replace")
+        tokens = self._tokenizer.encode(text, add_special=False, parse_special=False)
+        return tokens[:_LONGEST_TAIL][::-1]
+
+
+def _matches(tokens: list[int]) -> Iterator[tuple[int, int]]:
+    """Each later place where the list's start recurs, and for how long: the Z algorithm.
+
+    No token is compared twice with success, so the time is linear.
+    """
+    lengths: dict[int, int] = {}
+    place = left = right = 0  # The match that reaches furthest is tokens[left:right].
+    for _ in range(tokens.count(tokens[0]) - 1):
+        place = tokens.index(tokens[0], place + 1)
+        length = min(lengths[place - left], right - place) if place < right else 1
+        while place + length < len(tokens) and tokens[length] == tokens[place + length]:
+            length += 1
+        if place + length > right:
+            left, right = place, place + length
+        lengths[place] = length
+        yield place, length
+
+
+def _window_start(tokens: list[int], last_n: int) -> int:
+    return 0 if last_n < 0 else max(len(tokens) - last_n, 0)

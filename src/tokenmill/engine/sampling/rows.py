@@ -1,0 +1,146 @@
+"""Rows of logits: changing them, finding their best tokens, and drawing from them."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.batch import Scores, Want
+from tokenmill.errors import RequestError
+
+Logits = NDArray[np.float64]
+Ids = NDArray[np.intp]
+Mask = NDArray[np.uint32]
+"""Token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
+
+# Back ends divide by the temperature in 32-bit floats, and nothing changes beyond these.
+COLDEST, HOTTEST = 1e-6, 1e6
+HUGE = 1e30
+
+
+class Need(NamedTuple):
+    """How much of a row a way of choosing reads, short of fetching it whole."""
+
+    want: Want
+    depth: float = inf
+    """Fewer tokens will do, if they go down to more than this below the best."""
+
+
+class Change(NamedTuple):
+    """What a bias or a penalty does to some tokens."""
+
+    ids: Ids
+    """In rising order, and not empty."""
+    shifts: Logits
+    penalty: float = 1.0
+    """Before the shift, this divides a positive logit and multiplies a negative one."""
+
+    def apply(self, ids: Ids, logits: Logits) -> None:
+        """Change `logits`, which are those of `ids`, in place."""
+        ours = np.minimum(self.ids.searchsorted(ids), len(self.ids) - 1)
+        hit = np.flatnonzero(self.ids[ours] == ids)
+        logits[hit] = self._scaled(logits[hit]) + self.shifts[ours[hit]]
+
+    def apply_to_row(self, row: Logits) -> None:
+        row[self.ids] = self._scaled(row[self.ids]) + self.shifts
+
+    def raised(self) -> list[int]:
+        """The tokens that may gain."""
+        ids: list[int] = (self.ids if self.penalty < 1 else self.ids[self.shifts > 0]).tolist()
+        return ids
+
+    def _scaled(self, logits: Logits) -> Logits:
+        if self.penalty == 1:
+            return logits
+        return np.where(logits > 0, logits / self.penalty, logits * self.penalty)
+
+
+def change_of(shifts: dict[int, float], penalty: float = 1.0) -> Change | None:
+    if not shifts:
+        return None
+    ids, values = np.fromiter(shifts, np.intp), np.fromiter(shifts.values(), np.float64)
+    order = ids.argsort()
+    return Change(ids[order], values[order], penalty)
+
+
+def changed(scores: Scores, changes: Sequence[Change], mask: Mask | None, need: Need) -> Scores:
+    """The scores that the back end would have given for the changed and masked row.
+
+    If no token outside the best gains, those of the best that stay above the last of them are
+    the best of the new row too. Where they are enough, the row is not fetched.
+    """
+
+    def row() -> Any:
+        logits = finite(scores.logits())
+        for change in changes:
+            change.apply_to_row(logits)
+        if mask is not None:
+            bits = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
+            logits = np.where(bits.view(bool), logits, -inf)
+        return logits
+
+    (_, count, temperature), depth = need
+    known = set(scores.ids)
+    if not temperature and all(known.issuperset(change.raised()) for change in changes):
+        ids, logits = np.array(scores.ids), np.array(scores.top)
+        if np.abs(logits).max() < HUGE:  # Nor is there a NaN.
+            for change in changes:
+                change.apply(ids, logits)
+            sure = logits > scores.top[-1]
+            if mask is not None:
+                sure &= mask[ids >> 5] >> (ids & 31) & 1 > 0
+            ids, top = _ranked(ids[sure], logits[sure])
+            if len(top) >= count or (len(top) and top[0] - top[-1] > depth):
+                return Scores(ids[:count].tolist(), top[:count].tolist(), 0.0, row)
+
+    logits = row()
+    possible = np.flatnonzero(logits > -inf)
+    if not len(possible):
+        raise RequestError("logit_bias bans every token that the grammar allows")
+    left = logits[possible]
+    places = best(left, count)
+    ids, top = _ranked(possible[places], left[places])
+    mass = np.exp((left - top[0]) / temperature).sum() if temperature else 0.0
+    return Scores(ids.tolist(), top.tolist(), float(mass), logits.copy)
+
+
+def finite(logits: NDArray[Any]) -> Logits:
+    """A copy in which infinities are finite, and NaN is the lowest of all."""
+    row: Logits = np.minimum(np.fmax(logits, -HUGE), HUGE).astype(np.float64)
+    return row
+
+
+def relative(logits: NDArray[Any]) -> Logits:
+    """A finite row less its best."""
+    row = finite(logits)
+    row -= row.max()
+    return row
+
+
+def best(logits: Logits, count: int) -> Ids:
+    """Where the `count` best are, in order of place. Of equals, the first are taken."""
+    if count >= len(logits):
+        return np.arange(len(logits))
+    least = np.partition(logits, -count)[-count]
+    taken = logits > least
+    taken[np.flatnonzero(logits == least)[: count - np.count_nonzero(taken)]] = True
+    return np.flatnonzero(taken)
+
+
+def softmax(logits: Logits) -> Logits:
+    weights: Logits = np.exp(logits - logits.max())
+    weights /= weights.sum()
+    return weights
+
+
+def pick(logits: Logits, draw: float) -> int:
+    """The place that a draw from 0 to 1 lands on. The best logit is 0."""
+    sums = np.exp(logits).cumsum()
+    return int(np.searchsorted(sums, min(draw, 1 - 2**-50) * sums[-1], side="right"))
+
+
+def _ranked(ids: Ids, logits: Logits) -> tuple[Ids, Logits]:
+    order = np.lexsort((ids, -logits))
+    return ids[order], logits[order]
