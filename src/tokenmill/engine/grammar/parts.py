@@ -109,5 +109,5 @@ def require_text(text: object, name: str) -> None:
     require_unicode(text)
 
 
-SPACE = Regex(r"[ \t\r\n]{0,4}")
+SPACE = Repeat(Either(*" \t\r\n"), 0, 4)
 """The little whitespace that models put around markers."""

@@ -1,0 +1,63 @@
+"""Asks llguidance whether it can compile something, and words its answer for a user."""
+
+import re
+
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+
+from tokenmill.engine.grammar.rules import MAX_REQUIRED
+
+# The library's own limits allow a mask some milliseconds, which ambiguous GBNF goes beyond.
+LIMITS = LLParserLimits(
+    max_items_in_row=20_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=2_000_000,
+    step_max_items=5_000_000,
+    verbose_errors=False,
+)
+_REGEX_PIECE = re.compile(
+    r"\\[pPxuU]\{\w*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|\{\s*(\d+)[\s\d,]*\}|.", re.DOTALL
+)
+
+
+def cause(error: str) -> str:
+    """Without the library's listing of the grammar, which the user has not written."""
+    error = re.split(r"\n +\d+ \| |\n<non-verbose/>|\n<state>", error)[0]
+    if syntax := re.search(r"regex parse error:.*\nerror: (.*?)(?:\n|$)", error, re.DOTALL):
+        return syntax[1]
+    error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error)
+    if error.startswith("NoExtension"):
+        return "no text that this model can write fits it"
+    return " ".join(error.split())[:300]
+
+
+def fault(lark: str) -> str:
+    """Why a rule with this body cannot be compiled. Empty if it can."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {lark}", limits=LIMITS)
+    return cause(messages[0]) if failed else ""
+
+
+def regex_lark(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def regex_fault(pattern: str) -> str:
+    return size_fault(pattern) or fault(regex_lark(pattern))
+
+
+def size_fault(pattern: str) -> str:
+    """A few nested counts can demand gigabytes of text."""
+    groups, last = [[0.0, 0.0]], 0.0  # for each open group: this branch, and the longest before
+    for piece in _REGEX_PIECE.finditer(pattern):
+        if piece[1]:
+            groups[-1][0] += last * (max(float(piece[1]), 1) - 1)
+            last *= max(float(piece[1]), 1)
+        elif piece[0] == "(":
+            groups.append([0, 0])
+        elif piece[0] == "|":
+            groups[-1] = [0, max(groups[-1])]
+        elif piece[0] not in "*+?":
+            last = max(groups.pop()) if piece[0] == ")" and len(groups) > 1 else 1
+            groups[-1][0] += last
+        if not groups[-1][0] <= MAX_REQUIRED:
+            return f"it demands over {MAX_REQUIRED} characters"
+    return ""

@@ -1,0 +1,113 @@
+"""Writes out the rules that are regular where they are used, so that they can join a lexeme."""
+
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+
+from tokenmill.engine.grammar.rules import (
+    Chain,
+    Chars,
+    Choice,
+    Loop,
+    Node,
+    Opaque,
+    Ref,
+    Rules,
+    children,
+    reachable,
+    references,
+    walk,
+)
+from tokenmill.errors import RequestError
+
+_MAX_COPIED = 100_000
+_MAX_INLINED_HEIGHT = 40
+_MAX_HEIGHT = 150
+
+
+def inline(rules: Rules, root: str) -> Rules:
+    """No node occurs twice in the result, so each can be split on its own."""
+    for name, body in rules.items():
+        if _measure(body, {})[1] > _MAX_HEIGHT:
+            raise RequestError(f"grammar: the rule {name!r} is nested too deeply")
+    rules = {name: _as_loop(name, body) for name, body in rules.items()}
+    order = TopologicalSorter({name: references(body) for name, body in rules.items()})
+    with suppress(CycleError):  # the rules that lead to no cycle are still handed out
+        order.prepare()
+    regular: dict[str, tuple[int, int]] = {}
+    while ready := order.get_ready():
+        for name in ready:
+            size, height = _measure(rules[name], regular)
+            if height <= _MAX_INLINED_HEIGHT and size <= _MAX_COPIED:
+                regular[name] = size, height
+        order.done(*ready)
+
+    left = _MAX_COPIED
+    kept, result = [root], {root: rules[root]}
+
+    def copy(node: Node, paid: bool) -> Node:
+        nonlocal left
+        match node:
+            case Ref(name) if name in regular and (paid or regular[name][0] <= left):
+                left -= 0 if paid else regular[name][0]
+                return copy(rules[name], True)
+            case Ref(name):
+                if name not in result:
+                    kept.append(name)
+                    result[name] = rules[name]
+                return Ref(name)
+            case Chars():
+                return Chars(node.ranges)
+            case Opaque():
+                return Opaque(node.lark, node.may_be_empty)
+            case Loop():
+                return Loop(copy(node.item, paid), node.least, node.most)
+        kind, items = type(node), []
+        for item in node.items:
+            item = copy(item, paid)
+            items += children(item) if type(item) is kind else [item]
+        return items[0] if len(items) == 1 else kind(items)
+
+    for name in kept:
+        result[name] = copy(rules[name], False)
+    return reachable(result, root)
+
+
+def _measure(node: Node, rules: dict[str, tuple[int, int]]) -> tuple[int, int]:
+    """Size and height, with `rules` written out."""
+    size = height = 0
+    level = [node]
+    depth = 0
+    while level:
+        depth += 1
+        for inner in level:
+            more, higher = rules.get(inner.name, (0, 0)) if isinstance(inner, Ref) else (0, 0)
+            size, height = size + 1 + more, max(height, depth + higher)
+        level = [child for inner in level for child in children(inner)]
+    return size, height
+
+
+def _as_loop(name: str, body: Node) -> Node:
+    """`a ::= x a | y` becomes `x* y`. An Earley parser slows down with each right recursion."""
+    if not any(isinstance(node, Ref) and node.name == name for node in walk(body)):
+        return body
+    again, out = _tails(name, body)
+    return Chain([Loop(Choice(again), 0, None), Choice(out)]) if again and out else body
+
+
+def _tails(name: str, node: Node) -> tuple[list[Node], list[Node]]:
+    """What comes before a final `name`, and the alternatives that end otherwise."""
+    match node:
+        case Ref() if node.name == name:
+            return [Chain([])], []
+        case Loop(item, 0, 1):
+            again, out = _tails(name, item)
+            if again:
+                return again, [*out, Chain([])]
+        case Choice(items):
+            split = [_tails(name, item) for item in items]
+            return [x for again, _ in split for x in again], [x for _, out in split for x in out]
+        case Chain([*head, last]):
+            again, out = _tails(name, last)
+            if again:
+                return [Chain([*head, Choice(again)])], [Chain([*head, Choice(out)])] if out else []
+    return [], [node]

@@ -1,0 +1,204 @@
+"""Writes a grammar in Lark, the notation that llguidance reads."""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from itertools import groupby
+
+from tokenmill.engine.grammar import gbnf
+from tokenmill.engine.grammar.checks import regex_fault, regex_lark
+from tokenmill.engine.grammar.grammar import Grammar
+from tokenmill.engine.grammar.inline import inline
+from tokenmill.engine.grammar.lexemes import Lexeme, with_lexemes
+from tokenmill.engine.grammar.parts import (
+    SPACE,
+    Either,
+    Gbnf,
+    Json,
+    Marker,
+    Part,
+    Regex,
+    Repeat,
+    Seq,
+    Text,
+    Until,
+    optional,
+)
+from tokenmill.engine.grammar.rules import (
+    Chain,
+    Chars,
+    Choice,
+    Loop,
+    Node,
+    Opaque,
+    Ref,
+    Rules,
+    literal,
+    reachable,
+    shortest_matches,
+)
+from tokenmill.engine.grammar.schema import schema_lark
+from tokenmill.engine.grammar.tokens import Tokens
+from tokenmill.errors import RequestError
+from tokenmill.text.tokenizer import require_unicode
+
+_ANY = "/(?s:.*)/"
+_ROOT = "(start)"  # no name in GBNF
+
+
+def to_lark(grammar: Grammar, tokens: Tokens, preserved: Collection[int]) -> str:
+    """In GBNF's strings, the spelling of a `preserved` control token also matches that token."""
+    root = grammar.root
+    if (reasoning := grammar.reasoning) and not grammar.triggers:
+        rest = Until(reasoning.close), SPACE
+        root = Seq(
+            Seq(*rest) if reasoning.opened else optional(Marker(reasoning.open), *rest), root
+        )
+    builder = _Builder(tokens, preserved)
+    builder.rules[_ROOT] = builder.node(root)
+    rules = inline(reachable(builder.rules, _ROOT), _ROOT)
+    rules = with_lexemes(rules, _ROOT, shortest_matches(rules))
+    return "\n".join([*_Writer(rules).lines(), *builder.lines])
+
+
+class _Builder:
+    """Turns parts into rules, and what rules cannot say into lines of Lark."""
+
+    def __init__(self, tokens: Tokens, preserved: Collection[int]) -> None:
+        self.rules: Rules = {}
+        self.lines: list[str] = []
+        self._tokens = tokens
+        self._built: dict[Part, Node] = {}
+        self._preserved = {text: id for text, id in tokens.controls.items() if id in preserved}
+        longest_first = sorted(self._preserved, key=len, reverse=True)
+        self._spellings = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def node(self, part: Part) -> Node:
+        match part:
+            case str():
+                require_unicode(part)
+                return literal(part)
+            case Marker():
+                return self._marker(self._tokens.tokenizer.special.split(part.text))
+            case Seq():
+                return Chain([*map(self.node, part.parts)])
+            case Either():
+                return Choice([*map(self.node, part.parts)])
+            case Repeat():
+                return Loop(self.node(part.part), part.least, part.most)
+        if part not in self._built:
+            self._built[part] = self._build(part)
+        return self._built[part]
+
+    def _build(self, part: Regex | Gbnf | Json | Until | Text) -> Node:
+        match part:
+            case Regex():
+                if cause := regex_fault(part.pattern):
+                    raise RequestError(f"regex {part.pattern!r:.80} cannot be used: {cause}")
+                return Opaque(regex_lark(part.pattern), may_be_empty=True)
+            case Gbnf():
+                prefix = "'" * sum(isinstance(other, Gbnf) for other in self._built)
+                self.rules |= gbnf.parse(part.source, prefix, self._gbnf_text, self._gbnf_token)
+                return Ref(f"{prefix}root")
+            case Json():
+                return Opaque(self._define("json{}", schema_lark(part)))
+            case Text():
+                return Opaque(self._define("TEXT{}", _without(part.avoid)), may_be_empty=True)
+            case Until():
+                return self._until(part)
+
+    def _until(self, part: Until) -> Node:
+        text = self._define("TEXT{}", _without(part.avoid))
+        spelled = Opaque(self._define("until{}", f"{text} {_string(part.marker)}", "[lazy]"))
+        pieces = self._tokens.tokenizer.special.split(part.marker)
+        if all(isinstance(piece, str) for piece in pieces):
+            return spelled
+        lead = pieces.pop(0) if isinstance(pieces[0], str) else ""
+        body = f"({_without([part.marker, *part.avoid])}) & ({_ANY} {_string(str(lead))})"
+        before = Opaque(self._define("TEXT{}", body), may_be_empty=not lead)
+        return Choice([spelled, Chain([before, self._marker(pieces)])])
+
+    def _define(self, name: str, body: str, options: str = "") -> str:
+        name = name.format(len(self.lines))
+        self.lines.append(f"{name}{options}: {body}")
+        return name
+
+    def _marker(self, pieces: list[str | int]) -> Node:
+        return Chain([literal(p) if isinstance(p, str) else self._token(p) for p in pieces])
+
+    def _token(self, token: int) -> Node:
+        # An end token is allowed wherever the grammar may end, and is never a part of it.
+        return Chain([]) if token in self._tokens.ends else Opaque(f"<[{token}]>")
+
+    def _gbnf_text(self, text: str) -> Node:
+        items: list[Node] = [*map(literal, pieces := self._spellings.split(text))]
+        for at in range(1, len(pieces), 2):
+            items[at] = Choice([items[at], self._token(self._preserved[pieces[at]])])
+        return Chain(items)
+
+    def _gbnf_token(self, name: str | int, negated: bool) -> Node | None:
+        found = [name] if isinstance(name, int) else self._tokens.encode_marker(name)
+        if len(found) != 1 or found[0] >= self._tokens.size:
+            return None
+        if negated:
+            return Opaque(f"<[^{','.join(map(str, sorted({*found, *self._tokens.ends})))}]>")
+        return self._token(found[0])
+
+
+class _Writer:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._names = {name: f"rule{index}" for index, name in enumerate(rules)} | {_ROOT: "start"}
+        self._terminals: dict[str, str] = {}
+        self._groups: dict[str, str] = {}
+
+    def lines(self) -> list[str]:
+        lines = [f"{self._names[name]}: {self._write(body)}" for name, body in self._rules.items()]
+        named = [*self._groups.items(), *self._terminals.items()]
+        return lines + [f"{name}: {body}" for body, name in named]
+
+    def _write(self, node: Node, inside: bool = False) -> str:
+        """Each group gets a name, since llguidance reads only shallow brackets."""
+        match node:
+            case Chars():
+                ranges = "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in node.ranges)
+                return f"/[{ranges}]/"
+            case Opaque():
+                return node.lark
+            case Ref():
+                return self._names[node.name]
+            case Loop(_, _, 0):
+                return '""'
+            case Loop():
+                body = f"{self._write(node.item, inside)}{{{node.least},{node.most or ''}}}"
+            case Choice():
+                body = " | ".join(self._write(item, inside) for item in node.items)
+            case Chain():
+                inside = inside or isinstance(node, Lexeme)
+                words = []
+                for is_text, run in groupby(node.items, lambda item: bool(_character(item))):
+                    if is_text:
+                        words.append(_string("".join(map(_character, run))))
+                    else:
+                        words += [self._write(item, inside) for item in run]
+                if len(words) < 2:
+                    return words[0] if words else '""'
+                body = " ".join(words)
+        names, kind = (self._terminals, "LEXEME") if inside else (self._groups, "group")
+        return names.setdefault(body, f"{kind}{len(names)}")
+
+
+def _character(node: Node) -> str:
+    match node:
+        case Chars([(low, high)]) if low == high:
+            return chr(low)
+    return ""
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _without(markers: Iterable[str]) -> str:
+    options = " | ".join(map(_string, markers))
+    return f"{_ANY} & ~({_ANY} ({options}) {_ANY})" if options else _ANY

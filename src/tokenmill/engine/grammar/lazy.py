@@ -1,0 +1,176 @@
+"""The matcher of a lazy grammar: the output is free until a trigger, and matched from there."""
+
+import copy
+from bisect import bisect_right
+from typing import Any
+
+import numpy as np
+
+from tokenmill.engine.grammar.checks import size_fault
+from tokenmill.engine.grammar.eager import EagerMatcher
+from tokenmill.engine.grammar.grammar import Grammar, Trigger
+from tokenmill.engine.grammar.matcher import Mask
+from tokenmill.engine.grammar.tokens import Tokens
+from tokenmill.errors import RequestError
+
+_PATTERN_SECONDS = 1.0
+_CACHED_BANS = 256
+
+
+class LazyMatcher:
+    def __init__(self, grammar: Grammar, eager: EagerMatcher, tokens: Tokens) -> None:
+        self._eager, self._tokens, self._reasoning = eager, tokens, grammar.reasoning
+        self._words: list[bytes] = []
+        self._trigger_tokens: set[int] = set()
+        self._patterns: list[Any] = []
+        for trigger in grammar.triggers:
+            self._add(trigger)
+        self._longest = max(map(len, self._words), default=0)
+        self._bans: dict[tuple[int, ...], tuple[set[int], Mask | None]] = {}  # shared by copies
+
+        self._awake = False
+        self._text = bytearray()
+        self._seen: list[int] = []
+        self._starts: list[int] = []
+        self._begin: int | None = None if self._reasoning and self._reasoning.opened else 0
+        """Where in the text triggers begin to count. None inside the reasoning."""
+
+    def _add(self, trigger: Trigger) -> None:
+        if trigger.kind in ("pattern", "pattern_full"):
+            self._patterns.append(_compile(trigger))
+            return
+        if trigger.token is None:
+            self._words.append(trigger.value.encode())
+            tokens = self._tokens.encode_marker(trigger.value)
+        else:
+            self._trigger_tokens.add(trigger.token)
+            tokens = [trigger.token]
+        if not self._eager.fits(tokens):
+            name = trigger.value or trigger.token
+            raise RequestError(f"grammar_triggers: the grammar cannot begin with {name!r:.80}")
+
+    def mask(self) -> Mask | None:
+        return self._eager.mask() if self._awake else self._banned()[1]
+
+    def allows(self, token: int) -> bool:
+        return self._eager.allows(token) if self._awake else token not in self._banned()[0]
+
+    def accept(self, token: int) -> None:
+        if self._awake:
+            return self._eager.accept(token)
+        if token in self._tokens.ends:
+            return None
+        before = len(self._text)
+        self._seen.append(token)
+        self._starts.append(before)
+        self._text += self._tokens.tokenizer.spelling(token)
+        self._follow_reasoning(before)
+        if self._begin is None or (start := self._trigger(token, before, self._begin)) is None:
+            return None
+        tokens = self._since(start)
+        if not self._eager.fits(tokens):
+            text = self._text[start:].decode(errors="replace")
+            raise RequestError(f"grammar_triggers: {text!r:.80} woke the grammar, but does not fit")
+        self._awake = True
+        for token in tokens:
+            self._eager.accept(token)
+
+    def forced(self) -> list[int]:
+        return self._eager.forced() if self._awake else []
+
+    @property
+    def done(self) -> bool:
+        return self._awake and self._eager.done
+
+    def copy(self) -> "LazyMatcher":
+        other = copy.copy(self)
+        other._eager, other._text = self._eager.copy(), self._text.copy()
+        other._seen, other._starts = self._seen.copy(), self._starts.copy()
+        return other
+
+    def _follow_reasoning(self, before: int) -> None:
+        if not self._reasoning:
+            return
+        if self._begin == 0 and self._text[:256].lstrip().startswith(self._reasoning.open.encode()):
+            self._begin = None
+        if self._begin is None:
+            close = self._reasoning.close.encode()
+            if (at := self._text.find(close, max(before - len(close) + 1, 0))) >= 0:
+                self._begin = at + len(close)
+
+    def _trigger(self, token: int, before: int, begin: int) -> int | None:
+        """Where the grammar's text starts, if `token` completes a trigger."""
+        starts = [self._text.find(w, max(before - len(w) + 1, begin)) for w in self._words]
+        if token in self._trigger_tokens and before >= begin:
+            starts.append(before)
+        for search in self._patterns:
+            try:
+                found = search(bytes(self._text[begin:]), timeout=_PATTERN_SECONDS, concurrent=True)
+            except TimeoutError:
+                raise RequestError("grammar_triggers: a pattern takes too long to match") from None
+            if found:
+                group = next((at for at, text in enumerate(found.groups(), 1) if text), 0)
+                starts.append(begin + found.start(group))
+        return min((start for start in starts if start >= 0), default=None)
+
+    def _since(self, start: int) -> list[int]:
+        """The tokens of the text from `start`, which may lie inside one."""
+        if start >= len(self._text):
+            return []
+        at = bisect_right(self._starts, start) - 1
+        if inside := start - self._starts[at]:
+            rest = self._tokens.tokenizer.spelling(self._seen[at])[inside:]
+            return self._tokens.encode_bytes(rest) + self._seen[at + 1 :]
+        return self._seen[at:]
+
+    def _banned(self) -> tuple[set[int], Mask | None]:
+        """The tokens that would complete a word and run on into text that the grammar refuses."""
+        if self._begin is None:
+            return set(), None
+        tail = bytes(self._text[max(len(self._text) - self._longest, self._begin) :])
+        begun = []  # each word that the text ends within, and how much of it there is
+        for word in self._words:
+            at = -1
+            while (at := tail.find(word[:1], at + 1)) >= 0:
+                if word.startswith(tail[at:]):
+                    begun.append((word, len(tail) - at))
+        key = tuple(self._since(len(self._text) - max((n for _, n in begun), default=0)))
+        if (bans := self._bans.get(key)) is None:
+            if len(self._bans) >= _CACHED_BANS:
+                self._bans.clear()
+            bans = self._bans[key] = self._find_bans(begun)
+        return bans
+
+    def _find_bans(self, begun: list[tuple[bytes, int]]) -> tuple[set[int], Mask | None]:
+        tokens = self._tokens
+        replays: dict[int, list[int]] = {}  # the earliest start comes first, and stays
+        for word, length in sorted(begun, key=lambda pair: -pair[1]):
+            lead = self._since(len(self._text) - length)
+            for token in tokens.holding(word[length:], at_start=True):
+                replays.setdefault(token, [*lead, token])
+        for token in {t for word in self._words for t in tokens.holding(word, at_start=False)}:
+            text = tokens.tokenizer.spelling(token)
+            start = min(text.find(word) for word in self._words if word in text)
+            replays.setdefault(token, tokens.encode_bytes(text[start:]) if start else [token])
+        banned = {token for token, replay in replays.items() if not self._eager.fits(replay)}
+        if not (banned := banned.difference(tokens.ends)):
+            return banned, None
+        allowed = np.arange((tokens.size + 31) // 32 * 32) < tokens.size
+        allowed[[*banned]] = False
+        return banned, np.frombuffer(np.packbits(allowed, bitorder="little").tobytes(), np.uint32)
+
+
+def _compile(trigger: Trigger) -> Any:
+    """On bytes, as in llama.cpp, where `$` matches only at the very end."""
+    import regex
+
+    pattern = trigger.value
+    if regex.search(r"(?<!\\)(\\\\)*\$\Z", pattern):
+        pattern = pattern[:-1] + r"\Z"
+    try:
+        if not (cause := size_fault(pattern)):
+            compiled = regex.compile(pattern.encode())
+            return compiled.fullmatch if trigger.kind == "pattern_full" else compiled.search
+    except (regex.error, RecursionError, OverflowError, ValueError) as error:
+        cause = str(error)
+    raise RequestError(f"grammar_triggers: the pattern {trigger.value!r:.80} is invalid: {cause}")

@@ -1,0 +1,202 @@
+"""Chooses the lexemes of a grammar: as long as possible, but with no change to its language.
+
+llguidance is fast inside a lexeme, which is a regular expression, and slow between them. But its
+lexer is greedy and never goes back: with `[a-z]+` as a lexeme, no "s" can follow. So we begin with
+the longest lexemes and look for a text after which one lexeme could go on with the same byte that
+another could begin with. The character that would go on becomes a lexeme of its own, until there
+is no such text. The search ignores counts and the parser's stack, so it errs towards splitting.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+
+from tokenmill.engine.grammar.rules import (
+    Chain,
+    Chars,
+    Choice,
+    Loop,
+    Node,
+    Opaque,
+    Ref,
+    Rules,
+    shortest,
+    walk,
+)
+
+_MAX_WORK = 3_000_000
+_NO_TEXT = frozenset([0xFF])
+
+Places = frozenset[Chars | Opaque]
+_NOWHERE: Places = frozenset()
+
+
+@dataclass(slots=True, eq=False)
+class Lexeme(Chain):
+    """A chain that is matched as one regular expression."""
+
+
+class _TooMuchWork(Exception):
+    pass
+
+
+def with_lexemes(rules: Rules, root: str, lengths: Mapping[str, float]) -> Rules:
+    """Puts every character of `rules` into a `Lexeme`. `lengths` are their shortest matches."""
+    search = _Search(lengths)
+    try:
+        while True:
+            grouped = {name: _group(body, search.alone) for name, body in rules.items()}
+            if isinstance(grouped[root], Lexeme) or not search.splits(grouped, root):
+                return grouped
+    except _TooMuchWork:  # single characters are slow, but always right
+        alone = {node for body in rules.values() for node in walk(body)}
+        return {name: _group(body, alone) for name, body in rules.items()}
+
+
+def _group(node: Node, alone: set[Node]) -> Node:
+    """A `Lexeme` comes back only if it may still join its neighbours."""
+    match node:
+        case Chars():
+            return Chain([Lexeme([node])]) if node in alone else Lexeme([node])
+        case Opaque() | Ref():
+            return node
+        case Loop():
+            item = _group(node.item, alone)
+            return Lexeme([node]) if isinstance(item, Lexeme) else Loop(item, node.least, node.most)
+    pairs = [(item, _group(item, alone)) for item in node.items]
+    if all(isinstance(grouped, Lexeme) for _, grouped in pairs):
+        return Lexeme([node])
+    kind = type(node)
+    items: list[Node] = []
+    for joins, run in groupby(pairs, lambda pair: isinstance(pair[1], Lexeme)):
+        plain, grouped = zip(*run, strict=True)
+        items += [Lexeme([kind([*plain])])] if joins else grouped
+    return kind(items)
+
+
+class _Search:
+    """Walks all texts through the grammar at once, as sets of the places that match their end."""
+
+    def __init__(self, lengths: Mapping[str, float]) -> None:
+        self.alone: set[Node] = set()
+        self._lengths = lengths
+        self._work = 0
+        self._rule_first: dict[str, Places] = {}
+        self._rule_follow: dict[str, Places] = {}
+        # For each place: those that can come next in its lexeme, and those that begin another.
+        self._next: dict[Chars | Opaque, tuple[Places, Places]] = {}
+
+    def splits(self, rules: Rules, root: str) -> bool:
+        """Whether any character was added to `alone`."""
+        self._link_rules(rules)
+        count = len(self.alone)
+        pending = [(_NOWHERE, self._rule_first[root])]
+        seen = set()
+        while pending:
+            within, beyond = pending.pop()
+            begins = frozenset[int]().union(*{_lead_bytes(place) for place in beyond})
+            self.alone.update(p for p in within if not begins.isdisjoint(_lead_bytes(p)))
+            for places in self._by_byte(within | beyond):
+                if (following := self._following(places)) not in seen:
+                    seen.add(following)
+                    pending.append(following)
+        return len(self.alone) > count
+
+    def _by_byte(self, places: Places) -> list[Places]:
+        kinds = defaultdict(list)
+        for place in places:
+            kinds[_lead_bytes(place)].append(place)
+        by_byte = defaultdict(list)
+        for kind in kinds:
+            self._spend(1 + len(kind) // 4)
+            for byte in kind:
+                by_byte[byte].append(kind)
+        return [
+            self._union(kinds[kind] for kind in same) for same in {*map(tuple, by_byte.values())}
+        ]
+
+    def _following(self, places: Places) -> tuple[Places, Places]:
+        # A place that has just been split off ends its lexeme. Knowing so now saves rounds.
+        within = self._union(self._next[p][0] for p in places if p not in self.alone)
+        ended = self._union(self._next[p][0] for p in places if p in self.alone)
+        return within, self._union([ended, *(self._next[p][1] for p in places)])
+
+    def _link_rules(self, rules: Rules) -> None:
+        self._rule_first = dict.fromkeys(rules, _NOWHERE)
+        self._rule_follow = dict.fromkeys(rules, _NOWHERE)
+        before = None
+        while before != self._rule_first:
+            before = self._rule_first.copy()
+            for name in reversed(rules):
+                self._rule_first[name] = self._first(rules[name])
+        before = None
+        while before != self._rule_follow:
+            before = self._rule_follow.copy()
+            for name, body in rules.items():
+                self._link(body, _NOWHERE, self._rule_follow[name], inside=False)
+
+    def _first(self, node: Node) -> Places:
+        match node:
+            case Chars() | Opaque():
+                return frozenset([node])
+            case Ref():
+                return self._rule_first[node.name]
+            case Loop():
+                return self._first(node.item)
+        firsts = []
+        for item in node.items:
+            firsts.append(self._first(item))
+            if isinstance(node, Chain) and shortest(item, self._lengths):
+                break
+        return self._union(firsts)
+
+    def _link(self, node: Node, within: Places, beyond: Places, inside: bool) -> None:
+        def before(item: Node, within: Places, beyond: Places) -> tuple[Places, Places]:
+            joined = self._union([self._first(item), within if inside else beyond])
+            return (joined, beyond) if inside else (within, joined)
+
+        inside = inside or isinstance(node, Lexeme)
+        match node:
+            case Chars() | Opaque():
+                self._next[node] = within, beyond
+            case Ref(name):
+                self._rule_follow[name] = self._union([self._rule_follow[name], beyond])
+            case Choice():
+                for item in node.items:
+                    self._link(item, within, beyond, inside)
+            case Loop():
+                if node.most != 1:
+                    within, beyond = before(node.item, within, beyond)
+                self._link(node.item, within, beyond, inside)
+            case Chain():
+                for item in reversed(node.items):
+                    self._link(item, within, beyond, inside)
+                    if shortest(item, self._lengths):
+                        within = beyond = _NOWHERE
+                    within, beyond = before(item, within, beyond)
+
+    def _union(self, sets: Iterable[Iterable[Chars | Opaque]]) -> Places:
+        union = _NOWHERE.union(*sets)
+        self._spend(4 + len(union))
+        return union
+
+    def _spend(self, work: int) -> None:
+        self._work += work
+        if self._work > _MAX_WORK:
+            raise _TooMuchWork
+
+
+def _lead_bytes(place: Chars | Opaque) -> frozenset[int]:
+    """The lexer decides at a character's first byte, so "é" and "è" are rivals too."""
+    return _lead_bytes_of(place.ranges) if isinstance(place, Chars) else _NO_TEXT
+
+
+@lru_cache(maxsize=1024)
+def _lead_bytes_of(ranges: tuple[tuple[int, int], ...]) -> frozenset[int]:
+    return frozenset(
+        byte
+        for low, high in ranges
+        for byte in range(chr(low).encode()[0], chr(high).encode()[0] + 1)
+    )

@@ -1,0 +1,129 @@
+"""Context-free rules over single characters: what GBNF and composed parts both become."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tokenmill.errors import RequestError
+
+MAX_REQUIRED = 100_000
+"""Characters that one part may demand. llguidance writes out all forced text in one call."""
+_MAX_VISITS = 5_000_000
+
+
+@dataclass(slots=True, eq=False)
+class Chars:
+    ranges: tuple[tuple[int, int], ...]
+    """Code points, inclusive."""
+
+
+@dataclass(slots=True, eq=False)
+class Opaque:
+    """What llguidance matches by its own means: tokens, a schema, a regex."""
+
+    lark: str
+    may_be_empty: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Ref:
+    name: str
+
+
+@dataclass(slots=True, eq=False)
+class Chain:
+    items: list["Node"]
+
+
+@dataclass(slots=True, eq=False)
+class Choice:
+    items: list["Node"]
+
+
+@dataclass(slots=True, eq=False)
+class Loop:
+    item: "Node"
+    least: int
+    most: int | None
+
+
+Node = Chars | Opaque | Ref | Chain | Choice | Loop
+Rules = dict[str, Node]
+
+
+def literal(text: str) -> Chain:
+    return Chain([Chars(((code, code),)) for code in map(ord, text)])
+
+
+def children(node: Node) -> list[Node]:
+    if isinstance(node, Chain | Choice):
+        return node.items
+    return [node.item] if isinstance(node, Loop) else []
+
+
+def walk(node: Node) -> Iterator[Node]:
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        pending += children(node)
+
+
+def references(node: Node) -> list[str]:
+    return [inner.name for inner in walk(node) if isinstance(inner, Ref)]
+
+
+def reachable(rules: Rules, root: str) -> Rules:
+    """The root comes first, and each other rule after one that uses it."""
+    names, found = [root], {root: rules[root]}
+    for name in names:
+        for used in references(rules[name]):
+            if used not in found:
+                names.append(used)
+                found[used] = rules[used]
+    return found
+
+
+def shortest(node: Node, of_rule: Mapping[str, float]) -> float:
+    """The length of the shortest match. Infinite if there is none."""
+    match node:
+        case Chars():
+            return 1
+        case Opaque():
+            return 0 if node.may_be_empty else 1
+        case Ref():
+            return of_rule[node.name]
+        case Choice():
+            return min((shortest(item, of_rule) for item in node.items), default=math.inf)
+        case Chain():
+            length = sum(shortest(item, of_rule) for item in node.items)
+        case Loop():
+            each = shortest(node.item, of_rule)
+            length = node.least and node.least * each
+    return length if length == math.inf else min(length, MAX_REQUIRED + 1)
+
+
+def shortest_matches(rules: Rules) -> dict[str, float]:
+    """Refuses rules that would go on for ever, or nearly."""
+    lengths = dict.fromkeys(rules, math.inf)
+    size = sum(1 for body in rules.values() for _ in walk(body))
+    for _ in range(3 + _MAX_VISITS // size):
+        before = lengths.copy()
+        for name in reversed(rules):
+            lengths[name] = shortest(rules[name], lengths)
+        if lengths == before:
+            break
+    else:
+        raise RequestError("grammar is too complex: its rules depend on each other too deeply")
+    for name in reversed(rules):
+        if lengths[name] == math.inf:
+            raise RequestError(f"grammar: the rule {name!r} can never end")
+        for node in walk(rules[name]):
+            for part in children(node) if isinstance(node, Choice | Loop) else ():
+                _require_short(name, shortest(part, lengths))
+        _require_short(name, lengths[name])
+    return lengths
+
+
+def _require_short(name: str, length: float) -> None:
+    if length > MAX_REQUIRED:
+        raise RequestError(f"grammar: the rule {name!r} demands over {MAX_REQUIRED} characters")

@@ -1,0 +1,308 @@
+"""Rewrites a JSON schema into the keywords that llguidance enforces.
+
+A rewrite may allow fewer values than the schema does, never more. What cannot be enforced is
+refused by name, or dropped if the schema is not strict. Annotations are left out.
+"""
+
+import json
+import logging
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+from tokenmill.engine.grammar.checks import fault, regex_fault
+from tokenmill.engine.grammar.formats import FORMATS, UNENFORCEABLE_FORMATS
+from tokenmill.engine.grammar.parts import Json
+from tokenmill.engine.grammar.rules import MAX_REQUIRED
+from tokenmill.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+Schema = dict[str, Any]
+
+MAX_NESTING = 48
+MAX_DEFINITIONS = 2000
+MAX_SCHEMAS = 20_000
+_LARGEST_COUNT = 1_000_000
+_LARGEST_NUMBER = 2**53 - 1  # llguidance holds numbers as doubles
+_OPTIONS = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,40}"}
+
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
+_OBJECT_KEYWORDS = (
+    *("properties", "required", "additionalProperties", "patternProperties"),
+    *("minProperties", "propertyNames", "enum", "const"),
+)
+_UNENFORCEABLE = (
+    *("not", "if", "contains", "uniqueItems", "propertyNames", "dependencies"),
+    *("dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
+    *("$dynamicRef", "$recursiveRef"),
+)
+_FRAGILE = (
+    *("oneOf", "minProperties", "maxProperties", "patternProperties"),
+    *("multipleOf", "pattern", "format"),
+)
+"""Enforced in most schemas, but not beside every other keyword."""
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _are_types(value: Any) -> bool:
+    return all(name in _TYPES for name in (value if isinstance(value, list) and value else [value]))
+
+
+_SHAPES: dict[str, tuple[str, Callable[[Any], object]]] = {
+    keyword: (wanted, check)
+    for keywords, wanted, check in [
+        ("type", f"one or more of {', '.join(_TYPES)}", _are_types),
+        ("$ref pattern format", "a string", lambda v: isinstance(v, str)),
+        ("properties patternProperties", "an object", lambda v: isinstance(v, dict)),
+        ("enum allOf anyOf oneOf", "a list that is not empty", lambda v: isinstance(v, list) and v),
+        ("prefixItems", "a list", lambda v: isinstance(v, list)),
+        ("required", "a list of names", lambda v: type(v) is list and {*map(type, v)} <= {str}),
+        ("minimum maximum", "a number", _is_number),
+        ("exclusiveMinimum exclusiveMaximum", "a number", lambda v: isinstance(v, int | float)),
+        ("multipleOf", "a number above 0", lambda v: _is_number(v) and v > 0),
+        (
+            "minLength maxLength minItems maxItems minProperties maxProperties",
+            "an integer of at least 0",
+            lambda v: _is_number(v) and v >= 0 and v == int(v),
+        ),
+    ]
+    for keyword in keywords.split()
+}
+
+
+def schema_lark(part: Json) -> str:
+    """The body of a Lark rule that matches the schema's values."""
+    root = json.loads(part.source)
+    lark = _Rewriter(part, root, ()).lark()
+    if not (cause := fault(lark)):
+        return lark
+    present = [keyword for keyword in _FRAGILE if f'"{keyword}"' in lark]
+    for dropped in [*([keyword] for keyword in present), present]:
+        if not fault(lark := _Rewriter(part, root, tuple(dropped)).lark()):
+            if part.strict:
+                names = ", ".join(dropped)
+                raise RequestError(f"{part.name}: {names} cannot be enforced here: {cause}")
+            log.info("%s: not enforcing %s: %s", part.name, ", ".join(dropped), cause)
+            return lark
+    raise RequestError(f"{part.name} cannot be used: {cause}")
+
+
+class _Rewriter:
+    def __init__(self, part: Json, root: Any, dropped: tuple[str, ...]) -> None:
+        self._part, self._root, self._dropped = part, root, dropped
+        self._definitions: dict[tuple[str, bool], str] = {}
+        self._count = 0
+        self._pending: list[tuple[str, Any, str, bool]] = []
+
+    def lark(self) -> str:
+        top = self._rewrite(self._root, "#", 0, alone=True)
+        if top is False:
+            raise RequestError(f"{self._part.name} allows no value")
+        definitions = {}
+        for name, schema, path, alone in self._pending:  # which grows on the way
+            definitions[name] = self._rewrite(schema, path, 0, alone)
+        whole = {**({} if top is True else top), "$defs": definitions, "x-guidance": _OPTIONS}
+        return f"%json {json.dumps(whole, ensure_ascii=False)}"
+
+    def _rewrite(self, schema: Any, path: str, depth: int, alone: bool) -> Any:
+        """`alone` says that no other schema describes the same value, so none adds properties."""
+        self._count += 1
+        if self._count > MAX_SCHEMAS:
+            self._fail("#", f"it has over {MAX_SCHEMAS} subschemas")
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            self._fail(path, f"a schema is an object, true or false, not {schema!r:.40}")
+        if depth > MAX_NESTING:
+            self._fail(path, f"it is nested over {MAX_NESTING} deep")
+        for keyword, value in schema.items():
+            if keyword in _SHAPES and not _SHAPES[keyword][1](value):
+                self._fail(path, f"{keyword} must be {_SHAPES[keyword][0]}, not {value!r:.40}")
+        if schema.get("not") in ({}, True):
+            return False
+        schema = _modernized(schema)
+
+        sources = sum(len(schema[k]) if k == "allOf" else 1 for k in _COMBINERS if k in schema)
+        sources += any(keyword in schema for keyword in (*_OBJECT_KEYWORDS, "items", "prefixItems"))
+        alone = alone and sources < 2
+
+        def inner(value: Any, *steps: object) -> Any:
+            where = "/".join([path, *map(str, steps)])
+            return self._rewrite(
+                value, where, depth + 1, alone and "patternProperties" not in schema
+            )
+
+        out: Schema = {}
+        also: list[Any] = []
+        for keyword, value in schema.items():
+            if keyword in self._dropped and keyword != "oneOf":
+                continue
+            match keyword:
+                case "$ref":
+                    out[keyword] = self._reference(value, path, alone)
+                case _ if cause := _unenforceable(keyword, value):
+                    self._cannot(path, cause)
+                case "properties" | "patternProperties":
+                    out[keyword] = {key: inner(item, keyword, key) for key, item in value.items()}
+                case "items" | "additionalProperties":
+                    out[keyword] = inner(value, keyword)
+                case "allOf" | "anyOf" | "prefixItems":
+                    out[keyword] = [inner(item, keyword, at) for at, item in enumerate(value)]
+                case "oneOf":
+                    also.append(self._one_of(value, path, depth, alone))
+                case "format" if value in FORMATS:
+                    also.append(FORMATS[value])
+                case "maxLength" | "maxItems" | "maxProperties":
+                    out[keyword] = min(int(value), _LARGEST_COUNT)
+                case "minLength" | "minItems" | "minProperties":
+                    out[keyword] = int(value)
+                case "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum":
+                    out[keyword] = max(-_LARGEST_NUMBER, min(value, _LARGEST_NUMBER))
+                case "type" | "enum" | "const" | "required" | "pattern" | "multipleOf":
+                    out[keyword] = value
+        if "patternProperties" in schema and "patternProperties" not in out:
+            out.pop("additionalProperties", None)  # it would apply to the pattern's keys too
+        if also:
+            out["allOf"] = [*out.get("allOf", []), *also]
+        # Left free, a model invents keys, and may repeat them.
+        grows = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
+        if alone and "properties" in out and not grows & schema.keys():
+            for name in out.get("required", []):
+                out["properties"].setdefault(name, True)
+            out["additionalProperties"] = False
+        return out
+
+    def _reference(self, target: str, path: str, alone: bool) -> str:
+        if (target, alone) not in self._definitions:
+            if len(self._definitions) >= MAX_DEFINITIONS:
+                self._fail(path, f"it refers to over {MAX_DEFINITIONS} definitions")
+            name = self._definitions[target, alone] = str(len(self._definitions))
+            self._pending.append((name, self._resolve(target, path), target, alone))
+        return f"#/$defs/{self._definitions[target, alone]}"
+
+    def _resolve(self, target: str, path: str) -> Any:
+        base, _, pointer = target.partition("#")
+        if (base and base != self._root.get("$id")) or pointer[:1] not in ("", "/"):
+            self._fail(path, f"$ref {target!r:.80} is not a pointer into this schema (#/...)")
+        found = self._root
+        for step in unquote(pointer).split("/")[1:]:
+            step = step.replace("~1", "/").replace("~0", "~")
+            if isinstance(found, list):
+                found = {str(at): item for at, item in enumerate(found)}
+            if not isinstance(found, dict) or step not in found:
+                self._fail(path, f"$ref {target!r:.80} points to nothing")
+            found = found[step]
+        return found
+
+    def _one_of(self, given: list[Any], path: str, depth: int, alone: bool) -> Schema:
+        """It is anyOf if no value fits two options, which llguidance cannot see through a $ref."""
+
+        def options(alone: bool) -> list[Any]:
+            return [
+                self._rewrite(option, f"{path}/oneOf/{at}", depth + 1, alone)
+                for at, option in enumerate(given)
+            ]
+
+        targets = [self._target(option, path) for option in given]
+        for name in _properties(targets[0]):
+            values = [_values(self._target(_properties(t).get(name), path)) for t in targets]
+            every = [value for some in values for value in some]
+            if all(values) and len({*every}) == len(every):
+                tagged = {"type": "object", "required": [name]}
+                return {"anyOf": [{"allOf": [option, tagged]} for option in options(alone)]}
+        kinds = [target.get("type") for target in targets]
+        families = {"number" if kind == "integer" else kind for kind in kinds if kind in _TYPES}
+        if len(families) == len(kinds) or "oneOf" in self._dropped:
+            return {"anyOf": options(alone)}
+        return {"oneOf": options(False)}  # closed objects would look more distinct than they are
+
+    def _target(self, schema: Any, path: str) -> Schema:
+        if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
+            schema = self._resolve(schema["$ref"], path)
+        return schema if isinstance(schema, dict) else {}
+
+    def _cannot(self, path: str, cause: str) -> None:
+        if self._part.strict:
+            self._fail(path, cause)
+        log.info("%s, at %s: %s. It is left out.", self._part.name, path, cause)
+
+    def _fail(self, path: str, cause: str) -> NoReturn:
+        raise RequestError(f"{self._part.name}, at {path:.200}: {cause}")
+
+
+def _modernized(schema: Schema) -> Schema:
+    """Keywords of older drafts, and those that others can stand in for."""
+    schema = dict(schema)
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"] = schema["items"]
+        schema["items"] = schema.get("additionalItems", True)
+    for bound, exclusive in [("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")]:
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+            schema[exclusive] = schema.pop(bound)
+    if schema.get("maxItems", 2) < 2:
+        schema.pop("uniqueItems", None)
+    if not {"then", "else"} & schema.keys():
+        schema.pop("if", None)
+    if schema.get("unevaluatedProperties") is False and not schema.keys() & _COMBINERS:
+        schema.setdefault("additionalProperties", schema.pop("unevaluatedProperties"))
+    names = schema.get("propertyNames")
+    if isinstance(names, dict) and not {"properties", "patternProperties"} & schema.keys():
+        said = names.keys() - {"type", "title", "description"}
+        each = schema.get("additionalProperties", True)
+        if said == {"pattern"} and isinstance(names["pattern"], str):
+            schema["patternProperties"] = {names["pattern"]: each}
+        elif said == {"enum"} and _values(names):
+            schema["properties"] = {name: each for name in names["enum"] if type(name) is str}
+        else:
+            return schema
+        schema["additionalProperties"] = False
+        del schema["propertyNames"]
+    return schema
+
+
+def _unenforceable(keyword: str, value: Any) -> str:
+    if keyword in _UNENFORCEABLE:
+        says_nothing: dict[str, list[Any]] = {
+            "uniqueItems": [False],
+            "not": [False],
+            "propertyNames": [True, {}, {"type": "string"}],
+            "contains": [],
+            "if": [],
+        }
+        harmless = value in says_nothing.get(keyword, [True, {}])
+        return "" if harmless else f"{keyword} cannot be enforced"
+    if keyword == "format" and value in UNENFORCEABLE_FORMATS:
+        return f"format {value!r} cannot be enforced"
+    patterns = {"pattern": [value], "patternProperties": value}
+    for pattern in patterns.get(keyword, ()):
+        if cause := regex_fault(pattern):
+            return f"{keyword} {pattern!r:.80} cannot be enforced: {cause}"
+    if keyword in ("minLength", "minItems", "minProperties") and value > MAX_REQUIRED:
+        return f"{keyword} cannot be enforced above {MAX_REQUIRED}"
+    too_large = f"{keyword} cannot be enforced with integers beyond 2^53"
+    if keyword in ("const", "enum"):
+        numbers = re.findall(r'"(?:\\.|[^"\\])*+"|(?<![\d.])(\d{16,})', json.dumps(value))
+        return too_large if any(float(n or 0) > _LARGEST_NUMBER for n in numbers) else ""
+    if keyword in ("minimum", "exclusiveMinimum") and value > _LARGEST_NUMBER:
+        return too_large
+    if keyword in ("maximum", "exclusiveMaximum") and value < -_LARGEST_NUMBER:
+        return too_large
+    return ""
+
+
+def _properties(schema: Schema) -> Schema:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _values(schema: Schema) -> list[Any]:
+    """The few plain values that a schema allows. Empty if it does not list them."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    plain = isinstance(values, list) and not any(isinstance(v, list | dict) for v in values)
+    return list(values or []) if plain else []
