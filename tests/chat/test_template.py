@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests import tiny
 from tests.text import samples
 from tests.text.samples import plain, seeded, sentencepiece, smol, texts
-from tokenmill.chat import ChatTemplate
+from tokenmill.chat import ChatTemplate, sandbox
 from tokenmill.errors import RequestError
 
 INST = """\
@@ -162,7 +162,10 @@ def nested(depth):
 
 
 def called(arguments):
-    return {"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}
+    return {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+    }
 
 
 @pytest.mark.parametrize(
@@ -184,9 +187,9 @@ def called(arguments):
         ([HI | {"name": nested(5000)}], "nested too deeply"),
         ([HI | {"tool_calls": "f"}], "must be a list"),
         ([HI | {"tool_calls": [{}]}], "with a function"),
-        ([called("{")], "not valid JSON"),
-        ([called('"\\ud83e"')], "lone surrogate"),
-        ([called("[" * 100_000)], "nested too deeply"),
+        ([called([1])], "must be an object"),
+        ([called('{"a": "\\ud83e"}')], "lone surrogate"),
+        ([HI | {"tool_calls": [{"function": {}}]}], "name must be a string"),
     ],
 )
 def test_bad_messages_are_refused(messages, cause):
@@ -203,9 +206,24 @@ def test_bad_messages_are_refused(messages, cause):
         ("{{ messages[0].content + 1 }}", "fails on these messages"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "takes"),
+        (
+            "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+            "takes more than",
+        ),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
+        ("{{ 'a' * 10 ** 12 }}", "writes more than"),
+        ("{{ 9 ** (9 ** 9) }}", "too large"),
+        (
+            "{% set n = namespace(s='a') %}"
+            "{% for _ in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "writes more than",
+        ),
     ],
 )
-def test_a_template_that_cannot_render_gives_one_clear_error(source, cause):
+def test_a_template_that_cannot_render_gives_one_clear_error(source, cause, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(sandbox, "MAX_LENGTH", 10_000)
     template = ChatTemplate(source, smol()[0])
     with pytest.raises(RequestError, match=cause):
         template.encode([HI])

@@ -9,7 +9,7 @@ import pytest
 
 import tokenmill
 from tests.scripted import HI, PATIENCE, ScriptedModel, encode, eventually, smol
-from tokenmill.engine import Sampling
+from tokenmill.engine import Delta, Sampling
 from tokenmill.library.streams import _Inbox
 
 
@@ -63,11 +63,11 @@ def test_a_slow_reader_gets_what_is_waiting_as_one_delta(model):
 def test_a_reader_of_the_whole_answer_is_woken_only_at_its_end():
     inbox, wakes = _Inbox(), []
     assert inbox.must_wait(lambda: wakes.append(1), whole=True)
-    inbox.put(tokenmill.Delta(0, [1], "a"))
+    inbox.put(Delta(0, [1], "a"))
     assert not wakes
-    inbox.put(tokenmill.Delta(0, [2], "b", "stop", tokenmill.Usage(1, 2)))
+    inbox.put(Delta(0, [2], "b", "stop", tokenmill.Usage(1, 2)))
     assert wakes == [1]
-    assert inbox.take_answer().text == "ab"
+    assert [delta.text for delta in inbox.take()] == ["a", "b"]
 
 
 def test_control_tokens_in_a_text_are_parsed_only_on_request(model):

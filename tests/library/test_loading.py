@@ -51,7 +51,7 @@ def test_a_bad_option_is_refused_before_the_model_is_looked_for(tmp_path, option
         tokenmill.load(tmp_path / "absent.gguf", **options)
 
 
-def test_a_draft_model_changes_no_answer(folder):
+def test_a_draft_model_changes_no_answer(folder, steady_steps):
     options = {"max_tokens": 48, "seed": 1, "ignore_eos": True}
     with tokenmill.load(folder, speculate=False) as model:
         plain = model.generate("Once upon a time", **options)

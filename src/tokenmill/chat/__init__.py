@@ -1,5 +1,19 @@
-"""From a conversation to the prompt that the model was trained to answer."""
+"""From a conversation to the prompt that the model was trained to answer, and from what it then
+writes to reasoning, content and tool calls."""
 
-from tokenmill.chat.template import ChatTemplate
+from tokenmill.chat.calls import ToolCall, ToolCallDelta
+from tokenmill.chat.format import ChatFormat, Turn
+from tokenmill.chat.options import ChatOptions
+from tokenmill.chat.parser import ReplyParser
+from tokenmill.chat.template import ChatTemplate, check_template
 
-__all__ = ["ChatTemplate"]
+__all__ = [
+    "ChatFormat",
+    "ChatOptions",
+    "ChatTemplate",
+    "ReplyParser",
+    "ToolCall",
+    "ToolCallDelta",
+    "Turn",
+    "check_template",
+]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tokenmill.errors import RequestError
@@ -26,6 +27,12 @@ def _message(given: object, where: str) -> dict[str, Any]:
         message["role"] = "system"
     content = message.get("content", "" if role == "assistant" else None)
     message["content"] = _text(content, f"{where}.content")
+    # Some clients send the reasoning back under this shorter name.
+    if isinstance(message.get("reasoning"), str):
+        message.setdefault("reasoning_content", message.pop("reasoning"))
+    for key in "reasoning_content", "tool_call_id":
+        if not isinstance(message.get(key, ""), str):
+            raise RequestError(f"{where}.{key} must be a string")
     calls = message.pop("tool_calls", [])
     if not isinstance(calls, list | tuple):
         raise RequestError(f"{where}.tool_calls must be a list")
@@ -55,10 +62,23 @@ def _call(call: object, where: str) -> dict[str, Any]:
     """OpenAI sends a call's arguments as JSON text, and templates want the object."""
     if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
         raise RequestError(f"{where} must be an object with a function")
-    function = dict(call["function"])
-    if isinstance(arguments := function.get("arguments"), str):
-        try:
-            function["arguments"] = json.loads(arguments or "{}")
-        except ValueError as error:
-            raise RequestError(f"{where}.function.arguments is not valid JSON: {error}") from None
-    return {**call, "function": function}
+    name, arguments = call["function"].get("name"), call["function"].get("arguments")
+    if not isinstance(name, str):
+        raise RequestError(f"{where}.function.name must be a string")
+    if not isinstance(id := call.get("id"), str | None):
+        raise RequestError(f"{where}.id must be a string")
+    if isinstance(arguments, str):
+        arguments = _arguments(arguments)
+    elif not isinstance(arguments, Mapping | None):
+        raise RequestError(f"{where}.function.arguments must be an object, or its JSON text")
+    # One order of keys, for templates that print the whole call.
+    function = {"name": name, "arguments": arguments or {}}
+    return ({"id": id} if id else {}) | {"type": "function", "function": function}
+
+
+def _arguments(text: str) -> object:
+    """Agents send back calls that were cut off. Refusing one would end their session for good."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text or "{}"), dict):
+            return arguments
+    return {"unparsed": text}

@@ -1,6 +1,7 @@
 """Messages to token ids, by the chat template. Only the template writes control tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,54 +14,101 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 
+Variables = Mapping[str, Any]
+
+
+class RenderError(RequestError):
+    """The template refuses these messages or fails on them. It may well take others."""
+
+
+@dataclass(slots=True)
+class Rendered:
+    """A prompt's text, in which users' spellings of control tokens are masked."""
+
+    text: str
+    masked: bool
+    _masks: Masks
+
+    def write(self, markers: str) -> None:
+        self.text += markers
+
+    def quote(self, text: str) -> None:
+        """Add users' text."""
+        hidden = self._masks.hide_brackets(_checked(text))
+        self.text += hidden
+        self.masked |= hidden != text
+
+
+def check_template(source: object) -> None:
+    """For one that a user gives, who may mean a file's name or one of llama.cpp's."""
+    if not isinstance(source, str) or "{{" not in source:
+        raise RequestError(f"chat_template must be Jinja source, not {source!r:.40}")
+    _compile(source)
+
+
 class ChatTemplate:
     def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
-        """A missing or broken template fails only in `encode`, so that completions still work."""
-        self._source = source
+        """A missing or broken template fails only when used, so that completions still work."""
+        self.source = source
         self._tokenizer = tokenizer
         self._masks = Masks(tokenizer)
 
     def encode(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True
     ) -> list[int]:
+        """The messages just as they are, which is what transformers does."""
+        given = {"messages": normalize(messages), "add_generation_prompt": add_generation_prompt}
+        return self.tokenize(self.render(given))
+
+    def render(
+        self, given: Variables, prepare: Callable[[Variables], Variables] = dict
+    ) -> Rendered:
+        """`given` comes from users. `prepare` makes the template's variables of it, once it is
+        masked, and so may write control tokens as the template does."""
         try:
-            plain = _map_strings(normalize(messages), _checked)
+            plain = _map_strings(given, _checked)
             light = _map_strings(plain, self._masks.hide_spellings)
             strict = _map_strings(plain, self._masks.hide_brackets)
         except RecursionError:
-            raise RequestError("messages are nested too deeply") from None
+            raise RequestError("messages, tools or variables are nested too deeply") from None
 
         # The light mask leaves ordinary messages as they are, for templates that look inside them.
         # But a template that joins or edits texts could assemble a spelling. The strict mask rules
         # that out, so it is used if it yields other control tokens and the template's branching
         # does not explain why.
-        given = {**self._tokenizer.named, "add_generation_prompt": add_generation_prompt}
-        text, masked = _render(self._template, light, given), light != plain
+        variables = prepare(light)
+        text = self.render_trusted(variables)
         if strict != light:
-            safe = _render(self._template, strict, given)
-            if self._controls(safe) != self._controls(text) and self._assembled(text, light, given):
-                text, masked = safe, True
-        parts = self._tokenizer.special.split(text)
-        if masked:
+            safe = self.render_trusted(prepare(strict))
+            if self._controls(safe) != self._controls(text) and self._assembled(text, variables):
+                return Rendered(safe, True, self._masks)
+        return Rendered(text, light != plain, self._masks)
+
+    def render_trusted(self, variables: Variables) -> str:
+        return _render(self._template, {**self._tokenizer.named, **variables})
+
+    def tokenize(self, rendered: Rendered) -> list[int]:
+        parts = self._tokenizer.special.split(rendered.text)
+        if rendered.masked:
             parts = [self._masks.reveal(p) if isinstance(p, str) else p for p in parts]
         require_unicode("".join(part for part in parts if isinstance(part, str)))
         return self._tokenizer.encode_chat(parts)
 
     @cached_property
     def _template(self) -> "Template":
-        return _compile(self._source)
+        return _compile(self.source)
 
     @cached_property
     def _masked_template(self) -> "Template":
-        return _compile(self._source and self._masks.hide_spellings(self._source))
+        return _compile(self.source and self._masks.hide_spellings(self.source))
 
     def _controls(self, text: str) -> list[int]:
         return [token["id"] for _, _, token in self._tokenizer.special.find(text)]
 
-    def _assembled(self, text: str, messages: object, given: Mapping[str, object]) -> bool:
+    def _assembled(self, text: str, variables: Variables) -> bool:
         """Whether `text` may have a control token that the template does not spell out whole."""
-        hidden = _map_strings(given, self._masks.hide_spellings)
-        rest = _render(self._masked_template, messages, hidden)
+        hidden = _map_strings(self._tokenizer.named, self._masks.hide_spellings)
+        rest = _render(self._masked_template, {**hidden, **variables})
         return bool(self._controls(rest)) or self._masks.reveal(rest) != self._masks.reveal(text)
 
 
@@ -72,20 +120,24 @@ def _compile(source: str | None) -> "Template":
     from tokenmill.chat.sandbox import compile_template  # completions never import Jinja
 
     try:
-        return compile_template(source)
+        return compile_template(source.removeprefix("\ufeff"))
     except Exception as error:  # Jinja's errors, and Python's on the code that Jinja writes
-        raise RequestError(f"the model's chat template is invalid: {error}") from error
+        raise RequestError(f"the chat template is invalid: {error}") from error
 
 
-def _render(template: "Template", messages: object, given: Mapping[str, object]) -> str:
+def _render(template: "Template", variables: Variables) -> str:
+    from tokenmill.chat.sandbox import TemplateRefusal, render
+
+    defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
     try:
-        return template.render(given, messages=messages, tools=None, documents=None)
+        return render(template, {**defaults, **variables})
     except RequestError:
         raise
+    except TemplateRefusal as refusal:
+        reason = str(refusal).encode(errors="replace").decode()  # it may quote a masked message
+        raise RenderError(f"the chat template refuses these messages: {reason}") from None
     except Exception as error:  # a template is a program, and may raise anything
-        raise RequestError(
-            f"the model's chat template fails on these messages: {error!r}"
-        ) from error
+        raise RenderError(f"the chat template fails on these messages: {error!r}") from error
 
 
 def _checked(text: str) -> str:
@@ -102,4 +154,6 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
         return [_map_strings(item, change) for item in value]
     if isinstance(value, int | float | None):
         return value
-    raise RequestError(f"messages may hold only JSON values, not {type(value).__name__}")
+    raise RequestError(
+        f"messages, tools and variables may hold only JSON values, not {type(value).__name__}"
+    )

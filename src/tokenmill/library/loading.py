@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tokenmill import backends, models
 from tokenmill.backends.batch import Runner
+from tokenmill.chat import check_template
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.errors import ModelError
 from tokenmill.library.model import Model
@@ -27,14 +28,18 @@ def load(
     kv_type: str = "auto",
     draft: str | os.PathLike[str] | None = None,
     speculate: bool = True,
+    chat_template: str | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Model:
     """Load a Hugging Face id, `repo:QUANT`, a folder or a GGUF file.
 
+    `chat_template` is Jinja source, to be used in place of the model's own.
     `on_progress` gets the bytes done and their total while weights are packed, on a first load.
     """
     if weights not in _WEIGHTS:
         raise ModelError(f"weights must be one of {', '.join(_WEIGHTS)}, not {weights!r}")
+    if chat_template is not None:
+        check_template(chat_template)
     # Made first, so that a bad option is refused before a download.
     options = backends.Options(
         kv_type=kv_type, context=ctx_size, threads=threads, device=device, progress=on_progress
@@ -57,7 +62,9 @@ def load(
             _check_vocabulary(drafter, target)
         runner = start(target)
         draft_runner = None if drafter is None else start(drafter)
-        loaded = Model(target, runner, draft=draft_runner, speculate=speculate)
+        loaded = Model(
+            target, runner, draft=draft_runner, speculate=speculate, chat_template=chat_template
+        )
         on_failure.pop_all()
         return loaded
 

@@ -1,19 +1,19 @@
 """A loaded model: it turns text, ids or messages into requests to its engine."""
 
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, Unpack
-
-import numpy as np
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Self, Unpack
 
 from tokenmill.backends.batch import Runner
-from tokenmill.chat import ChatTemplate
 from tokenmill.checkpoints import Checkpoint
-from tokenmill.engine import Engine, Request, Sampling
-from tokenmill.errors import ModelError, RequestError
+from tokenmill.engine import Engine
+from tokenmill.errors import RequestError
 from tokenmill.library.conversation import Chat
-from tokenmill.library.options import Options, Prompt, make_request
-from tokenmill.library.streams import Answer, AsyncStream, Stream
+from tokenmill.library.options import Options, Prompt
+from tokenmill.library.planning import Planner
+from tokenmill.library.results import Answer
+from tokenmill.library.streams import AsyncStream, Stream
 
 
 class Model:
@@ -26,14 +26,16 @@ class Model:
         *,
         draft: Runner | None = None,
         speculate: bool = True,
+        chat_template: str | None = None,
     ) -> None:
         self.name = checkpoint.name
         self.runner = runner
         self.ctx_size = runner.context
-        self.chat_template = checkpoint.chat_template
+        self.chat_template = chat_template or checkpoint.chat_template
+        self.end_tokens = checkpoint.end_tokens
+        self.special_tokens: Mapping[str, str] = checkpoint.tokenizer.named
         self._tokenizer = checkpoint.tokenizer
-        self._template = ChatTemplate(checkpoint.chat_template, checkpoint.tokenizer)
-        self._sampling = _recommended_sampling(checkpoint)
+        self._plan = Planner(checkpoint, self.chat_template).plan
         self.engine = Engine(
             runner, checkpoint.tokenizer, checkpoint.end_tokens, speculate=speculate, draft=draft
         )
@@ -53,20 +55,46 @@ class Model:
         self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
     ) -> Stream:
         """`generate`, piece by piece. The request starts, or is refused, at this call."""
-        return Stream(self, self._request(prompt, parse_special, options))
+        return Stream(self, self._plan(prompt, parse_special, options))
 
     def astream(
         self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
     ) -> AsyncStream:
         """`stream`, for `async for`. It needs no event loop until it is read."""
-        return AsyncStream(self, self._request(prompt, parse_special, options))
+        return AsyncStream(self, self._plan(prompt, parse_special, options))
 
     def chat(self, *, system: str | None = None, **options: Unpack[Options]) -> Chat:
         """Open a conversation. The options are the defaults of its turns."""
         chat = Chat(self, system, options)
         # A missing template or a bad option is refused now, not after the first message is typed.
-        self._request([*chat.messages, {"role": "user", "content": "Hi"}], False, options)
+        chat._plan([*chat.messages, {"role": "user", "content": "Hi"}], {})
         return chat
+
+    def prompt_tokens(
+        self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
+    ) -> list[int]:
+        """The ids that `generate` would give the model, even if they are too many for it."""
+        return list(self._plan(prompt, parse_special, options).request.prompt)
+
+    def tokenize(
+        self, text: str, *, add_special: bool = False, parse_special: bool = False
+    ) -> list[int]:
+        """`add_special` adds the tokens that open a text for this model, if it has any."""
+        if not isinstance(text, str):
+            raise RequestError(f"only text can be tokenized, not {type(text).__name__}")
+        return self._tokenizer.encode(text, add_special=add_special, parse_special=parse_special)
+
+    def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        """A whole text. With `special`, control tokens are spelled out and not left out."""
+        tokens = [self._checked(token) for token in tokens]
+        if not special:
+            return self._tokenizer.decode(tokens)
+        text = b"".join(map(self._tokenizer.spelling, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self._tokenizer.dummy_space else text
+
+    def token_bytes(self, token: int) -> bytes:
+        """Raw, so maybe part of a character. A control token has its spelling."""
+        return self._tokenizer.spelling(self._checked(token))
 
     def close(self) -> None:
         """Free the model. Requests that have not finished raise EngineError."""
@@ -81,26 +109,10 @@ class Model:
     def __repr__(self) -> str:
         return f"<tokenmill.Model {self.name}>"
 
-    def _request(self, prompt: Any, parse_special: bool, options: Options) -> Request:
-        if isinstance(prompt, str):
-            ids = self._tokenizer.encode(prompt, add_special=True, parse_special=parse_special)
-            return make_request(ids, self._sampling, options)
-        if isinstance(prompt, np.ndarray):
-            prompt = prompt.tolist()
-        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
-            kind = type(prompt).__name__
-            raise RequestError(f"a prompt is text, token ids or a list of messages, not {kind}")
-        if parse_special:
-            raise RequestError("parse_special applies only to a prompt that is text")
-        if prompt and isinstance(prompt[0], Mapping):
-            ids = self._template.encode(prompt)
-            return make_request(ids, self._sampling, options, starts_text=True)
-        return make_request(prompt, self._sampling, options)
-
-
-def _recommended_sampling(checkpoint: Checkpoint) -> Sampling:
-    recommended: Mapping[str, Any] = checkpoint.sampling
-    try:
-        return Sampling(**recommended)
-    except RequestError as error:
-        raise ModelError(f"{checkpoint.name} recommends invalid sampling: {error}") from None
+    def _checked(self, token: object) -> int:
+        size = self.runner.vocab_size
+        if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < size:
+            raise RequestError(
+                f"token id {token!r:.40} is outside the vocabulary (0 to {size - 1})"
+            )
+        return int(token)

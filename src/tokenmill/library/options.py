@@ -1,38 +1,64 @@
-"""What a caller may ask for, and the engine's request that it becomes."""
+"""What a caller may ask for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
 from typing import Any, TypedDict
 
-from tokenmill.engine import Request, Sampling
-from tokenmill.errors import RequestError
+from tokenmill.chat import ChatOptions
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[int] | Sequence[Message]
 
 
-class Options(TypedDict, total=False):
-    """The keyword arguments of every call that generates. None stands for the default."""
-
-    max_tokens: int | None
-    stop: str | Sequence[str] | None
-    ignore_eos: bool | None
+class SamplingOptions(TypedDict, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None
     min_p: float | None
     seed: int | None
+    typical_p: float | None
+    top_n_sigma: float | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
+    min_keep: int | None
+    dynatemp_range: float | None
+    dynatemp_exponent: float | None
+    repeat_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repeat_last_n: int | None
+    dry_multiplier: float | None
+    dry_base: float | None
+    dry_allowed_length: int | None
+    dry_penalty_last_n: int | None
+    dry_sequence_breakers: Sequence[str] | None
+    mirostat: int | None
+    mirostat_tau: float | None
+    mirostat_eta: float | None
+    logit_bias: Mapping[Any, float] | None
+    """By token id, or by a text that stands for each of its tokens. False bans."""
+    samplers: Sequence[str] | None
 
 
-_SAMPLING = frozenset(field.name for field in fields(Sampling))
+class StructureOptions(TypedDict, total=False):
+    json_schema: Mapping[str, Any] | type | None
+    """A JSON schema or a pydantic class."""
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+    """GBNF."""
+    grammar_lazy: bool | None
+    grammar_triggers: Sequence[str | Mapping[str, Any]] | None
 
 
-def make_request(
-    prompt: Sequence[int], defaults: Sampling, options: Options, *, starts_text: bool = False
-) -> Request:
-    if unknown := options.keys() - Options.__optional_keys__:
-        known = ", ".join(Options.__annotations__)
-        raise RequestError(f"unknown option {min(unknown)!r}: the options are {known}")
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    sampling = replace(defaults, **{name: given.pop(name) for name in _SAMPLING & given.keys()})
-    return Request(prompt, sampling, starts_text=starts_text, **given)
+class Options(SamplingOptions, StructureOptions, ChatOptions, total=False):
+    """The keyword arguments of every call that generates. None stands for the default."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    n: int | None
+    best_of: int | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    preserved_tokens: Sequence[str | int] | None
+    """Control tokens, by spelling or id, that are to show in the text."""

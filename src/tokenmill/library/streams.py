@@ -7,24 +7,18 @@ something that it wants: one who waits for the whole answer sleeps until its end
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from tokenmill.engine import Delta, FinishReason, Request, Usage
+from tokenmill import engine
 from tokenmill.errors import EngineError, TokenmillError
+from tokenmill.library.planning import Plan
+from tokenmill.library.results import Answer, Delta, make_answer, merge
+from tokenmill.library.translation import Translator
 
 if TYPE_CHECKING:
     from tokenmill.library.model import Model
-
-
-@dataclass(frozen=True, slots=True)
-class Answer:
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-    usage: Usage
 
 
 class _Inbox:
@@ -32,17 +26,17 @@ class _Inbox:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._deltas: deque[Delta] = deque()
+        self._deltas: deque[engine.Delta] = deque()
         self._error: TokenmillError | None = None
         self._ended = False
         self._wake: Callable[[], object] | None = None
         self._wants_whole = False
 
-    def put(self, item: Delta | TokenmillError) -> None:
+    def put(self, item: engine.Delta | TokenmillError) -> None:
         with self._lock:
-            if isinstance(item, Delta):
+            if isinstance(item, engine.Delta):
                 self._deltas.append(item)
-                self._ended = item.finish_reason is not None
+                self._ended = item.usage is not None
             else:
                 self._error, self._ended = item, True
             wake = self._wake
@@ -59,34 +53,26 @@ class _Inbox:
             self._wake, self._wants_whole = wake, whole
             return True
 
-    def take(self) -> Delta | None:
-        """All that is waiting as one delta, so that a slow reader catches up. None at the end."""
+    def take(self) -> list[engine.Delta]:
+        """All that is waiting: nothing at the end. An error comes after the deltas before it."""
         if not self._deltas:
             error, self._error = self._error, None
             if error is not None:
                 raise error
-            return None
-        if len(self._deltas) == 1:
-            return self._deltas.popleft()
-        deltas = [self._deltas.popleft() for _ in range(len(self._deltas))]
-        ids = [token for delta in deltas for token in delta.token_ids]
-        last = deltas[-1]
-        text = "".join(delta.text for delta in deltas)
-        return Delta(last.index, ids, text, last.finish_reason, last.usage)
-
-    def take_answer(self) -> Answer:
-        rest = self.take()
-        if rest is None or rest.finish_reason is None or rest.usage is None:
-            raise self._error or EngineError("this stream has already been read to its end")
-        return Answer(rest.text, rest.token_ids, rest.finish_reason, rest.usage)
+        return [self._deltas.popleft() for _ in range(len(self._deltas))]
 
 
 class _Submitted:
-    def __init__(self, model: "Model", request: Request) -> None:
+    def __init__(self, model: "Model", plan: Plan) -> None:
+        self.prompt_ids = plan.request.prompt
         self._model = model  # A model that nobody refers to closes itself.
+        self._schema = plan.schema
+        self._translate = Translator(plan.new_parser, model._tokenizer)
         self._inbox = _Inbox()
+        self._ready: deque[Delta] = deque()
         # The engine holds the inbox alone, so a stream that its reader drops is collected.
-        self._cancel = weakref.finalize(self, model.engine.submit(request, self._inbox.put).cancel)
+        ticket = model.engine.submit(plan.request, self._inbox.put)
+        self._cancel = weakref.finalize(self, ticket.cancel)
 
     def close(self) -> None:
         """Cancel the request, from any thread. Its reader gets a last delta, "cancelled"."""
@@ -98,6 +84,24 @@ class _Submitted:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _collect(self) -> None:
+        """Make one delta for each choice of all that is waiting, so a slow reader catches up."""
+        deltas = [*self._ready, *map(self._translate, self._inbox.take())]
+        if len(deltas) > 1:
+            by_choice: dict[int, list[Delta]] = {}
+            for delta in deltas:
+                by_choice.setdefault(delta.index, []).append(delta)
+            deltas = sorted(map(merge, by_choice.values()), key=lambda d: d.usage is not None)
+        self._ready = deque(deltas)
+
+    def _take_answer(self) -> Answer:
+        self._collect()
+        deltas, self._ready = list(self._ready), deque()
+        if not deltas or deltas[-1].usage is None:
+            self._inbox.take()  # It raises the error that ended the request, if one did.
+            raise EngineError("this stream has already been read to its end")
+        return make_answer(deltas, self._schema)
+
 
 class Stream(_Submitted):
     """The deltas of one answer. Closing or dropping the stream cancels its request."""
@@ -106,15 +110,24 @@ class Stream(_Submitted):
         return self
 
     def __next__(self) -> Delta:
-        self._wait(whole=False)
-        if (delta := self._inbox.take()) is None:
+        if not self._ready:
+            self._wait(whole=False)
+            self._collect()
+        if not self._ready:
             raise StopIteration
-        return delta
+        return self._ready.popleft()
 
     def answer(self) -> Answer:
         """Wait for the end, and return all that has not been read."""
         self._wait(whole=True)
-        return self._inbox.take_answer()
+        return self._take_answer()
+
+    def _unparsed(self) -> Iterator[engine.Delta]:
+        """For a reader who translates the deltas itself."""
+        self._wait(whole=False)
+        while deltas := self._inbox.take():
+            yield from deltas
+            self._wait(whole=False)
 
     def _wait(self, *, whole: bool) -> None:
         asleep = threading.Lock()
@@ -134,15 +147,17 @@ class AsyncStream(_Submitted):
         return self
 
     async def __anext__(self) -> Delta:
-        await self._wait(whole=False)
-        if (delta := self._inbox.take()) is None:
+        if not self._ready:
+            await self._wait(whole=False)
+            self._collect()
+        if not self._ready:
             raise StopAsyncIteration
-        return delta
+        return self._ready.popleft()
 
     async def answer(self) -> Answer:
         """Wait for the end, and return all that has not been read."""
         await self._wait(whole=True)
-        return self._inbox.take_answer()
+        return self._take_answer()
 
     async def aclose(self) -> None:
         self.close()

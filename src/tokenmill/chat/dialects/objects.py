@@ -1,0 +1,62 @@
+"""Calls that are JSON objects with a name and arguments, as several dialects write them."""
+
+from collections.abc import Sequence
+
+from tokenmill.chat.dialects.base import NAME, Call, Dialect, Tools, dumps, read_arguments
+from tokenmill.chat.reply import Reply
+from tokenmill.chat.scanner import Reading, Scanner
+from tokenmill.chat.tools import Tool
+from tokenmill.engine.grammar import SPACE, Either, Marker, Part, Regex, Repeat, Seq
+
+GAP = Regex(r"[ \t\r\n]{0,16}")
+"""Room for a model that indents its JSON."""
+
+
+def read_object(text: Scanner, reply: Reply) -> Reading[bool]:
+    if not (yield from expect(text, "{", '"name"', ":", '"')):
+        return False
+    name = yield from text.run(NAME)
+    return (yield from read_after_name(text, reply, name, '"', ",", '"arguments"', ":"))
+
+
+def read_after_name(text: Scanner, reply: Reply, name: str, *words: str) -> Reading[bool]:
+    if not (yield from expect(text, *words)) or not (yield from read_arguments(text, reply, name)):
+        return False
+    yield from text.until(("}",), lambda _: None)  # Mistral has an id here.
+    return True
+
+
+def expect(text: Scanner, *words: str) -> Reading[bool]:
+    for word in words:
+        yield from text.accept()
+        for character in word:  # One by one, so that a word which is cut off is noticed.
+            yield from text.peek()
+            if not (yield from text.accept_here(character)):
+                return False
+    return True
+
+
+def write_object(call: Call, **more: str) -> str:
+    return dumps({"name": call.name, "arguments": call.arguments, **more})
+
+
+def object_grammar(tools: Sequence[Tool], *more: Part) -> Part:
+    calls = (Seq(f'{tool.name}",', GAP, '"arguments": ', tool.json()) for tool in tools)
+    return Seq("{", GAP, '"name": "', Either(*calls), *more, GAP, "}")
+
+
+class ListDialect(Dialect):
+    """One opener, and a JSON list of all the calls."""
+
+    def read_calls(self, text: Scanner, reply: Reply, tools: Tools, opener: str) -> Reading[None]:
+        more = (yield from text.accept("[")) == "["
+        while more and (yield from read_object(text, reply)):
+            more = (yield from text.accept(",", "]")) == ","
+
+    def call_grammar(self, tools: Sequence[Tool]) -> Part:
+        return object_grammar(tools)
+
+    def calls_grammar(self, tools: Sequence[Tool], parallel: bool) -> Part:
+        call = self.call_grammar(tools)
+        others = [Repeat(Seq(",", GAP, call))] if parallel else []
+        return Seq(Marker(self.opener), SPACE, "[", GAP, call, *others, GAP, "]")

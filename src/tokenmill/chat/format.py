@@ -1,0 +1,138 @@
+"""All that one template implies for a turn: its prompt, its grammar, and how it is read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tokenmill.chat.clock import Clock
+from tokenmill.chat.habits import Habits
+from tokenmill.chat.history import adapt
+from tokenmill.chat.messages import normalize
+from tokenmill.chat.options import ChatOptions, Settings, read_options
+from tokenmill.chat.parser import ReplyParser
+from tokenmill.chat.reasoning import Phase, find_tags
+from tokenmill.chat.template import ChatTemplate, Rendered
+from tokenmill.engine import ReasoningBudget
+from tokenmill.engine.grammar import Grammar
+from tokenmill.errors import RequestError
+from tokenmill.text import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    prompt: Sequence[int]
+    grammar: Grammar | None
+    starts_text: bool = False
+    preserved_tokens: Sequence[int] = ()
+    budget: ReasoningBudget | None = None
+    new_parser: Callable[[], ReplyParser] | None = None
+    """None if all that the model writes is content."""
+    splits_reasoning: bool = True
+
+
+class ChatFormat:
+    def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(source, tokenizer)
+        self._tags = find_tags(source or "", lambda text: len(self._marker(text)) == 1)
+        self._clock = Clock()
+        self.habits = Habits(self._template, self._tags)
+
+    def turn(self, given: object, options: ChatOptions, answer: Grammar | None = None) -> Turn:
+        """`answer` is what the content must fit."""
+        knows_effort = "reasoning_effort" in (self._template.source or "")
+        settings = read_options(options, knows_effort=knows_effort)
+        messages, tools, tags = normalize(given), settings.tools, self._tags
+        last, prefill = messages[-1], None
+        if settings.add_generation_prompt and last["role"] == "assistant":
+            prefill = None if "tool_calls" in last else messages.pop()
+        if not messages:
+            raise RequestError("messages must have one before the assistant's, which is continued")
+
+        prompt = self._render(messages, settings)
+        phase = self._open_answer(prompt, settings, prefill or {})
+        dialect = self.habits.dialect if tools.offered else self.habits.spoken
+        continues = bool(prefill and prefill["content"]) and phase != "inside"
+        if continues and answer and not answer.triggers:
+            raise RequestError("a final assistant message cannot be continued under a schema")
+        if continues and dialect.content_start:  # The model is within its last message.
+            if tools.required:
+                raise RequestError("this model cannot call a tool after a final assistant message")
+            return Turn(self._template.tokenize(prompt), answer)
+
+        grammar, budget = dialect.grammar(tools, answer), None
+        markers = (
+            [dialect.opener, *dialect.markers] if tools.offered or dialect.content_start else []
+        )
+        if tags and phase != "after":
+            markers += [tags.open, tags.close]
+            opened = phase == "inside"
+            grammar = grammar and grammar.after_reasoning(tags.open, tags.close, opened=opened)
+            if settings.budget is not None:
+                open, close = self._marker(tags.open), self._marker(tags.close)
+                budget = ReasoningBudget(settings.budget, open, close, opened)
+        structured = answer is not None and not answer.triggers
+        reads = dialect, tools.allowed, tags, phase, settings.format
+        return Turn(
+            self._template.tokenize(prompt),
+            grammar,
+            starts_text=not (prefill and (prefill["content"] or prefill.get("reasoning_content"))),
+            preserved_tokens=[t["id"] for *_, t in self._tokenizer.special.find(" ".join(markers))],
+            budget=budget,
+            new_parser=partial(ReplyParser, *reads, structured=structured) if markers else None,
+            splits_reasoning=settings.format in ("auto", "deepseek"),
+        )
+
+    def _render(self, messages: list[dict[str, Any]], settings: Settings) -> Rendered:
+        now = self._clock.time_of(messages)
+
+        def variables(given: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                **given["variables"],
+                **adapt(given["messages"], given["tools"], self.habits),
+                "add_generation_prompt": settings.add_generation_prompt,
+                "strftime_now": lambda format: now.strftime(format),
+            }
+
+        tools = [tool.definition for tool in settings.tools.offered]
+        given = {"messages": messages, "tools": tools, "variables": settings.variables}
+        return self._template.render(given, variables)
+
+    def _open_answer(
+        self, prompt: Rendered, settings: Settings, prefill: Mapping[str, Any]
+    ) -> Phase:
+        """Write as much of the answer as the options and a final assistant message decide."""
+        tags, content = self._tags, prefill.get("content", "")
+        phase: Phase = "after"
+        if tags:
+            phase, reasoning = tags.phase(prompt.text), prefill.get("reasoning_content", "")
+            if not reasoning and content.lstrip().startswith(tags.open):
+                # The tags are the caller's own, and what follows them is left to the model.
+                reasoning, closed, content = content.split(tags.open, 1)[1].partition(tags.close)
+                prompt.write(tags.open * (phase != "inside"))
+                prompt.quote(reasoning)
+                prompt.write(closed)
+                prompt.quote(content)
+                return "after" if closed else "inside"
+            silenced = settings.thinking is False and settings.add_generation_prompt
+            if phase == "before" and (
+                reasoning or (silenced and not self.habits.has_thinking_switch)
+            ):
+                prompt.write(tags.open + "\n" * (not tags.open.endswith("|>")))
+                phase = "inside"
+            if phase == "inside":
+                prompt.quote(reasoning)
+                if content or silenced:
+                    prompt.write(tags.close + tags.gap)
+                    phase = "after"
+        if content:
+            prompt.write(self.habits.spoken.content_start)
+            prompt.quote(content)
+        return "after" if content else phase
+
+    def _marker(self, text: str) -> list[int]:
+        """Its tokens in the middle of an answer, so with no dummy space."""
+        encode = partial(self._tokenizer.encode, add_special=False, parse_special=True)
+        lead, tokens = encode("\n"), encode("\n" + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else encode(text)

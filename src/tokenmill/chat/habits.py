@@ -1,0 +1,94 @@
+"""What a template does with each kind of message, found by rendering small conversations."""
+
+from functools import cached_property
+from typing import Any
+
+from tokenmill.chat.dialects import GENERIC, Call, Dialect, find_dialect
+from tokenmill.chat.options import switches
+from tokenmill.chat.parser import ReplyParser
+from tokenmill.chat.reasoning import Tags
+from tokenmill.chat.template import ChatTemplate, RenderError
+from tokenmill.chat.tools import Tool
+
+_PROPERTIES = {"probe_key": {"type": "string", "description": "A key."}}
+_SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": ["probe_key"]}
+_TOOL = Tool("probe_tool", "A tool.", _SCHEMA, False)
+_CALL = Call("a1b2c3d4e", _TOOL.name, {"probe_key": "probe-argument"})
+
+
+def _said(role: str, text: str) -> dict[str, Any]:
+    return {"role": role, "content": f"probe-{text}"}
+
+
+_QUESTION, _ANSWER = _said("user", "question"), _said("assistant", "answer")
+_SYSTEM, _AGAIN = _said("system", "system"), _said("user", "again")
+_RESULT = _said("tool", "result") | {"tool_call_id": _CALL.id, "name": _CALL.name}
+
+
+def _calling(**fields: str) -> dict[str, Any]:
+    function = {"name": _CALL.name, "arguments": _CALL.arguments}
+    calls = [{"id": _CALL.id, "type": "function", "function": function}]
+    return {"role": "assistant", "content": "", "tool_calls": calls, **fields}
+
+
+class Habits:
+    """Each is found when first needed, so a plain chat pays for few."""
+
+    def __init__(self, template: ChatTemplate, tags: Tags | None) -> None:
+        self._template, self.tags = template, tags
+        self.spoken = find_dialect(template.source or "")
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        """The one that the template seems to speak, if it shows tools and we can read its calls."""
+        if _TOOL.name not in self._render(_QUESTION, tools=[_TOOL.definition]):
+            return GENERIC
+        text = self._loop(_calling()).partition(_QUESTION["content"])[2]
+        if "probe-argument" not in text:
+            return self.spoken
+        calls = ReplyParser(self.spoken, [_TOOL]).push(text, last=True).calls
+        return self.spoken if any("probe-argument" in c.arguments for c in calls) else GENERIC
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        return self.dialect is not GENERIC and "probe-argument" in self._loop(_calling())
+
+    @cached_property
+    def shows_results(self) -> bool:
+        return self.dialect is not GENERIC and _RESULT["content"] in self._loop(_calling())
+
+    @cached_property
+    def shows_reasoning(self) -> bool:
+        message = _calling(reasoning_content="probe-thought", thinking="probe-thought")
+        return "probe-thought" in self._loop(message)
+
+    @cached_property
+    def takes_system_first(self) -> bool:
+        return self._in_order(_SYSTEM, _QUESTION, _ANSWER, _AGAIN)
+
+    @cached_property
+    def takes_system_later(self) -> bool:
+        return self._in_order(_QUESTION, _ANSWER, _SYSTEM, _AGAIN)
+
+    @cached_property
+    def alternates(self) -> bool:
+        """Whether it refuses two messages in a row from the user."""
+        return not self._in_order(_QUESTION, _AGAIN)
+
+    @cached_property
+    def has_thinking_switch(self) -> bool:
+        return len({self._render(_QUESTION, **switches(on)) for on in (True, False)}) > 1
+
+    def _in_order(self, *messages: dict[str, Any]) -> bool:
+        text = self._render(*messages)
+        places = [text.find(message["content"]) for message in messages]
+        return min(places) >= 0 and places == sorted(places)
+
+    def _loop(self, call: dict[str, Any]) -> str:
+        return self._render(_QUESTION, call, _RESULT, tools=[_TOOL.definition])
+
+    def _render(self, *messages: dict[str, Any], **variables: object) -> str:
+        try:
+            return self._template.render_trusted({"messages": list(messages), **variables})
+        except RenderError:
+            return ""

@@ -1,0 +1,136 @@
+"""Rewrites a conversation so that the template shows all of it, in place and in order.
+
+How a message is rewritten depends on none that follows its turn, so the prompts of later turns
+begin alike and find their start in the cache.
+"""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+from tokenmill.chat.dialects import GENERIC, Call
+from tokenmill.chat.habits import Habits
+
+Message = dict[str, Any]
+
+
+def adapt(messages: list[Message], tools: list[Any], habits: Habits) -> dict[str, Any]:
+    """The template's `messages` and `tools`."""
+    if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+        messages = _with_calls(messages, habits)
+    if tools and habits.dialect is GENERIC:
+        messages, tools = _with_instructions(messages, GENERIC.instructions(tools)), []
+    # gpt-oss's template has a name of its own for the reasoning.
+    if habits.spoken.name == "harmony":
+        messages = [
+            {"thinking": m["reasoning_content"], **m} if m.get("reasoning_content") else m
+            for m in messages
+        ]
+    return {"messages": _with_system_placed(messages, habits), "tools": tools or None}
+
+
+def _with_calls(messages: list[Message], habits: Habits) -> list[Message]:
+    messages = list(_identified(messages, habits))
+    if not habits.dialect.parallel:
+        messages = list(_one_call_each(messages))
+    adapted: list[Message] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        if "tool_calls" in message:
+            adapted.append(_calling(message, habits))
+        elif message["role"] != "tool" or habits.shows_results:
+            adapted.append(message)
+        else:
+            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if before and before["role"] == "tool":
+                result = f"{adapted.pop()['content']}\n{result}"
+            adapted.append({"role": "user", "content": result})
+    return adapted
+
+
+def _identified(messages: list[Message], habits: Habits) -> Iterator[Message]:
+    """Give every call an id that suits the template, and every result its call's id and name."""
+    unanswered: list[Message] = []
+    for index, message in enumerate(messages):
+        if "tool_calls" in message:
+            unanswered = [
+                {**call, "id": habits.dialect.call_id(call.get("id") or f"call_{index}_{number}")}
+                for number, call in enumerate(message["tool_calls"])
+            ]
+            message = {**message, "tool_calls": list(unanswered)}
+        elif message["role"] == "tool":
+            given = message.get("tool_call_id")
+            id = habits.dialect.call_id(given or f"call_{index}")
+            message = {**message, "tool_call_id": id}
+            if call := next((call for call in unanswered if not given or call["id"] == id), None):
+                unanswered.remove(call)
+                message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        yield message
+
+
+def _one_call_each(messages: list[Message]) -> Iterator[Message]:
+    """Turn parallel calls into a call and its result after another."""
+    at = 0
+    while at < len(messages):
+        message, at = messages[at], at + 1
+        if len(message.get("tool_calls", ())) < 2:
+            yield message
+            continue
+        results = list(takewhile(lambda later: later["role"] == "tool", messages[at:]))
+        at += len(results)
+        for call in message["tool_calls"]:
+            yield {**message, "tool_calls": [call]}
+            yield from (result for result in results if result["tool_call_id"] == call["id"])
+            results = [result for result in results if result["tool_call_id"] != call["id"]]
+            message = {"role": "assistant", "content": ""}
+        yield from results
+
+
+def _calling(message: Message, habits: Habits) -> Message:
+    message = dict(message)
+    content, reasoning = message["content"], message.get("reasoning_content", "")
+    if not habits.shows_calls:
+        calls = [
+            Call(call["id"], call["function"]["name"], call["function"]["arguments"])
+            for call in message.pop("tool_calls")
+        ]
+        content = _joined(content, habits.dialect.write(calls), between="\n")
+    elif content and not habits.dialect.speaks_with_calls:
+        content, message["reasoning_content"] = "", _joined(reasoning, content)
+    # The model goes on from its reasoning once it has the results.
+    if reasoning and habits.tags and not habits.shows_reasoning:
+        content = f"{habits.tags.open}\n{reasoning}\n{habits.tags.close}\n{content}"
+    return message | {"content": content}
+
+
+def _with_instructions(messages: list[Message], text: str) -> list[Message]:
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": _joined(first["content"], text)}, *rest]
+
+
+def _with_system_placed(messages: list[Message], habits: Habits) -> list[Message]:
+    """A system message that the template would refuse, drop or move becomes text in its place."""
+    placed: list[Message] = []
+    open_to_user = False
+    for message in messages:
+        role, last = message["role"], placed[-1]["role"] if placed else None
+        lost = role == "system" and not (
+            habits.takes_system_later if placed else habits.takes_system_first
+        )
+        # A user's message after a result would also end the tool loop, for many templates.
+        joins = (lost and last in ("system", "tool")) or (
+            last == "user" and (lost or (open_to_user and role == "user")) and habits.alternates
+        )
+        if joins:
+            placed[-1] = placed[-1] | {
+                "content": _joined(placed[-1]["content"], message["content"])
+            }
+        else:
+            placed.append(message | {"role": "user"} if lost else message)
+        open_to_user = lost
+    return placed
+
+
+def _joined(*texts: str, between: str = "\n\n") -> str:
+    return between.join(filter(None, texts))

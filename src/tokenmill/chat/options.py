@@ -1,0 +1,94 @@
+"""The options that apply to a list of messages, and their checks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from tokenmill.chat.tools import Toolset
+from tokenmill.errors import RequestError
+
+_FORMATS = ("auto", "deepseek", "deepseek-legacy", "none")
+# What a template that knows efforts is told, and the budget that stands in where it does not.
+_EFFORTS = {
+    "none": ("low", None),
+    "minimal": ("low", 256),
+    "low": ("low", 1024),
+    "medium": ("medium", 4096),
+    "high": ("high", None),
+    "xhigh": ("high", None),
+    "max": ("high", None),
+}
+
+
+class ChatOptions(TypedDict, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    enable_thinking: bool | None
+    reasoning_effort: str | None
+    reasoning_format: str | None
+    reasoning_budget: int | None
+    chat_template: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    tools: Toolset
+    thinking: bool | None
+    """None leaves it to the template."""
+    budget: int | None
+    format: str
+    variables: dict[str, Any]
+    """For the template."""
+    add_generation_prompt: bool
+
+
+def read_options(options: ChatOptions, *, knows_effort: bool) -> Settings:
+    given = options.get("chat_template_kwargs", {})
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise RequestError(f"chat_template_kwargs must be an object, not {given!r:.40}")
+    if taken := given.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise RequestError(f"chat_template_kwargs cannot set {min(taken)}")
+    variables = dict(given)
+
+    thinking = _flag(options, "enable_thinking", _flag(given, "enable_thinking", None))
+    budget = options.get("reasoning_budget", -1)
+    if type(budget) is not int or budget < -1:
+        raise RequestError(
+            f"reasoning_budget must be an integer of at least -1, not {budget!r:.40}"
+        )
+    limit = None if budget == -1 else budget
+    if "reasoning_effort" in options:
+        effort = _one_of(options, "reasoning_effort", tuple(_EFFORTS))
+        variables["reasoning_effort"], stand_in = _EFFORTS[effort]
+        thinking = effort != "none" if thinking is None else thinking
+        limit = limit if knows_effort or "reasoning_budget" in options else stand_in
+    if limit == 0:
+        thinking, limit = False, None
+    if thinking is not None:
+        variables |= switches(thinking)
+
+    parallel = _flag(options, "parallel_tool_calls", True)
+    tools = Toolset.read(options.get("tools", ()), options.get("tool_choice", "auto"), parallel)
+    format = _one_of(options, "reasoning_format", _FORMATS)
+    prompt = _flag(options, "add_generation_prompt", True)
+    return Settings(tools, thinking, limit, format, variables, prompt)
+
+
+def switches(thinking: bool) -> dict[str, bool]:
+    """Granite's and DeepSeek's templates have a name of their own for it."""
+    return {"enable_thinking": thinking, "thinking": thinking}
+
+
+def _flag(options: Mapping[str, Any], name: str, default: Any) -> Any:
+    if not isinstance(value := options.get(name), bool | None):
+        raise RequestError(f"{name} must be true or false, not {value!r:.40}")
+    return default if value is None else value
+
+
+def _one_of(options: Mapping[str, Any], name: str, values: tuple[str, ...]) -> str:
+    if (value := options.get(name, values[0])) not in values:
+        raise RequestError(f"{name} must be one of {', '.join(values)}, not {value!r:.40}")
+    return str(value)

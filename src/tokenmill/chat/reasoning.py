@@ -1,0 +1,36 @@
+"""The tags that models put around their reasoning."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+Phase = Literal["before", "inside", "after"]
+"""Where a prompt ends, with regard to the reasoning of its answer."""
+
+
+class Tags(NamedTuple):
+    open: str
+    close: str
+    gap: str = ""
+    """What a model writes after the closing tag."""
+
+    def phase(self, prompt: str) -> Phase:
+        end = prompt[-200:].rstrip()
+        if end.endswith(self.open):
+            return "inside"
+        return "after" if end.endswith(self.close) else "before"
+
+
+_KNOWN = (
+    Tags("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"),  # gpt-oss
+    Tags("<|channel>thought", "<channel|>"),  # Gemma 4
+    Tags("[THINK]", "[/THINK]"),  # Mistral
+    Tags("<seed:think>", "</seed:think>"),
+    Tags("<think>", "</think>", "\n\n"),
+)
+
+
+def find_tags(source: str, is_token: Callable[[str], bool]) -> Tags | None:
+    """Those that the template mentions. One that mentions none may still serve a model that has
+    tokens for the usual ones."""
+    mentioned = next((tags for tags in _KNOWN if tags.open in source), None)
+    return mentioned or (_KNOWN[-1] if is_token(_KNOWN[-1].open) else None)

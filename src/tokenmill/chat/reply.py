@@ -1,0 +1,67 @@
+"""Collects what a parser finds, and keeps the whitespace around markers out of it."""
+
+import secrets
+from typing import NamedTuple
+
+from tokenmill.chat.calls import ToolCallDelta
+
+
+class Parsed(NamedTuple):
+    reasoning: str
+    content: str
+    calls: list[ToolCallDelta]
+
+
+class Reply:
+    def __init__(self, *, may_call: bool) -> None:
+        self.calls = 0
+        self.in_call = False
+        self._may_call = may_call
+        self._reasoning = self._content = ""
+        self._pieces: list[ToolCallDelta] = []
+        self._space = ""  # Held back, since a marker may follow it.
+        self._after_marker = False
+        self._has_content = False
+
+    def take(self, *, last: bool) -> Parsed:
+        """What is new."""
+        parsed = Parsed(self._reasoning, self._content + self._space * last, self._pieces)
+        self._reasoning, self._content, self._pieces = "", "", []
+        return parsed
+
+    def marker(self) -> None:
+        self._space, self._after_marker = "", True
+
+    def think(self, text: str) -> None:
+        self._reasoning += self._trimmed(text, hold=True)
+
+    def say(self, text: str) -> None:
+        resumes = self._after_marker and self._has_content
+        if text := self._trimmed(text, hold=self._may_call):
+            self._content += "\n" + text if resumes else text
+            self._has_content = True
+
+    def say_verbatim(self, text: str) -> None:
+        self._content += text
+
+    def open_call(self, name: str) -> None:
+        self.marker()
+        self._pieces.append(ToolCallDelta(self.calls, "", f"call_{secrets.token_hex(12)}", name))
+        self.calls += 1
+        self.in_call = True
+
+    def arguments(self, text: str) -> None:
+        last = self._pieces.pop() if self._pieces else ToolCallDelta(self.calls - 1, "")
+        self._pieces.append(ToolCallDelta(last.index, last.arguments + text, last.id, last.name))
+
+    def close_call(self) -> None:
+        self.in_call = False
+
+    def _trimmed(self, text: str, *, hold: bool) -> str:
+        if self._after_marker:
+            text = text.lstrip()
+            self._after_marker = not text
+        text = self._space + text
+        kept = text.rstrip() if hold else text
+        self._space = text[len(kept) :]
+        return kept

@@ -1,0 +1,115 @@
+"""Checks a request's tools, given in OpenAI's shape, and which of them the model may call."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tokenmill.engine.grammar import Json
+from tokenmill.errors import RequestError
+
+# Every dialect can write these with no escaping.
+_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+_COMBINERS = frozenset(("$ref", "allOf", "anyOf", "oneOf", "patternProperties"))
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    strict: bool
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """With every key that a template may read, in one order however the client sent them."""
+        function = {"name": self.name, "description": self.description}
+        return {"type": "function", "function": function | {"parameters": self.parameters}}
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """A function takes no arguments but those it lists, unless its schema says otherwise."""
+        schema = {"type": "object"} | self.parameters
+        listed = schema.get("properties")
+        closed = isinstance(listed, dict) and _COMBINERS.isdisjoint(schema)
+        if closed and all(name in self.parameters["properties"] for name in self.required):
+            return {**schema, "additionalProperties": schema.get("additionalProperties", False)}
+        return schema
+
+    @property
+    def required(self) -> list[str]:
+        return list(self.parameters.get("required", []))
+
+    def json(self, schema: object = None) -> Json:
+        """The grammar of the arguments as JSON, or of one part of them."""
+        schema = self.schema if schema is None else schema
+        return Json(schema, strict=self.strict, name=f"the schema of tool {self.name!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Toolset:
+    offered: tuple[Tool, ...]
+    """All are in the prompt whatever the choice, so that a change of choice keeps the cache."""
+    allowed: tuple[Tool, ...]
+    required: bool
+    parallel: bool
+
+    @classmethod
+    def read(cls, given: object, choice: object, parallel: bool) -> Self:
+        if not isinstance(given, list | tuple):
+            raise RequestError(f"tools must be a list, not {given!r:.40}")
+        tools: dict[str, Tool] = {}
+        for index, entry in enumerate(given):
+            tool = _tool(entry, f"tools[{index}]")
+            if tools.setdefault(tool.name, tool) is not tool:
+                raise RequestError(f"tools[{index}]: two tools are named {tool.name!r}")
+        offered = tuple(tools.values())
+        if choice in ("auto", "none"):
+            return cls(offered, offered if choice == "auto" else (), False, parallel)
+        if choice == "required":
+            if not offered:
+                raise RequestError("tool_choice 'required' needs tools")
+            return cls(offered, offered, True, parallel)
+        function = choice.get("function") if isinstance(choice, Mapping) else None
+        name = function.get("name") if isinstance(function, Mapping) else None
+        if not isinstance(name, str):
+            raise RequestError(
+                'tool_choice must be "auto", "none", "required" or '
+                f'{{"type": "function", "function": {{"name": ...}}}}, not {choice!r:.60}'
+            )
+        if name not in tools:
+            raise RequestError(f"tool_choice names {name!r:.40}, which is not among the tools")
+        return cls(offered, (tools[name],), True, False)
+
+
+def _tool(given: object, where: str) -> Tool:
+    if not isinstance(given, Mapping):
+        raise RequestError(f"{where} must be an object with a function")
+    if (kind := given.get("type", "function")) != "function":
+        raise RequestError(f"{where}.type must be 'function', not {kind!r:.40}")
+    if not isinstance(given.get("function"), Mapping):
+        raise RequestError(f"{where} must be an object with a function")
+    function = {key: value for key, value in given["function"].items() if value is not None}
+    where += ".function"
+    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
+        raise RequestError(
+            f"{where}.name must be 1 to 128 letters, digits or any of _.:/-, not {name!r:.40}"
+        )
+    if not isinstance(description := function.get("description", ""), str):
+        raise RequestError(f"{where}.description must be a string")
+    if not isinstance(strict := function.get("strict", False), bool):
+        raise RequestError(f"{where}.strict must be true or false")
+    return Tool(name, description, _parameters(function, f"{where}.parameters"), strict)
+
+
+def _parameters(function: Mapping[str, Any], where: str) -> dict[str, Any]:
+    schema = function.get("parameters", {})
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise RequestError(f"{where} must be a JSON schema of type 'object'")
+    if not isinstance(schema.get("properties", {}), dict):
+        raise RequestError(f"{where}.properties must be an object")
+    required = schema.get("required", [])
+    if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
+        raise RequestError(f"{where}.required must be a list of names")
+    Json(schema, name=where)  # refuses what is not JSON, and what is too long or too deep
+    return schema or {"type": "object", "properties": {}}

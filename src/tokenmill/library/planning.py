@@ -1,0 +1,111 @@
+"""From a prompt and its options to the engine's request, and to how its output is read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from tokenmill.chat import ChatFormat, ChatOptions, ReplyParser, Turn, check_template
+from tokenmill.checkpoints import Checkpoint
+from tokenmill.engine import Request, Sampling
+from tokenmill.errors import ModelError, RequestError
+from tokenmill.library.options import Options, SamplingOptions, StructureOptions
+from tokenmill.library.structure import make_grammar
+from tokenmill.text import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    request: Request
+    new_parser: Callable[[], ReplyParser] | None
+    schema: Any
+    """What `Choice.parsed` reads the text by."""
+
+
+class Planner:
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None) -> None:
+        self._tokenizer = checkpoint.tokenizer
+        self._own = ChatFormat(chat_template, checkpoint.tokenizer)
+        self._formats = lru_cache(8)(partial(_checked_format, checkpoint.tokenizer))
+        recommended: Mapping[str, Any] = checkpoint.sampling
+        try:
+            self._sampling = Sampling(**recommended)
+        except RequestError as error:
+            raise ModelError(f"{checkpoint.name} recommends invalid sampling: {error}") from None
+
+    def plan(self, prompt: Any, parse_special: bool, options: Options) -> Plan:
+        if unknown := options.keys() - Options.__optional_keys__:
+            known = ", ".join(Options.__annotations__)
+            raise RequestError(f"unknown option {min(unknown)!r}: the options are {known}")
+        given: dict[str, Any] = {k: value for k, value in options.items() if value is not None}
+        sampling, structure, chat = (
+            {name: given.pop(name) for name in group.__optional_keys__ & given.keys()}
+            for group in (SamplingOptions, StructureOptions, ChatOptions)
+        )
+        if "logit_bias" in sampling:
+            sampling["logit_bias"] = self._bias(sampling["logit_bias"])
+        turn = self._turn(prompt, parse_special, structure, chat)
+        preserved = self._preserved(given.pop("preserved_tokens", ()))
+        request = Request(
+            turn.prompt,
+            replace(self._sampling, **sampling),
+            starts_text=turn.starts_text,
+            grammar=turn.grammar,
+            preserved_tokens=(*turn.preserved_tokens, *preserved),
+            reasoning_budget=turn.budget,
+            **given,
+        )
+        only_json = turn.splits_reasoning and not structure.get("grammar_lazy")
+        return Plan(request, turn.new_parser, structure.get("json_schema") if only_json else None)
+
+    def _turn(
+        self, prompt: Any, parse_special: bool, structure: Mapping[str, Any], chat: Any
+    ) -> Turn:
+        grammar = make_grammar(structure)
+        if isinstance(prompt, np.ndarray):
+            prompt = prompt.tolist()
+        if isinstance(prompt, str):
+            prompt = self._tokenizer.encode(prompt, add_special=True, parse_special=parse_special)
+        elif not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
+            kind = type(prompt).__name__
+            raise RequestError(f"a prompt is text, token ids or a list of messages, not {kind}")
+        elif parse_special:
+            raise RequestError("parse_special applies only to a prompt that is text")
+        elif prompt and isinstance(prompt[0], Mapping):
+            format = self._custom(chat["chat_template"]) if "chat_template" in chat else self._own
+            return format.turn(prompt, chat, grammar)
+        if chat:
+            raise RequestError(f"{min(chat)} applies only to a prompt that is a list of messages")
+        return Turn(prompt, grammar)
+
+    def _custom(self, source: object) -> ChatFormat:
+        if not isinstance(source, str):  # and so perhaps no key for the cache
+            check_template(source)
+        return self._formats(source)
+
+    def _bias(self, bias: object) -> object:
+        if not isinstance(bias, Mapping):
+            return bias  # for `Sampling` to refuse
+        encode = partial(self._tokenizer.encode, add_special=False, parse_special=True)
+        return {
+            token: value
+            for key, value in bias.items()
+            for token in (encode(key) if isinstance(key, str) else [key])
+        }
+
+    def _preserved(self, tokens: object) -> list[int]:
+        if not isinstance(tokens, list | tuple):
+            raise RequestError(f"preserved_tokens must be a list, not {tokens!r:.40}")
+        ids: list[int] = []
+        for token in tokens:
+            # Any text but a control token's spelling shows anyway.
+            found = self._tokenizer.special.split(token) if isinstance(token, str) else None
+            ids += [token] if found is None else [part for part in found if isinstance(part, int)]
+        return ids
+
+
+def _checked_format(tokenizer: Tokenizer, source: str) -> ChatFormat:
+    check_template(source)
+    return ChatFormat(source, tokenizer)

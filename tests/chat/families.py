@@ -1,0 +1,153 @@
+"""A small template for each dialect, with that family's demands, and a model with its tokens."""
+
+import copy
+from functools import cache
+
+from tests import tiny
+from tests.scripted import ScriptedModel, smol
+from tokenmill.text import Tokenizer
+
+
+def template(turn, calls, result, *, start="", opens="<|im_start|>assistant\n"):
+    """In `turn` and `result` the message is `m`. In `calls` it is `m` too, and has calls."""
+    return (
+        start
+        + "{% if tools %}{{ '<|im_start|>tools ' + tools | tojson + '<|im_end|>' }}{% endif %}"
+        "{% for m in messages %}"
+        f"{{% if m.tool_calls %}}{calls}{{% elif m.role == 'tool' %}}{result}"
+        f"{{% else %}}{turn}{{% endif %}}"
+        "{% endfor %}"
+        f"{{% if add_generation_prompt %}}{{{{ {opens!r} }}}}{{% endif %}}"
+    )
+
+
+def each(text, between=""):
+    return (
+        "{% for c in m.tool_calls %}{% set f = c.function %}"
+        f"{text}{{{{ {between!r} if not loop.last }}}}{{% endfor %}}"
+    )
+
+
+def demand(condition, reason):
+    return f"{{{{ '' if {condition} else raise_exception('{reason}') }}}}"
+
+
+HEAD, END = "<|im_start|>{{ m.role }}\n", "<|im_end|>"
+TURN = HEAD + "{{ m.content }}" + END
+THOUGHT = "{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}"
+ARGUMENTS = "{{ f.arguments | tojson }}"
+SHORT_ID = demand("c.id | length == 9 and c.id.isalnum()", "nine characters")
+ONE_CALL = demand("m.tool_calls | length == 1", "one call")
+MISTRAL_TURN = (
+    demand("m.role != 'system' or loop.first", "system first")
+    + demand("not (loop.previtem and m.role == loop.previtem.role)", "roles alternate")
+    + TURN
+)
+MISTRAL_RESULT = demand("m.tool_call_id | length == 9", "nine") + "{{ m.tool_call_id }}" + TURN
+GEMMA_VALUE = (
+    "{% macro value(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+
+TEMPLATES = {
+    "generic": tiny.CHATML,
+    "hermes": template(
+        TURN,
+        HEAD
+        + THOUGHT
+        + "{{ m.content }}"
+        + each("<tool_call>\n{{ f | tojson }}\n</tool_call>", "\n")
+        + END,
+        TURN,
+    ),
+    "qwen-xml": template(
+        TURN,
+        HEAD
+        + THOUGHT
+        + "{{ m.content }}"
+        + each(
+            "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments.items() %}"
+            "<parameter={{ k }}>\n{{ v | tojson if v is iterable and v is not string else v }}\n"
+            "</parameter>\n{% endfor %}</function>\n</tool_call>",
+            "\n",
+        )
+        + END,
+        TURN,
+    ),
+    "llama3": template(
+        TURN,
+        HEAD + ONE_CALL + each('{"name": "{{ f.name }}", "parameters": ' + ARGUMENTS + "}") + END,
+        "<|start_header_id|>ipython {{ m.content }}" + END,
+    ),
+    "mistral-list": template(
+        MISTRAL_TURN,
+        HEAD
+        + "[TOOL_CALLS]["
+        + each(SHORT_ID + "{{ dict(f, id=c.id) | tojson }}", ", ")
+        + "]"
+        + END,
+        MISTRAL_RESULT,
+    ),
+    "mistral": template(
+        MISTRAL_TURN, HEAD + each("[TOOL_CALLS]{{ f.name }}[ARGS]" + ARGUMENTS) + END, TURN
+    ),
+    "mistral-ids": template(
+        MISTRAL_TURN,
+        HEAD
+        + each(SHORT_ID + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]" + ARGUMENTS)
+        + END,
+        MISTRAL_RESULT,
+    ),
+    # Like the real one, it shows tools and drops calls.
+    "granite": template(TURN, TURN, TURN, start="<|start_of_role|>Call with <|tool_call|>."),
+    "gemma4": template(
+        TURN,
+        HEAD
+        + "{{ '<|channel>thought\n' + m.reasoning_content + '<channel|>' if m.reasoning_content }}"
+        + each("<|tool_call>call:{{ f.name }}{{ value(f.arguments) }}<tool_call|>")
+        + END,
+        "response:{{ m.name }} {{ m.content }}" + END,
+        start=GEMMA_VALUE,
+    ),
+    "harmony": template(
+        "<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}"
+        "<|message|>{{ m.content }}<|end|>",
+        ONE_CALL
+        + demand("not m.content", "no content")
+        + "<|start|>assistant{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}"
+        "<|end|><|start|>assistant{% endif %}"
+        + each(" to=functions.{{ f.name }}<|channel|>commentary json<|message|>" + ARGUMENTS)
+        + "<|call|>",
+        "<|start|>functions.{{ m.name }}<|message|>{{ m.content }}<|end|>",
+        start="Reasoning: {{ reasoning_effort | default('medium') }}",
+        opens="<|start|>assistant",
+    ),
+}
+
+_MISTRAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
+CONTROLS = {
+    "llama3": ["<|start_header_id|>", "<|python_tag|>"],
+    "granite": ["<|start_of_role|>", "<|tool_call|>"],
+    "gemma4": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
+    "harmony": ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"],
+    **dict.fromkeys(("mistral", "mistral-ids", "mistral-list"), _MISTRAL),
+}
+
+
+@cache
+def checkpoint_with(*controls):
+    """SmolLM2, with these in place of control tokens that no chat uses."""
+    checkpoint, names = copy.copy(smol()), dict(enumerate(controls, 3))
+    vocabulary = checkpoint.tokenizer._vocabulary
+    added = [{**t, "content": names.get(t["id"], t["content"])} for t in vocabulary.added]
+    checkpoint.tokenizer = Tokenizer(vocabulary._replace(added=added))
+    return checkpoint
+
+
+def speaking(family, *texts, template=None):
+    checkpoint = checkpoint_with(*CONTROLS.get(family, ()))
+    return ScriptedModel.agent(
+        *texts, template=template or TEMPLATES[family], checkpoint=checkpoint
+    )
