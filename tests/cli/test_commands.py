@@ -14,6 +14,7 @@ import pytest
 
 import tokenmill.library
 from tests import tiny
+from tests.chat.families import speaking
 from tests.scripted import HI, PATIENCE, SMOL, ScriptedModel, encode, eventually, smol
 from tokenmill.cli import main
 from tokenmill.engine import Sampling
@@ -66,6 +67,7 @@ def test_flags_reach_the_library(model, capsys):
     flags += " --max-tokens 9 --stop x --stop blue --ignore-eos"
     assert main(["run", "m", "Hi", *flags.split()]) == 0
     wanted = {"weights": "q4", "ctx_size": 99, "threads": 3, "device": "cpu", "kv_type": "q8"}
+    wanted["chat_template"] = None
     assert model.loaded_with == wanted | {"draft": "d", "speculate": False, "on_progress": None}
     request = model.requests[0]
     assert request.sampling == Sampling(1, 7, 0.5, 0.25, 3)
@@ -89,6 +91,36 @@ def test_an_answer_cannot_command_the_terminal(monkeypatch, capsys):
     assert capsys.readouterr().out == "a[2J\tb\n"
 
 
+@pytest.mark.parametrize(
+    ("family", "output"),
+    [
+        ("hermes", "<think>\nhm\n</think>\n\nYes"),
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Yes",
+        ),
+    ],
+)
+def test_reasoning_goes_to_stderr(monkeypatch, capsys, family, output):
+    monkeypatch.setattr(tokenmill.library, "load", lambda *_, **__: speaking(family, output))
+    assert main(["run", "m", "Hi"]) == 0
+    assert capsys.readouterr() == ("Yes\n", "hm\n\n")
+
+
+def test_thinking_can_be_turned_off(monkeypatch):
+    model = ScriptedModel.agent("Yes")
+    monkeypatch.setattr(tokenmill.library, "load", lambda *_, **__: model)
+    assert main(["run", "m", "Hi", "--no-thinking"]) == 0
+    assert model.prompt().endswith("<think></think>")
+
+
+def test_a_template_file_may_have_a_bom_and_crlf(model, tmp_path):
+    source = "{% for m in messages %}\n{{ m.content + '\n' }}\n{% endfor %}"
+    (path := tmp_path / "t.jinja").write_bytes(("\ufeff" + source.replace("\n", "\r\n")).encode())
+    assert main(["run", "m", "Hi", "--chat-template-file", str(path)]) == 0
+    assert model.loaded_with["chat_template"] == source
+
+
 def test_a_full_context_is_mentioned(model, capsys):
     assert main(["run", "m", "Hi", "--ignore-eos"]) == 0
     assert "512 tokens is full" in capsys.readouterr().err
@@ -106,6 +138,10 @@ def assert_refused(capsys, argv, cause):
     [
         ("", "COMMAND"),
         ("dance", "dance"),
+        ("run MODEL Hi --chat-template chatml", "Jinja source"),
+        ("run MODEL Hi --chat-template {{", "template is invalid"),
+        ("run MODEL Hi --chat-template-file absent.jinja", "cannot read absent.jinja"),
+        ("run MODEL Hi --chat-template a --chat-template-file b", "together"),
         ("run", "MODEL"),
         ("run MODEL Hi --shoe-size 4", "--shoe-size"),
         ("run MODEL Hi --weights q3", "q3"),

@@ -8,7 +8,7 @@ from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
 from tests.scripted import ScriptedModel, smol
-from tokenmill.cli import interactive
+from tokenmill.cli import interactive, terminal
 
 CTRL_C, CTRL_D, ALT_ENTER = "\x03", "\x04", "\x1b\r"
 
@@ -47,7 +47,14 @@ def test_ctrl_c_stops_the_answer_and_the_chat_goes_on(model, monkeypatch):
         model.runner.resume.set()
 
     model.runner.pause_at = 1
-    monkeypatch.setattr(interactive, "print_text", interrupt_once)
+    monkeypatch.setattr(terminal, "print_text", interrupt_once)
     _, second = converse(model, f"one\rtwo\r{CTRL_D}")
     assert "one\nassistant\nred" in second and "blue" not in second
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_reasoning_is_shown_apart(capsys):
+    with ScriptedModel.agent("<think>hm</think>Yes") as model:
+        converse(model, f"one\r{CTRL_D}")
+    out, err = capsys.readouterr()
+    assert out == "Yes\n" and "hm\n" in err

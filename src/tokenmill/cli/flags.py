@@ -23,7 +23,7 @@ class Parser(argparse.ArgumentParser):
     def flag(self, name: str, help: str, **settings: Any) -> None:
         self._flags.append(self.add_argument(name, help=help, **settings))
 
-    def switch(self, name: str, help: str, *, default: bool = False) -> None:
+    def switch(self, name: str, help: str, *, default: bool | None = False) -> None:
         """A flag that is on or off, and its --no- form."""
         self.flag(name, help, action=argparse.BooleanOptionalAction, default=default)
 

@@ -5,7 +5,7 @@ import signal
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 
-from tokenmill.cli.terminal import print_error, print_note, print_text
+from tokenmill.cli.terminal import AnswerPrinter, print_error, print_note
 from tokenmill.errors import RequestError
 from tokenmill.library import Chat, Model, Options
 
@@ -39,13 +39,14 @@ def converse(model: Model, system: str | None, options: Options) -> None:
 
 def _turn(chat: Chat, text: str) -> None:
     previous = signal.signal(signal.SIGINT, lambda *_: chat.stop())
+    printer = AnswerPrinter()
     try:
-        answer = chat.send(text, on_token=lambda token: print_text(token.text))
+        answer = chat.send(text, on_token=lambda token: printer.show(token.reasoning, token.text))
     except RequestError as error:
         print_error(error)
         print_note("The message was not sent. /clear starts over.\n")
     else:
-        print_text("\n")
+        printer.show("", "\n")
         print_note("[out of tokens]\n" if answer.finish_reason == "length" else "")
     finally:
         signal.signal(signal.SIGINT, previous)

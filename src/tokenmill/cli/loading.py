@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.cli.flags import Parser, integer
 from tokenmill.cli.terminal import progress_bar
+from tokenmill.errors import TokenmillError
 
 if TYPE_CHECKING:
     from tokenmill.library import Model
@@ -37,6 +38,8 @@ def add_model_flags(parser: Parser) -> None:
     )
     parser.flag("--draft", "a smaller model that proposes tokens", metavar="MODEL")
     parser.switch("--speculate", "guess tokens ahead; never changes an answer", default=True)
+    parser.flag("--chat-template", "Jinja source to use in place of the model's", metavar="TEXT")
+    parser.flag("--chat-template-file", "the same from a file", metavar="PATH")
 
 
 def load_model(name: str, args: Namespace) -> "Model":
@@ -59,5 +62,19 @@ def load_model(name: str, args: Namespace) -> "Model":
             kv_type=args.kv_type,
             draft=args.draft,
             speculate=args.speculate,
+            chat_template=_chat_template(args),
             on_progress=on_progress,
         )
+
+
+def _chat_template(args: Namespace) -> str | None:
+    source: str | None = args.chat_template
+    if (path := args.chat_template_file) is None:
+        return source
+    if source is not None:
+        raise TokenmillError("--chat-template and --chat-template-file cannot be used together")
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read()
+    except (OSError, UnicodeError) as error:
+        raise TokenmillError(f"--chat-template-file: cannot read {path}: {error}") from None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.cli.flags import Parser, integer
 from tokenmill.cli.loading import MODEL_HELP, add_model_flags, load_model
-from tokenmill.cli.terminal import print_note, print_text
+from tokenmill.cli.terminal import AnswerPrinter, print_note
 from tokenmill.errors import RequestError
 
 if TYPE_CHECKING:
@@ -36,6 +36,9 @@ def add_arguments(parser: Parser) -> None:
     parser.flag("--top-p", "keep the best tokens that add up to P", type=float, metavar="P")
     parser.flag("--min-p", "keep tokens at least P times the best", type=float, metavar="P")
     parser.flag("--seed", "makes an answer repeatable", type=int, metavar="N")
+    parser.switch("--thinking", "let the model reason (default: as its template)", default=None)
+    parser.flag("--reasoning-effort", "none, minimal, low, medium or high", metavar="LEVEL")
+    parser.flag("--reasoning-budget", "the most tokens of reasoning", type=integer(0), metavar="N")
     add_model_flags(parser)
 
 
@@ -51,6 +54,9 @@ def execute(args: Namespace) -> None:
         "top_p": args.top_p,
         "min_p": args.min_p,
         "seed": args.seed,
+        "enable_thinking": args.thinking,
+        "reasoning_effort": args.reasoning_effort,
+        "reasoning_budget": args.reasoning_budget,
     }
     prompt = _prompt(args)
     with load_model(args.model, args) as model:
@@ -68,6 +74,8 @@ def _prompt(args: Namespace) -> "Prompt | None":
     """None asks for a chat."""
     if args.raw and args.system is not None:
         raise RequestError("--system needs the chat template, which --raw leaves out")
+    if args.raw and (args.chat_template or args.chat_template_file):
+        raise RequestError("--raw leaves the chat template out, so it takes none")
     text: str | None = args.prompt
     if text is None and not sys.stdin.isatty():
         text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "replace").read()
@@ -82,10 +90,11 @@ def _prompt(args: Namespace) -> "Prompt | None":
 
 
 def _answer(model: "Model", prompt: "Prompt", options: "Options") -> None:
+    printer = AnswerPrinter()
     with model.stream(prompt, **options) as stream:
         for delta in stream:
-            print_text(delta.text)
-    print_text("\n")
+            printer.show(delta.reasoning, delta.text)
+    printer.show("", "\n")
     assert delta.usage is not None
     if delta.finish_reason == "length" and delta.usage.total_tokens >= model.ctx_size:
         print_note(f"The answer was cut off: the context of {model.ctx_size} tokens is full.")

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from tokenmill.cli.flags import Parser, integer
 from tokenmill.cli.loading import MODEL_HELP, add_model_flags, load_model
 
-SUMMARY = "Serve models over OpenAI's HTTP API."
+SUMMARY = "Serve models over OpenAI's and Anthropic's HTTP APIs."
 
 
 def add_arguments(parser: Parser) -> None:

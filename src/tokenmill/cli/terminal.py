@@ -14,6 +14,25 @@ def print_text(text: str) -> None:
     sys.stdout.flush()
 
 
+class AnswerPrinter:
+    """Shows one answer as it streams. Its reasoning goes to stderr, dimmed on a terminal."""
+
+    def __init__(self) -> None:
+        self._reasoning = False
+
+    def show(self, reasoning: str, text: str) -> None:
+        if reasoning:
+            shown = reasoning.translate(_CONTROLS)
+            sys.stderr.write(f"\x1b[2m{shown}\x1b[0m" if sys.stderr.isatty() else shown)
+            sys.stderr.flush()
+            self._reasoning = True
+        if text:
+            if self._reasoning:
+                print_note("\n")
+                self._reasoning = False
+            print_text(text)
+
+
 def print_note(note: str) -> None:
     print(note.translate(_CONTROLS), file=sys.stderr)
 
