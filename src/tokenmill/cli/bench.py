@@ -42,8 +42,8 @@ def _as_text(report: dict[str, Any]) -> str:
         "{of_limit:.0%} of the limit".format(**report["prefill"]),
         "decode   {tokens_per_second:8.1f} tokens/s, {gb_s:.1f} GB/s: "
         "{of_limit:.0%} of the limit".format(**report["decode"]),
-        "Python   {share:8.1%} of a streamed decode step: {engine_us:.0f} µs in the engine and "
-        "sampling, {http_us:.0f} µs for HTTP".format(**report["python"]),
+        "Python   {share:8.1%} of a streamed decode step: {step_us:.0f} µs, while the server's "
+        "thread uses {http_us:.0f} µs".format(**report["python"]),
     ]
     for phase, ops in report.get("profile", {}).items():
         total = sum(ops.values())

@@ -3,10 +3,10 @@
 import asyncio
 import json
 import random
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable
-from http.client import HTTPConnection
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -107,14 +107,18 @@ class Bench:
         return {op: count * scale for op, count in ticks.most_common()}
 
     async def _python_share(self) -> dict[str, float]:
-        """The server's thread counts in full, though it runs beside the next step."""
+        """The time outside the kernels, which includes waiting for the server's thread."""
 
         def stream(tokens: int) -> None:
             body = {"prompt": self._past + self._noise(1), "max_tokens": tokens, "stream": True}
-            client = HTTPConnection(*sock.getsockname())
-            client.request("POST", "/v1/completions", json.dumps(body | _SAMPLING))
-            client.getresponse().read()
-            client.close()
+            text = json.dumps(body | _SAMPLING)
+            head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close"
+            with socket.create_connection(sock.getsockname()) as client:
+                client.sendall(f"{head}\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+                # A client that woke for each token would take the GIL from what it measures.
+                reply = b"".join(iter(lambda: client.recv(2**20, socket.MSG_WAITALL), b""))
+            if b"[DONE]" not in reply:
+                raise TokenmillError(f"the server failed: {reply[-300:]!r}")
 
         with bind("127.0.0.1", 0) as sock:
             sock.listen()
@@ -123,11 +127,11 @@ class Bench:
             await asyncio.to_thread(stream, 2)
             started = time.thread_time()
             timing = await asyncio.to_thread(self._timed, stream, self._decode)
-            http, engine = time.thread_time() - started, timing.seconds - timing.in_kernels
+            http, python = time.thread_time() - started, timing.seconds - timing.in_kernels
             server.stop()
             await serving
         return {
-            "share": (engine + http) / timing.seconds,
-            "engine_us": 1e6 * engine / timing.steps,
+            "share": python / timing.seconds,
+            "step_us": 1e6 * python / timing.steps,
             "http_us": 1e6 * http / timing.steps,
         }
