@@ -4,10 +4,14 @@ import signal
 import threading
 import warnings
 from contextlib import ExitStack, closing
+from functools import cached_property
 
+import anthropic
 import openai
 import pytest
 
+import tokenmill
+from tests import tiny
 from tests.scripted import PATIENCE, ScriptedModel
 from tokenmill.server.listener import Server, bind
 
@@ -23,8 +27,20 @@ class Served:
         self._server = Server(models, api_keys)
         self._thread = threading.Thread(target=self._server.run, args=([sock],))
         self._thread.start()
-        url = f"http://127.0.0.1:{self.port}/v1"
-        self.client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=PATIENCE)
+        self._url = f"http://127.0.0.1:{self.port}"
+        self._settings = {"api_key": "none", "max_retries": 0, "timeout": PATIENCE}
+        self._clients = ExitStack()
+
+    # A client takes a while to make, so each waits until it is needed.
+    @cached_property
+    def client(self):
+        client = openai.OpenAI(base_url=f"{self._url}/v1", **self._settings)
+        return self._clients.enter_context(client)
+
+    @cached_property
+    def anthropic(self):
+        client = anthropic.Anthropic(base_url=self._url, **self._settings)
+        return self._clients.enter_context(client)
 
     def chat(self, messages, model="any", **options):
         return self.client.chat.completions.create(model=model, messages=messages, **options)
@@ -46,8 +62,19 @@ class Served:
             reply = connection.getresponse()
             return reply.status, reply.read()
 
+    def events(self, path, body):
+        """The data of a stream's events, whose names must be their types."""
+        status, raw = self.raw(path, body | {"stream": True})
+        assert status == 200, raw
+        events = []
+        for lines in raw.decode().split("\n\n")[:-1]:
+            name, data = lines.split("\n")
+            events.append(json.loads(data.removeprefix("data: ")))
+            assert name == f"event: {events[-1]['type']}"
+        return events
+
     def close(self):
-        self.client.close()
+        self._clients.close()
         if self._thread.is_alive():
             self._server.handle_exit(signal.SIGTERM, None)
             self._thread.join()
@@ -66,6 +93,30 @@ def serve():
             return served
 
         yield start
+
+
+@pytest.fixture
+def agent(serve):
+    """Serves a model that knows tools and reasoning, and gives these answers in turn."""
+    return lambda *texts, **options: serve(ScriptedModel.agent(*texts, **options))
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny.write_folder(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def random(folder):
+    """A tiny model with random weights, which knows nothing of tools."""
+    model = tokenmill.load(folder, weights="f32", ctx_size=2048)
+    with model, closing(Served([model], ())) as served:
+        yield served
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import tokenmill
 from tests.scripted import HI, PATIENCE, ScriptedModel, eventually
 from tokenmill.server import create_app
-from tokenmill.server.wire import MAX_BODY_BYTES
+from tokenmill.server.bodies import MAX_BODY_BYTES
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
@@ -44,7 +45,14 @@ def refusal(reply):
         (TEXT, {"prompt": HI}, "prompt"),
         (TEXT, {"prompt": [1, "a"]}, "prompt"),
         (TEXT, {"prompt": [True]}, "prompt"),
-        (TEXT, {"prompt": ["a", "b"]}, "batch"),
+        (TEXT, {"prompt": ["a", 5]}, "prompt"),
+        (TEXT, {"prompt": ["a"] * 1025, "n": 2}, "at most 2048 choices"),
+        (CHAT, {"messages": HI, "top_logprobs": 2}, "top_logprobs needs logprobs"),
+        (CHAT, {"messages": HI, "echo": True}, "echo"),
+        (CHAT, {"messages": HI, "continue_final_message": True}, "continue_final_message"),
+        (CHAT, {"messages": HI, "tool_choice": {"allowed_tools": {}}}, "allowed_tools"),
+        ("/tokenize", {"content": 5}, "content"),
+        ("/detokenize", {"tokens": [49152]}, "outside the vocabulary"),
         (TEXT, {"prompt": [5, 49152]}, "49152 is outside the vocabulary"),
         (TEXT, {"prompt": [-1]}, "outside the vocabulary"),
         (TEXT, {"prompt": [2**70]}, "outside the vocabulary"),
@@ -70,19 +78,18 @@ def test_a_bad_body_gets_a_400_that_names_the_cause(red, path, body, cause):
         ("stream", "yes"),
         ("stream_options", {"include_usage": 1}),
         ("model", 5),
-        ("n", 2),
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        *[("n", value) for value in (0, -1, 10**9, "2")],
+        *[("logit_bias", value) for value in (5, [5], [[[5], 1]], {"5": "1"}, {"49152": 1})],
+        ("best_of", 0),
+        ("tools", 5),
         ("tool_choice", "required"),
-        ("logprobs", True),
-        ("logprobs", 0),
-        ("presence_penalty", 0.5),
-        ("repeat_penalty", 1.1),
-        ("response_format", {"type": "json_object"}),
-        ("echo", True),
+        ("logprobs", "yes"),
+        ("prompt_logprobs", -1),
+        ("presence_penalty", "0.5"),
+        ("samplers", ["top_q"]),
+        ("response_format", {"type": "xml"}),
         ("suffix", "end"),
-        ("logit_bias", {"5": 1}),
-        ("grammar", 'root ::= "a"'),
-        ("json_schema", {}),
+        ("guided_regex", "a"),
     ],
 )
 def test_a_mistyped_out_of_range_or_unsupported_option_is_refused_by_name(red, name, value):
@@ -97,6 +104,45 @@ def test_neutral_null_and_unknown_options_are_accepted(red):
     neutral |= {"response_format": {"type": "text"}, "user": "me", "shoe_size": 44}
     null = dict.fromkeys(["stop", "temperature", "max_tokens", "stream", "grammar", "model"])
     assert red.raw(CHAT, {"messages": HI, **neutral, **null})[0] == 200
+
+
+def test_a_silent_stream_is_kept_alive_in_each_dialect(serve, monkeypatch):
+    monkeypatch.setattr("tokenmill.server.replies.PING_SECONDS", 0.005)
+    served = serve("red")
+    runner = served.model.runner
+    for path, body, ping in [
+        (CHAT, {"messages": HI}, b":\n"),
+        ("/v1/messages", {"messages": HI}, b"event: ping\n"),
+        ("/v1/responses", {"input": "Hi"}, b"event: response.in_progress\n"),
+    ]:
+        runner.pause_at = runner.steps
+        runner.resume.clear()
+        with closing(served.send(path, body | {"stream": True})) as connection:
+            reply, pings = connection.getresponse(), 0
+            while pings < 3:
+                line = reply.readline()
+                assert line
+                pings += line == ping
+            runner.resume.set()
+            assert b'"red"' in reply.read()
+
+
+def test_the_tokenizer_answers_to_llama_cpps_names_and_to_vllms(red):
+    def ask(path, body=None):
+        return json.loads(red.raw(path, body)[1])
+
+    assert ask("/tokenizer_info")["eos_token"] == "<|im_end|>"
+    assert ask("/tokenize", {"prompt": "a<|im_end|>", "add_special_tokens": False})["tokens"] == [
+        81,
+        2,
+    ]
+    assert len(ask("/tokenize", {"content": "a<|im_end|>", "parse_special": False})["tokens"]) == 8
+    text, *parts = ask("/tokenize", {"content": "a🦩", "with_pieces": True})["tokens"]
+    assert text == {"id": 81, "piece": "a"}
+    assert b"".join(bytes(part["piece"]) for part in parts) == "🦩".encode()
+    assert ask("/detokenize", {"tokens": [81, 2]}) == dict.fromkeys(
+        ["content", "prompt"], "a<|im_end|>"
+    )
 
 
 def test_a_body_saved_with_a_bom_and_crlf_is_read(red):
@@ -119,6 +165,13 @@ def test_a_bug_gets_the_envelope_without_its_details(red, monkeypatch):
     monkeypatch.setattr(red.model, "astream", lambda *_, **__: {}["secret"])
     status, kind, message = refusal(red.raw(CHAT, {"messages": HI}))
     assert (status, kind) == (500, "server_error") and "secret" not in message
+
+
+def test_a_bug_in_mid_stream_is_its_last_event(red, monkeypatch):
+    monkeypatch.setattr("tokenmill.server.openai.chat.ChatReply.delta", lambda *_: {}["secret"])
+    status, body = red.raw(CHAT, {"messages": HI, "stream": True})
+    assert status == 200 and b"secret" not in body
+    assert refusal((500, body.rpartition(b"data: ")[2]))[1] == "server_error"
 
 
 def test_api_keys(serve):
@@ -171,7 +224,6 @@ def test_tokenizing_a_prompt_holds_up_no_other_request(red, monkeypatch):
         assert slow.result()[0] == 200
 
 
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
 def test_a_disconnect_stops_the_work_and_frees_the_memory(serve, caplog, phase, stream):
     served = serve(ScriptedModel("red green", ends=False))

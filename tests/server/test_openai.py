@@ -11,8 +11,7 @@ from tests import tiny
 from tests.scripted import HI, SMOL, ScriptedModel, encode
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.engine import Sampling
-
-both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+from tokenmill.library.options import SamplingOptions
 
 
 def said(reply):
@@ -29,11 +28,6 @@ def said(reply):
 
 def last_prompt(served):
     return list(served.model.requests[-1].prompt)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tiny.write_folder(tmp_path_factory.mktemp("tiny"))
 
 
 def test_replies_fit_the_clients_own_types(red):
@@ -75,7 +69,6 @@ def test_a_character_is_never_split_across_chunks(serve):
     assert said(served.chat(HI, stream=True)) == said(served.chat(HI)) == ("a🦩", "stop")
 
 
-@both_ways
 def test_json_is_compact_raw_utf8_whatever_the_text(serve, stream):
     text = 'é"?"\r\\'
     served = serve(ScriptedModel(text, name='"?"'))
@@ -84,14 +77,12 @@ def test_json_is_compact_raw_utf8_whatever_the_text(serve, stream):
     assert said(served.chat(HI, stream=stream)) == (text, "stop")
 
 
-@both_ways
 def test_text_held_for_a_stop_string_is_released_at_the_end(red, stream):
     assert said(red.chat(HI, stream=stream, stop="green!")) == ("red green", "stop")
     assert said(red.chat(HI, stream=stream, stop="green!", max_tokens=2)) == ("red green", "length")
     assert said(red.chat(HI, stream=stream, stop=["x", "d gr"])) == ("re", "stop")
 
 
-@both_ways
 def test_a_completion_keeps_its_leading_space(serve, stream):
     assert said(serve(" blue").complete("The sky is", stream=stream)) == (" blue", "stop")
 
@@ -169,13 +160,31 @@ def test_sampling_options_reach_the_engine(red):
     assert said(reply) == ("red greenred green", "length")
 
 
+def test_every_sampler_of_the_library_is_a_field_of_every_route(red):
+    given = dict.fromkeys(SamplingOptions.__annotations__, 0.5)
+    given |= dict.fromkeys(["top_k", "seed", "min_keep", "repeat_last_n", "mirostat"], 2)
+    given |= {"dry_allowed_length": 3, "dry_penalty_last_n": 9, "dry_base": 2.0}
+    given |= {"dry_sequence_breakers": ["a"], "samplers": ["min_p"], "logit_bias": {5: 0.5}}
+    for path in ("chat/completions", "completions", "responses", "messages"):
+        own = {"completions": {"prompt": "Hi"}, "responses": {"input": "Hi"}}
+        body = own.get(path, {"messages": HI})
+        assert red.raw(f"/v1/{path}", body | given | {"n_predict": 1})[0] == 200
+        assert red.model.requests[-1].sampling == Sampling(**given)
+
+
+def test_a_logit_bias_is_by_id_or_text_in_an_object_or_in_pairs(red):
+    (word,) = encode(" blue")
+    for bias in ({"5": 2, " blue": False}, [[5, 2], [" blue", False]]):
+        red.chat(HI, extra_body={"logit_bias": bias})
+        assert red.model.requests[-1].sampling.logit_bias == {5: 2, word: float("-inf")}
+
+
 def test_minus_one_means_no_limit_as_in_llama_cpp(red):
     red.chat(HI, seed=-1, max_tokens=1, extra_body={"top_k": -1, "n_predict": -1})
     request = red.model.requests[-1]
     assert (request.max_tokens, request.sampling.top_k, request.sampling.seed) == (None, 0, None)
 
 
-@both_ways
 def test_a_prompt_longer_than_the_context_is_refused_with_both_counts(red, stream):
     with pytest.raises(openai.BadRequestError, match="too long: 600 tokens > 511 maximum") as info:
         red.complete([5] * 600, stream=stream)
@@ -192,7 +201,6 @@ def test_a_model_without_a_template_completes_but_does_not_chat(serve, folder, t
     assert said(served.complete("Hi")) == ("x", "stop")
 
 
-@both_ways
 def test_a_failed_step_is_an_error_and_the_server_goes_on(serve, stream):
     served = serve("red green")
     served.model.runner.fail_at = 1

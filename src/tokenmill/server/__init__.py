@@ -1,4 +1,4 @@
-"""HTTP. Each API dialect is one module that translates to and from the library."""
+"""HTTP. Each API dialect is one package that translates to and from the library."""
 
 from tokenmill.server.app import create_app
 from tokenmill.server.listener import Server, bind, serve

@@ -1,4 +1,4 @@
-"""The ASGI application: its routes, its API keys, and one envelope for every error."""
+"""The ASGI application: its routes, its API keys, and an envelope for every error."""
 
 import hashlib
 import hmac
@@ -15,16 +15,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.errors import TokenmillError
 from tokenmill.library import Model
-from tokenmill.server import openai
+from tokenmill.server import anthropic, failures, openai, responses, tokens
 from tokenmill.server.catalog import Catalog
-from tokenmill.server.wire import error_response
 
 _NO_KEY_NEEDED = frozenset({"/health", "/v1/health", "/models", "/v1/models"})
+# By the start of the path, since an error may come before any route is chosen.
+_ENVELOPES: dict[str, failures.Envelope] = {
+    "/messages": anthropic.envelope,
+    "/responses": responses.envelope,
+}
 
 
 def create_app(models: Iterable[Model], api_keys: Sequence[str] = ()) -> Starlette:
+    health = [Route("/health", _health), Route("/v1/health", _health)]
     app = Starlette(
-        routes=[Route("/health", _health), Route("/v1/health", _health), *openai.ROUTES],
+        routes=[*health, *openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *tokens.ROUTES],
         middleware=[Middleware(_RequireKey, api_keys)] if api_keys else [],
         exception_handlers={
             HTTPException: _refuse,
@@ -42,7 +47,15 @@ async def _health(request: Request) -> Response:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    return _error_response(request.scope, error)
+
+
+def _error_response(scope: Scope, error: Exception) -> Response:
+    path = scope["path"].removeprefix("/v1")
+    fitting = (envelope for start, envelope in _ENVELOPES.items() if path.startswith(start))
+    content = next(fitting, failures.envelope)(error)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return JSONResponse(content, failures.explain(error)[0], headers)
 
 
 async def _nobody_listens(request: Request, error: Exception) -> Response:
@@ -60,7 +73,8 @@ class _RequireKey:
         guarded = scope["type"] == "http" and scope["path"] not in _NO_KEY_NEEDED
         if guarded and not self._admits(Headers(scope=scope)):
             message = "a valid API key is needed: send it as `Authorization: Bearer KEY`"
-            app = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
+            error = HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+            app = _error_response(scope, error)
         await app(scope, receive, send)
 
     def _admits(self, headers: Headers) -> bool:

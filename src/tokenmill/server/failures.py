@@ -1,0 +1,31 @@
+"""The status and message that an exception deserves. Each dialect wraps them in its own way."""
+
+from collections.abc import Callable
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from tokenmill.errors import ContextLengthError, EngineError, TokenmillError
+
+Envelope = Callable[[Exception], dict[str, Any]]
+
+_TYPES = {401: "authentication", 404: "not_found", 500: "server", 503: "unavailable"}
+
+
+def explain(error: Exception) -> tuple[int, str]:
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail
+    if isinstance(error, TokenmillError):
+        return 503 if isinstance(error, EngineError) else 400, str(error)
+    return 500, "the server failed on this request: see its log"
+
+
+def envelope(error: Exception) -> dict[str, Any]:
+    """llama.cpp's, for every route whose dialect has none of its own."""
+    status, message = explain(error)
+    kind = _TYPES.get(status, "invalid_request")
+    fields = {"code": status, "message": message, "type": f"{kind}_error"}
+    if isinstance(error, ContextLengthError):
+        fields["type"] = "exceed_context_size_error"
+        fields.update(n_prompt_tokens=error.prompt_tokens, n_ctx=error.context)
+    return {"error": fields}

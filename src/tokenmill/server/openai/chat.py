@@ -1,0 +1,128 @@
+"""Chat completions."""
+
+from typing import Any
+
+from pydantic import Field
+
+from tokenmill.errors import RequestError
+from tokenmill.library import AsyncStream, Delta, Logprob, Model, ToolCall, ToolCallDelta
+from tokenmill.server import logprobs
+from tokenmill.server.openai.completion import CompletionBody, CompletionReply, choice
+from tokenmill.server.options import merge
+from tokenmill.server.replies import Frame
+
+
+class ChatBody(CompletionBody):
+    messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0)
+    continue_final_message: bool | None = None
+
+    def options(self) -> dict[str, Any]:
+        options = super().options()
+        if self.logprobs:
+            merge(options, "n_probs", logprobs=self.top_logprobs)
+            options.setdefault("logprobs", 0)
+        elif self.top_logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true")
+        if isinstance(choice := options.get("tool_choice"), dict) and "allowed_tools" in choice:
+            options |= _allowed_tools(choice["allowed_tools"], options.get("tools"))
+        if self.continue_final_message:
+            if self.messages[-1].get("role") != "assistant":
+                raise RequestError("continue_final_message needs a last message by the assistant")
+            # vLLM makes its clients turn this off in order to continue.
+            options.pop("add_generation_prompt", None)
+        return options
+
+
+def _allowed_tools(allowed: Any, tools: Any) -> dict[str, Any]:
+    """The model is shown only the tools that it may call."""
+    try:
+        by_name = {tool["function"]["name"]: tool for tool in tools}
+        kept = [by_name[tool["function"]["name"]] for tool in allowed["tools"]]
+        return {"tools": kept, "tool_choice": allowed["mode"]}
+    except (KeyError, TypeError):
+        raise RequestError(
+            "tool_choice.allowed_tools must have a mode, and a list of functions that are in tools"
+        ) from None
+
+
+class ChatReply(CompletionReply[AsyncStream]):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, model: Model) -> None:
+        super().__init__(model.astream(body.messages, **body.options()), body, model)
+        self._choices = range(body.n or 1)
+        self._frames: dict[tuple[int, str | int], Frame] = {}
+
+    async def whole(self) -> dict[str, Any]:
+        answer = await self.source.answer()
+        choices = [
+            choice(
+                each.index,
+                _logprobs(each.logprobs, answer.prompt_logprobs),
+                each.finish_reason,
+                message=_message(each.reasoning, each.text, each.tool_calls),
+            )
+            for each in answer.choices
+        ]
+        return self._completion(choices, answer.usage)
+
+    def opening(self) -> bytes:
+        # The SDK's accumulator needs to meet the choices in their order.
+        role = {"role": "assistant", "content": None}
+        return b"".join(self._chunk(index, delta=role) for index in self._choices)
+
+    def delta(self, delta: Delta) -> bytes:
+        # Many clients read one kind of content from a chunk, so each kind has its own.
+        index, events = delta.index, b""
+        if delta.reasoning:
+            events = self._frame(index, "reasoning_content").fill(delta.reasoning)
+        if delta.logprobs or delta.prompt_logprobs:
+            listed = _logprobs(delta.logprobs, delta.prompt_logprobs)
+            content = {"content": delta.text} if delta.text else {}
+            events += self._chunk(index, delta=content, logprobs=listed)
+        elif delta.text:
+            events += self._frame(index, "content").fill(delta.text)
+        for call in delta.tool_calls:
+            events += self._call_chunk(index, call)
+        if delta.finish_reason is not None:
+            events += self._chunk(index, delta={}, finish_reason=delta.finish_reason)
+        return events if delta.usage is None else events + self._ending(delta.usage)
+
+    def _call_chunk(self, index: int, call: ToolCallDelta) -> bytes:
+        if call.id is None:
+            return self._frame(index, call.index).fill(call.arguments)
+        return self._chunk(index, delta={"tool_calls": [{"index": call.index, **_call(call)}]})
+
+    def _frame(self, index: int, part: str | int) -> Frame:
+        """For one field of a choice's message, or for the arguments of its call of that number."""
+        frame = self._frames.get((index, part))
+        if frame is None:
+            call = {"index": part, "function": {"arguments": Frame.HOLE}}
+            content = {part: Frame.HOLE} if isinstance(part, str) else {"tool_calls": [call]}
+            frame = self._frames[index, part] = Frame(self._chunk(index, delta=content))
+        return frame
+
+
+def _logprobs(tokens: list[Logprob] | None, prompt: list[Logprob] | None) -> dict[str, Any] | None:
+    if tokens is None and prompt is None:
+        return None
+    listed = {"content": None if tokens is None else logprobs.entries(tokens)}
+    return listed if prompt is None else listed | {"prompt": logprobs.entries(prompt)}
+
+
+def _message(reasoning: str, text: str, calls: list[ToolCall]) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": text or (None if calls else "")}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = [*map(_call, calls)]
+    return message
+
+
+def _call(call: ToolCall | ToolCallDelta) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

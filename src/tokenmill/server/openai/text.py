@@ -1,0 +1,152 @@
+"""Text completions."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Any
+
+from tokenmill.errors import RequestError
+from tokenmill.library import Choice, Delta, Logprob, Model
+from tokenmill.server import logprobs
+from tokenmill.server.openai.batch import Batch, total
+from tokenmill.server.openai.completion import CompletionBody, CompletionReply, choice
+from tokenmill.server.options import merge
+from tokenmill.server.replies import Frame
+
+MAX_CHOICES = 2048
+
+
+class TextBody(CompletionBody):
+    prompt: Any
+    echo: bool | None = None
+    logprobs: int | bool | None = None
+
+    def prompts(self) -> list[str | list[int]]:
+        prompt = self.prompt
+        is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        prompts: list[Any] = prompt if is_batch else [prompt]
+        if len(prompts) > 1 and len(prompts) * (self.best_of or self.n or 1) > MAX_CHOICES:
+            raise RequestError(f"prompt: a batch may ask for at most {MAX_CHOICES} choices in all")
+        if not all(isinstance(each, str) or _is_ids(each) for each in prompts):
+            raise RequestError("prompt must be a string, a list of token ids, or a list of those")
+        return prompts
+
+    def options(self) -> dict[str, Any]:
+        options = super().options()
+        if self.logprobs is not False:  # Clients that think of chat send a flag.
+            merge(options, "n_probs", logprobs=0 if self.logprobs is True else self.logprobs)
+        if self.echo:
+            merge(options, "logprobs", prompt_logprobs=options.get("logprobs"))
+        return options
+
+
+def _is_ids(prompt: object) -> bool:
+    return isinstance(prompt, list) and all(type(token) is int for token in prompt)
+
+
+def _text(prompt: str | list[int], model: Model) -> str:
+    return prompt if isinstance(prompt, str) else model.detokenize(prompt, special=True)
+
+
+class TextReply(CompletionReply[Batch]):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: TextBody, model: Model) -> None:
+        prompts, options, n = body.prompts(), body.options(), body.n or 1
+        # This route has no template, so its clients spell out the control tokens themselves.
+        streams = (model.astream(p, parse_special=isinstance(p, str), **options) for p in prompts)
+        super().__init__(Batch(streams, n), body, model)
+        self._plain = not (body.echo or options.keys() & {"logprobs", "prompt_logprobs"})
+        texts = ["" if self._plain else _text(prompt, model) for prompt in prompts]
+        self._writers = [_Writer(text, body) for text in texts for _ in range(n)]
+        self._frames: dict[int, Frame] = {}
+
+    async def whole(self) -> dict[str, Any]:
+        answers = [await stream.answer() for stream in self.source.streams]
+        made = [(each, answer.prompt_logprobs) for answer in answers for each in answer.choices]
+        choices = [
+            choice(
+                index,
+                finish_reason=each.finish_reason,
+                **self._writers[index].write(each, prompt_logprobs),
+            )
+            for index, (each, prompt_logprobs) in enumerate(made)
+        ]
+        return self._completion(choices, total(answer.usage for answer in answers))
+
+    def opening(self) -> bytes:
+        return b""
+
+    def delta(self, delta: Delta) -> bytes:
+        index, events = delta.index, b""
+        if not self._plain:
+            piece = self._writers[index].write(delta, delta.prompt_logprobs)
+            events = self._chunk(index, **piece)
+        elif delta.text:
+            if index not in self._frames:
+                self._frames[index] = Frame(self._chunk(index, text=Frame.HOLE))
+            events = self._frames[index].fill(delta.text)
+        if delta.finish_reason is not None:
+            events += self._chunk(index, text="", finish_reason=delta.finish_reason)
+        return events if delta.usage is None else events + self._ending(delta.usage)
+
+
+class _Writer:
+    """One choice, piece by piece: the echo, and logprobs with offsets into prompt and answer."""
+
+    def __init__(self, prompt: str, body: TextBody) -> None:
+        self._echo = prompt if body.echo else ""
+        self._lists_prompt = body.prompt_logprobs is not None
+        self._offsets = _Offsets(len(prompt))
+
+    def write(self, piece: Choice | Delta, prompt: list[Logprob] | None) -> dict[str, Any]:
+        listed: dict[str, Any] = {}
+        if piece.logprobs is not None:
+            # lm-evaluation-harness takes the last entry for the answer's, even of an empty one.
+            tokens = piece.logprobs + ([piece.end_logprob] if piece.end_logprob else [])
+            echoed = prompt if prompt and self._echo else []
+            offsets = _prompt_offsets(echoed, self._echo) + self._offsets.of(tokens)
+            listed = _columns([*echoed, *tokens], offsets)
+        if prompt and self._lists_prompt:
+            listed["prompt"] = logprobs.entries(prompt)
+        text, self._echo = self._echo + piece.text, ""
+        return {"text": text, "logprobs": listed or None}
+
+
+class _Offsets:
+    """Counts characters. Tokens that share a character all have its offset."""
+
+    def __init__(self, start: int = 0) -> None:
+        self.end = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def of(self, tokens: Sequence[Logprob]) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self.end)
+            self.end += len(self._decoder.decode(token.bytes))
+        return offsets
+
+
+def _prompt_offsets(tokens: Sequence[Logprob], text: str) -> list[int]:
+    """Aligned at the end, since a tokenizer may open with a BOS and a space that the text lacks."""
+    counter = _Offsets()
+    offsets = counter.of(tokens)
+    return [max(0, offset - counter.end + len(text)) for offset in offsets]
+
+
+def _columns(tokens: Sequence[Logprob], offsets: list[int]) -> dict[str, Any]:
+    return {
+        "tokens": [logprobs.spelling(token.bytes) for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [None if token.logprob is None else _top(token) for token in tokens],
+        "text_offset": offsets,
+    }
+
+
+def _top(token: Logprob) -> dict[str, float | None]:
+    """The likeliest and the chosen one. Of two tokens that are spelled alike, the likelier."""
+    top: dict[str, float | None] = {}
+    for each in (*token.top, token):
+        top.setdefault(logprobs.spelling(each.bytes), each.logprob)
+    return top

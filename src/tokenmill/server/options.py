@@ -1,0 +1,75 @@
+"""The fields that every dialect takes beside its own: the library's options, by their names.
+
+Those names are llama.cpp's too. Types and ranges are the library's to check.
+"""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from tokenmill.errors import RequestError
+from tokenmill.server.bodies import Body
+from tokenmill.server.unsupported import refuse_unsupported
+
+# Listed, so that an option which the library gains is not open to the network unseen.
+_AS_THEY_ARE = frozenset({
+    "stop", "ignore_eos", "seed", "samplers", "min_keep",
+    "temperature", "dynatemp_range", "dynatemp_exponent",
+    "top_k", "top_p", "min_p", "typical_p", "top_n_sigma", "xtc_probability", "xtc_threshold",
+    "repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty",
+    "dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n",
+    "dry_sequence_breakers", "mirostat", "mirostat_tau", "mirostat_eta",
+    "json_schema", "grammar", "grammar_lazy", "grammar_triggers", "preserved_tokens",
+    "regex", "choices", "tools", "tool_choice", "parallel_tool_calls",
+    "enable_thinking", "reasoning_effort", "reasoning_format", "reasoning_budget",
+    "chat_template", "chat_template_kwargs", "add_generation_prompt",
+})  # fmt: skip
+# How llama.cpp's clients say that they want none.
+_UNSET = {"stop": "", "grammar": "", "seed": -1, "reasoning_budget": -1}
+
+Limit = Annotated[int, Field(ge=-1)]
+"""A number of tokens, or -1 for no limit."""
+
+
+class Generation(Body):
+    stream: bool | None = None
+    n_predict: Limit | None = None
+    thinking_budget_tokens: Limit | None = None
+
+    def shared_options(self, *limits: int | None) -> dict[str, Any]:
+        """`limits` are the dialect's own names for `max_tokens`. The first given counts."""
+        given = {name: v for name, v in (self.model_extra or {}).items() if v is not None}
+        refuse_unsupported(given)
+        options = {name: value for name, value in given.items() if name in _AS_THEY_ARE}
+        merge(options, "thinking_budget_tokens", reasoning_budget=self.thinking_budget_tokens)
+        for name, unset in _UNSET.items():
+            if options.get(name) == unset:
+                del options[name]
+        if options.get("top_k") == -1:
+            options["top_k"] = 0
+        if "logit_bias" in given:
+            options["logit_bias"] = _logit_bias(given["logit_bias"])
+        limit = next((limit for limit in (self.n_predict, *limits) if limit is not None), -1)
+        return options | {"max_tokens": None if limit == -1 else limit}
+
+
+def merge(options: dict[str, Any], field: str, **values: Any) -> None:
+    """Add the options that a dialect's field stands for."""
+    for name, value in values.items():
+        if value is not None and options.setdefault(name, value) != value:
+            raise RequestError(f"{field} and {name} disagree: send only one of them")
+
+
+def _logit_bias(given: object) -> dict[int | str, Any]:
+    """OpenAI's object, whose keys are ids in quotes, or llama.cpp's pairs."""
+    if isinstance(given, dict):
+        given = [[int(key) if _is_id(key) else key, bias] for key, bias in given.items()]
+    if not isinstance(given, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str) for pair in given
+    ):
+        raise RequestError("logit_bias must be {id or text: bias}, or a list of [id or text, bias]")
+    return dict(given)
+
+
+def _is_id(key: str) -> bool:
+    return len(key) < 20 and key.isascii() and key.removeprefix("-").isdigit()

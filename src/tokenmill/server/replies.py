@@ -1,0 +1,136 @@
+"""Sending an answer, whole or as server-sent events, for as long as its client stays."""
+
+import asyncio
+import json
+import secrets
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager
+from json.encoder import encode_basestring
+from typing import Any, Generic, Protocol, TypeVar
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from tokenmill.errors import TokenmillError
+from tokenmill.library import Delta
+
+PING_SECONDS = 10.0
+"""A stream is never silent for more than twice this long. Clients and proxies give up at 60."""
+
+_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_BODY = "http.response.body"
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)
+
+
+def event(content: Mapping[str, Any]) -> bytes:
+    return f"data: {_dumps(content)}\n\n".encode()
+
+
+def named_event(name: str, /, **content: Any) -> bytes:
+    return f"event: {name}\n".encode() + event({"type": name, **content})
+
+
+class Frame:
+    """An event that is sent for token after token, and so is serialized once, around its text."""
+
+    HOLE = "?"
+    """Stands for the text. No string that a client chooses may come after it."""
+
+    __slots__ = ("_after", "_before")
+
+    def __init__(self, serialized: bytes) -> None:
+        self._before, _, self._after = serialized.rpartition(b'"?"')
+
+    def fill(self, text: str) -> bytes:
+        return self._before + encode_basestring(text).encode() + self._after
+
+
+class Source(Protocol):
+    """The library's `AsyncStream`, or several of them."""
+
+    def __aiter__(self) -> AsyncIterator[Delta]: ...
+    def close(self) -> None: ...
+
+
+AnySource = TypeVar("AnySource", bound=Source)
+
+
+class Reply(Response, Generic[AnySource]):
+    """One request's answer. A dialect supplies the words."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, source: AnySource, streamed: bool | None) -> None:
+        self.source = source
+        self.streamed = bool(streamed)
+        self._silent = True
+        self.status_code = 200
+        # The second keeps nginx from holding tokens back.
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    @abstractmethod
+    async def whole(self) -> Mapping[str, Any]: ...
+
+    @abstractmethod
+    def opening(self) -> bytes: ...
+
+    @abstractmethod
+    def delta(self, delta: Delta) -> bytes:
+        """The events for a delta. One that has usage is the last."""
+
+    @abstractmethod
+    def ping(self) -> bytes: ...
+
+    @abstractmethod
+    def error(self, error: Exception) -> bytes: ...
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._while_connected(receive):
+            if self.streamed:
+                await self._stream(send)
+            else:
+                await JSONResponse(await self.whole())(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send({"type": _BODY, "body": self.opening(), "more_body": True})
+        # Pings have a task of their own, so that no token pays for a timer.
+        pings = asyncio.create_task(self._ping_when_silent(send))
+        try:
+            async for delta in self.source:
+                if events := self.delta(delta):
+                    self._silent = False
+                    await send({"type": _BODY, "body": events, "more_body": delta.usage is None})
+        except Exception as error:
+            await send({"type": _BODY, "body": self.error(error)})
+            if not isinstance(error, TokenmillError):
+                raise  # for the log
+        finally:
+            pings.cancel()
+
+    async def _ping_when_silent(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            if self._silent:
+                await send({"type": _BODY, "body": self.ping(), "more_body": True})
+            self._silent = True
+
+    @contextmanager
+    def _while_connected(self, receive: Receive) -> Iterator[None]:
+        """Cancel the request as soon as its client leaves, however far it has come."""
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            self.source.close()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+            self.source.close()

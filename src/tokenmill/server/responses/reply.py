@@ -1,0 +1,183 @@
+"""The library's answer as a response, or as the events that build one."""
+
+import itertools
+import time
+from typing import Any
+
+from tokenmill.errors import ContextLengthError
+from tokenmill.library import Answer, Delta, Model, Usage
+from tokenmill.server import failures, logprobs
+from tokenmill.server.blocks import Block, BlockReply, seal
+from tokenmill.server.replies import Frame, named_event, new_id
+from tokenmill.server.responses.request import ResponsesBody
+from tokenmill.server.responses.tools import custom_input
+
+# For each type of item: how its id starts, the name of its events, and the field that they fill.
+_ITEMS = {
+    "reasoning": ("rs", "response.reasoning_text", "text"),
+    "message": ("msg", "response.output_text", "text"),
+    "function_call": ("fc", "response.function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
+}
+
+
+def envelope(error: Exception) -> dict[str, Any]:
+    fields = failures.envelope(error)["error"] | {"code": None, "param": None}
+    if isinstance(error, ContextLengthError):  # Codex knows an overflow by this code alone.
+        fields.update(type="invalid_request_error", code="context_length_exceeded", param="input")
+    return {"error": fields}
+
+
+class ResponseReply(BlockReply):
+    def __init__(self, body: ResponsesBody, model: Model) -> None:
+        self._toolbox = toolbox = body.toolbox()
+        options = body.options(toolbox)
+        super().__init__(model.astream(body.history(), **options), body.stream)
+        self._seals = body.includes("reasoning.encrypted_content")
+        self._id = new_id("")
+        self._numbers = itertools.count()
+        self._cut_off = False
+        # Logprobs wait for the next text, and are then kept by the index of its block.
+        self._waiting: list[dict[str, Any]] = []
+        self._logprobs: dict[int, list[dict[str, Any]]] = {}
+        self._head = {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model.name,
+            "store": False,
+            "parallel_tool_calls": options.get("parallel_tool_calls", True),
+            "tools": [tool.model_dump(exclude_none=True) for tool in toolbox.offered],
+            "tool_choice": "auto",
+            **{name: options.get(name) for name in ("temperature", "top_p")},
+        } | body.model_dump(
+            include={"instructions", "max_output_tokens", "metadata", "tool_choice"},
+            exclude_none=True,
+            exclude_unset=True,
+        )
+
+    async def whole(self) -> dict[str, Any]:
+        answer = await self.read_whole()
+        listed = logprobs.entries(answer.logprobs or [])
+        self._logprobs = {block.index: listed for block in self.blocks}
+        self._cut_off = _is_cut_off(answer)
+        return self._finished(answer.usage)
+
+    def opening(self) -> bytes:
+        return self._event("response.created", response=self._response("in_progress")) + self.ping()
+
+    def delta(self, delta: Delta) -> bytes:
+        if delta.logprobs:
+            self._waiting += logprobs.entries(delta.logprobs)
+        events = self.write_blocks(delta)
+        if delta.usage is None:
+            return events
+        self._cut_off = _is_cut_off(delta)
+        events += self.close_last_block()
+        response = self._finished(delta.usage)
+        return events + self._event(f"response.{response['status']}", response=response)
+
+    def ping(self) -> bytes:
+        return self._event("response.in_progress", response=self._response("in_progress"))
+
+    def error(self, error: Exception) -> bytes:
+        status, message = failures.explain(error)
+        fields = {"code": "server_error" if status >= 500 else "invalid_prompt", "message": message}
+        return self._event("response.failed", response=self._response("failed", error=fields))
+
+    def open_block(self, block: Block) -> bytes:
+        item = self._item(block, "in_progress")
+        self._type, self._stem = item["type"], _ITEMS[item["type"]][1]
+        self._place = place = {"item_id": item["id"], "output_index": block.index}
+        parts = item.get("content")
+        if parts:
+            place["content_index"], item["content"] = 0, []
+        listed: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
+        # Beside the text, only the number differs from one delta to the next.
+        delta = named_event(f"{self._stem}.delta", **place, **listed, delta=Frame.HOLE)
+        self._frame = Frame(delta.removesuffix(b"}\n\n"))
+        events = self._event("response.output_item.added", output_index=block.index, item=item)
+        if parts:
+            events += self._event("response.content_part.added", **place, part=parts[0])
+        return events
+
+    def extend_block(self, block: Block, piece: str) -> bytes:
+        if self._waiting and block.kind == "text":
+            listed, self._waiting = self._waiting, []
+            self._logprobs.setdefault(block.index, []).extend(listed)
+            return self._event(f"{self._stem}.delta", **self._place, logprobs=listed, delta=piece)
+        if self._type == "custom_tool_call":  # Its input is sent at the end, out of its JSON.
+            return b""
+        return self._frame.fill(piece) + b',"sequence_number":%d}\n\n' % next(self._numbers)
+
+    def close_block(self, block: Block) -> bytes:
+        item = self._item(block, "incomplete" if self._cut_off else "completed")
+        place, field, events = self._place, _ITEMS[self._type][2], b""
+        part = item.get("content", [item])[0]
+        done = {name: part[name] for name in (field, "logprobs", "name") if name in part}
+        if self._type == "custom_tool_call":
+            events += self._event(f"{self._stem}.delta", **place, delta=item["input"])
+        events += self._event(f"{self._stem}.done", **place, **done)
+        if part is not item:
+            events += self._event("response.content_part.done", **place, part=part)
+        return events + self._event(
+            "response.output_item.done", output_index=block.index, item=item
+        )
+
+    def _event(self, kind: str, /, **fields: Any) -> bytes:
+        return named_event(kind, **fields, sequence_number=next(self._numbers))
+
+    def _finished(self, usage: Usage) -> dict[str, Any]:
+        counts = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.total_tokens,
+        }
+        if self._cut_off:
+            details = {"reason": "max_output_tokens"}
+            return self._response("incomplete", usage=counts, incomplete_details=details)
+        return self._response("completed", usage=counts, completed_at=int(time.time()))
+
+    def _response(self, status: str, **fields: Any) -> dict[str, Any]:
+        """The last item has the response's status."""
+        last = "incomplete" if status == "failed" else status
+        output = [self._item(b, last if b is self.blocks[-1] else "completed") for b in self.blocks]
+        absent = dict.fromkeys(("error", "incomplete_details", "usage"))
+        return self._head | {"status": status, "output": output} | absent | fields
+
+    def _item(self, block: Block, status: str) -> dict[str, Any]:
+        item, text = self._fields(block), block.text
+        if block.kind == "reasoning" and self._seals and text:
+            item["encrypted_content"] = seal(text)
+        return {
+            "id": f"{_ITEMS[item['type']][0]}_{self._id}{block.index}",
+            **item,
+            "status": status,
+        }
+
+    def _fields(self, block: Block) -> dict[str, Any]:
+        if block.kind == "reasoning":
+            part = {"type": "reasoning_text", "text": block.text}
+            return {"type": "reasoning", "summary": [], "content": [part]}
+        if block.kind == "text":
+            listed = self._logprobs.get(block.index, [])
+            text = {
+                "type": "output_text",
+                "text": block.text,
+                "annotations": [],
+                "logprobs": listed,
+            }
+            return {"type": "message", "role": "assistant", "content": [text]}
+        origin = self._toolbox.origin(block.name)
+        call = {"call_id": block.call_id, "name": origin.name}
+        if origin.namespace is not None:
+            call["namespace"] = origin.namespace
+        if origin.custom:
+            return {"type": "custom_tool_call", **call, "input": custom_input(block.text)}
+        return {"type": "function_call", **call, "arguments": block.text}
+
+
+def _is_cut_off(end: Answer | Delta) -> bool:
+    return end.finish_reason not in ("stop", "tool_calls")

@@ -1,0 +1,159 @@
+"""A request for a response, as the library's messages and options."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from tokenmill.errors import RequestError
+from tokenmill.server.blocks import unseal
+from tokenmill.server.bodies import Record, or_text
+from tokenmill.server.options import Generation, merge
+from tokenmill.server.responses.tools import Tool, Toolbox, ToolChoice, custom_arguments, flat_name
+from tokenmill.server.turns import Turns
+
+_BY_TYPE = Field(discriminator="type")
+
+
+class _Text(Record):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
+    text: str
+
+
+class _Refusal(Record):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+_Parts = Annotated[
+    list[Annotated[_Text | _Refusal, _BY_TYPE]],
+    or_text(lambda text: {"type": "input_text", "text": text}),
+]
+
+
+class _Message(Record):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Parts
+
+
+class _Reasoning(Record):
+    type: Literal["reasoning"]
+    content: _Parts | None = None
+    summary: _Parts | None = None
+    encrypted_content: str | None = None
+
+
+class _Call(Record):
+    call_id: str
+    name: str
+    namespace: str | None = None
+
+
+class _FunctionCall(_Call):
+    type: Literal["function_call"]
+    arguments: str
+
+
+class _CustomCall(_Call):
+    type: Literal["custom_tool_call"]
+    input: str
+
+
+class _CallOutput(Record):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: _Parts
+
+
+class _MoreTools(Record):
+    type: Literal["additional_tools"]
+    tools: list[Tool]
+
+
+_Item = Annotated[
+    _Message | _Reasoning | _FunctionCall | _CustomCall | _CallOutput | _MoreTools,
+    _BY_TYPE,
+    BeforeValidator(lambda item: {"type": "message"} | item if isinstance(item, dict) else item),
+]
+
+
+class _Format(Record):
+    type: Literal["text", "json_object", "json_schema"]
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class _TextConfig(Record):
+    format: _Format | None = None
+
+
+class _ReasoningConfig(Record):
+    effort: str | None = None
+
+
+class ResponsesBody(Generation):
+    input: Annotated[
+        list[_Item],
+        Field(fail_fast=True),
+        or_text(lambda text: {"role": "user", "content": text}),
+    ]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=0)
+    tools: list[Tool] | None = None
+    tool_choice: ToolChoice | str | None = None
+    text: _TextConfig | None = None
+    reasoning: _ReasoningConfig | None = None
+    include: list[str] | None = None
+    top_logprobs: int | None = Field(None, ge=0)
+    metadata: dict[str, str] | None = None
+    prompt: Any = None
+
+    def history(self) -> list[dict[str, Any]]:
+        if self.prompt is not None:
+            raise RequestError("prompt is not supported here: this server stores no prompts")
+        turns = Turns()
+        if self.instructions:
+            turns.say("system", self.instructions)
+        for item in self.input:
+            _add(turns, item)
+        if not turns.messages:
+            raise RequestError("input must hold at least one message")
+        return turns.messages
+
+    def toolbox(self) -> Toolbox:
+        more = [tool for item in self.input if isinstance(item, _MoreTools) for tool in item.tools]
+        return Toolbox([*(self.tools or []), *more])
+
+    def options(self, toolbox: Toolbox) -> dict[str, Any]:
+        options = self.shared_options(self.max_output_tokens)
+        if self.text and (format := self.text.format) and format.type != "text":
+            merge(options, "text.format", json_schema=format.definition)
+        if self.reasoning is not None:
+            merge(options, "reasoning.effort", reasoning_effort=self.reasoning.effort)
+        if self.top_logprobs or self.includes("message.output_text.logprobs"):
+            options["logprobs"] = self.top_logprobs or 0
+        return options | toolbox.options(self.tool_choice)
+
+    def includes(self, name: str) -> bool:
+        return name in (self.include or [])
+
+
+def _add(turns: Turns, item: _Item) -> None:
+    match item:
+        case _Message():
+            for part in item.content:
+                turns.say("system" if item.role == "developer" else item.role, part.text)
+        case _Reasoning():
+            turns.think(
+                _text(item.content) or unseal(item.encrypted_content) or _text(item.summary)
+            )
+        case _FunctionCall():
+            turns.call(item.call_id, flat_name(item.name, item.namespace), item.arguments)
+        case _CustomCall():
+            name = flat_name(item.name, item.namespace)
+            turns.call(item.call_id, name, custom_arguments(item.input))
+        case _CallOutput():
+            turns.result(item.call_id, _text(item.output))
+
+
+def _text(parts: _Parts | None) -> str:
+    return "\n".join(part.text for part in parts or [])
