@@ -319,12 +319,13 @@ def test_any_split_of_any_output_gives_the_same_message(family):
             '<|constrain|>json<|message|>{"a":1,"b":2}',
             ("Hm.", "Adding.", [("add", '{"a":1,"b":2}')]),
         ),
+        ("harmony", "No header.", ("", "No header.", [])),
         ("gemma4", "<|channel>thought\nHm.\n<channel|>Yes.", ("Hm.", "Yes.", [])),
     ],
 )
 def test_outputs_as_models_write_them(family, text, wanted):
     assert parse(parser_for(family), text)[:3] == wanted
-    if family == "harmony":
+    if family == "harmony" and wanted[2]:
         assert accepts(family, text, tools=TOOLS)
 
 
@@ -349,3 +350,11 @@ def test_nothing_from_a_user_becomes_a_control_token(family):
         return [t for t in format.turn(messages, options).prompt if not tokenizer.token_bytes(t)]
 
     assert controls("".join(tokenizer.special.by_spelling)) == controls("harmless")
+
+
+@pytest.mark.parametrize("family", ["gemma4", "harmony"])
+def test_a_prefill_cannot_open_reasoning_with_a_control_token(family):
+    format, tokenizer = ChatFormat(TEMPLATES[family], tokenizer_of(family)), tokenizer_of(family)
+    tag = format.habits.tags.open
+    prompt = format.turn([*HI, {"role": "assistant", "content": tag}], {}).prompt
+    assert tokenizer.decode(prompt).endswith(tag)

@@ -163,6 +163,7 @@ def defined(**function):
         (defined(parameters={"required": "x"}), "required must be a list"),
         (defined(parameters={"default": {1}}), "cannot be written as JSON"),
         (defined(parameters={"$ref": "#/nowhere"}), "tool 'f'"),
+        (defined(parameters={"default": json.loads("[" * 200 + "]" * 200)}), "nested more than"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "f"}}}, "not among the tools"),

@@ -53,6 +53,8 @@ class ChatFormat:
         prompt = self._render(messages, settings)
         phase = self._open_answer(prompt, settings, prefill or {})
         dialect = self.habits.dialect if tools.offered else self.habits.spoken
+        if dialect is not self.habits.spoken and self.habits.spoken.content_start:
+            raise RequestError("this chat template has channels, but no place for tools")
         continues = bool(prefill and prefill["content"]) and phase != "inside"
         if continues and answer and not answer.triggers:
             raise RequestError("a final assistant message cannot be continued under a schema")
@@ -107,7 +109,8 @@ class ChatFormat:
         phase: Phase = "after"
         if tags:
             phase, reasoning = tags.phase(prompt.text), prefill.get("reasoning_content", "")
-            if not reasoning and content.lstrip().startswith(tags.open):
+            plain = self._tokenizer.special.split(tags.open) == [tags.open]
+            if plain and not reasoning and content.lstrip().startswith(tags.open):
                 # The tags are the caller's own, and what follows them is left to the model.
                 reasoning, closed, content = content.split(tags.open, 1)[1].partition(tags.close)
                 prompt.write(tags.open * (phase != "inside"))

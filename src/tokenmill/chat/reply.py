@@ -1,6 +1,6 @@
 """Collects what a parser finds, and keeps the whitespace around markers out of it."""
 
-import secrets
+import os
 from typing import NamedTuple
 
 from tokenmill.chat.calls import ToolCallDelta
@@ -46,7 +46,7 @@ class Reply:
 
     def open_call(self, name: str) -> None:
         self.marker()
-        self._pieces.append(ToolCallDelta(self.calls, "", f"call_{secrets.token_hex(12)}", name))
+        self._pieces.append(ToolCallDelta(self.calls, "", f"call_{os.urandom(12).hex()}", name))
         self.calls += 1
         self.in_call = True
 

@@ -10,6 +10,7 @@ from tokenmill.errors import RequestError
 
 # Every dialect can write these with no escaping.
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+_MAX_DEPTH = 100
 _COMBINERS = frozenset(("$ref", "allOf", "anyOf", "oneOf", "patternProperties"))
 
 
@@ -111,5 +112,16 @@ def _parameters(function: Mapping[str, Any], where: str) -> dict[str, Any]:
     required = schema.get("required", [])
     if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
         raise RequestError(f"{where}.required must be a list of names")
-    Json(schema, name=where)  # refuses what is not JSON, and what is too long or too deep
+    Json(schema, name=where)  # refuses what is not JSON, or too long
+    _check_depth(schema, where)
     return schema or {"type": "object", "properties": {}}
+
+
+def _check_depth(schema: object, where: str) -> None:
+    """Templates and dialects walk a schema by recursion."""
+    level: list[Any] = [schema]
+    for _ in range(_MAX_DEPTH):
+        inner = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [v for values in inner for v in values if isinstance(v, dict | list | tuple)]
+    if level:
+        raise RequestError(f"{where} is nested more than {_MAX_DEPTH} deep")

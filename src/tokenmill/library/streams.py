@@ -94,6 +94,10 @@ class _Submitted:
             deltas = sorted(map(merge, by_choice.values()), key=lambda d: d.usage is not None)
         self._ready = deque(deltas)
 
+    def _take_delta(self) -> Delta:
+        self._schema = None  # The rest of a text cannot be parsed alone.
+        return self._ready.popleft()
+
     def _take_answer(self) -> Answer:
         self._collect()
         deltas, self._ready = list(self._ready), deque()
@@ -115,7 +119,7 @@ class Stream(_Submitted):
             self._collect()
         if not self._ready:
             raise StopIteration
-        return self._ready.popleft()
+        return self._take_delta()
 
     def answer(self) -> Answer:
         """Wait for the end, and return all that has not been read."""
@@ -152,7 +156,7 @@ class AsyncStream(_Submitted):
             self._collect()
         if not self._ready:
             raise StopAsyncIteration
-        return self._ready.popleft()
+        return self._take_delta()
 
     async def answer(self) -> Answer:
         """Wait for the end, and return all that has not been read."""

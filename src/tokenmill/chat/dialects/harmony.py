@@ -26,6 +26,13 @@ class Harmony(Dialect):
 
     def read(self, text: Scanner, reply: Reply, tools: Tools, structured: bool) -> Reading[None]:
         while True:
+            text.mark()
+            has_header = yield from text.accept("<|start|>", "<|channel|>", _MESSAGE, "to=")
+            text.rewind()
+            if not has_header:  # Text that the model has put in no message is not to be lost.
+                if not (yield from text.until((_END,), reply.say)):
+                    return
+                continue
             header: list[str] = []
             if not (yield from text.until((_MESSAGE,), header.append)):
                 return
@@ -46,7 +53,8 @@ class Harmony(Dialect):
         )
 
     def call_grammar(self, tools: Sequence[Tool]) -> Part:
-        kind = optional(" ", optional(Marker("<|constrain|>")), "json")
+        constrain = Seq(optional(" "), Marker("<|constrain|>"), optional(" "))
+        kind = optional(Either(" ", constrain), "json")
 
         def calls(*channel: Part) -> Part:
             each = (Seq(t.name, *channel, kind, Marker(_MESSAGE), t.json()) for t in tools)
