@@ -103,7 +103,8 @@ def test_neutral_null_and_unknown_options_are_accepted(red):
     neutral |= {"presence_penalty": 0, "frequency_penalty": 0.0, "repeat_penalty": 1.0}
     neutral |= {"response_format": {"type": "text"}, "user": "me", "shoe_size": 44}
     null = dict.fromkeys(["stop", "temperature", "max_tokens", "stream", "grammar", "model"])
-    assert red.raw(CHAT, {"messages": HI, **neutral, **null})[0] == 200
+    for path in (CHAT, TEXT):
+        assert red.raw(path, {"messages": HI, "prompt": "Hi", **neutral, **null})[0] == 200
 
 
 def test_a_silent_stream_is_kept_alive_in_each_dialect(serve, monkeypatch):

@@ -38,7 +38,8 @@ def chat_turn(served, history):
 
 
 def responses_turn(served, history):
-    options = {"tools": [{"type": "function", **WEATHER}], "max_output_tokens": 80, **OPTIONS}
+    tools = [{"type": "function", **WEATHER, "description": "The weather today."}]
+    options = {"tools": tools, "max_output_tokens": 80, **OPTIONS}
     with served.client.responses.stream(input=history, **options) as events:
         reply = events.get_final_response()
     history += reply.output
@@ -68,6 +69,7 @@ def anthropic_turn(served, history):
 
 def test_each_dialect_finishes_a_tool_loop_and_reads_no_turn_twice(serve):
     served = serve(tokenmill.load("HuggingFaceTB/SmolLM3-3B", ctx_size=2048))
+    # Each describes the tool in its own words, so that none finds another's turns in the cache.
     for turn in (chat_turn, responses_turn, anthropic_turn):
         history, read_before = [], 0
         for question, temperature in zip(QUESTIONS, TEMPERATURES.values(), strict=True):

@@ -240,3 +240,17 @@ def test_a_system_turn_in_mid_list_stays_in_place(agent, refuses):
 def test_a_bad_schema_grammar_template_or_tool_is_refused_with_its_cause(red, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         red.chat(HI, stream=True, extra_body=fields)
+
+
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool(agent):
+    served = agent("Hi")
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    for strict, status in [(False, 200), (True, 400)]:
+        tool = {"name": "f", "strict": strict}
+        function = tool | {"parameters": schema}
+        for path, body in {
+            "chat/completions": {"tools": [{"type": "function", "function": function}]},
+            "responses": {"tools": [{"type": "function", **function}], "input": "Hi"},
+            "messages": {"tools": [tool | {"input_schema": schema}]},
+        }.items():
+            assert served.raw(f"/v1/{path}", {"messages": HI, **body})[0] == status

@@ -24,8 +24,11 @@ _AS_THEY_ARE = frozenset({
     "enable_thinking", "reasoning_effort", "reasoning_format", "reasoning_budget",
     "chat_template", "chat_template_kwargs", "add_generation_prompt",
 })  # fmt: skip
-# How llama.cpp's clients say that they want none.
-_UNSET = {"stop": "", "grammar": "", "seed": -1, "reasoning_budget": -1}
+# How clients say that they want the default, also on a route where the option has no meaning.
+_UNSET = {
+    "stop": "", "grammar": "", "seed": -1, "reasoning_budget": -1, "reasoning_format": "auto",
+    "tools": [], "tool_choice": "auto", "chat_template_kwargs": {},
+}  # fmt: skip
 
 Limit = Annotated[int, Field(ge=-1)]
 """A number of tokens, or -1 for no limit."""

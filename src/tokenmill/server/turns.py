@@ -34,10 +34,15 @@ class Turns:
 
 
 def function_tool(
-    name: str, description: str | None, parameters: dict[str, Any] | None
+    name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None
 ) -> dict[str, Any]:
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+    function = {
+        "name": name,
+        "description": description,
+        "parameters": parameters,
+        "strict": strict,
+    }
+    return {"type": "function", "function": function}
 
 
 def named_choice(name: str) -> dict[str, Any]:

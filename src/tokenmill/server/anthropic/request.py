@@ -80,6 +80,7 @@ class _Tool(Record):
     name: str
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class _ToolChoice(Record):
@@ -176,4 +177,4 @@ def _function(index: int, tool: _Tool) -> dict[str, Any]:
         raise RequestError(
             f"tools.{index}: {tool.type!r:.60} is not supported: send tools with an input_schema"
         )
-    return function_tool(tool.name, tool.description, tool.input_schema)
+    return function_tool(tool.name, tool.description, tool.input_schema, tool.strict)

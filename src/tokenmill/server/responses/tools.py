@@ -103,7 +103,7 @@ class Toolbox:
             notes.append(f"The input follows this {format.syntax} grammar:\n{format.definition}")
         name, description = flat_name(origin.name, namespace), "\n\n".join(filter(None, notes))
         parameters = _ONE_STRING if origin.custom else tool.parameters
-        self._functions.append(function_tool(name, description or None, parameters))
+        self._functions.append(function_tool(name, description, parameters, tool.strict))
         self._origins[name] = origin
 
     def _chosen(self, choice: ToolChoice) -> str:
