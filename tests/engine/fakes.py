@@ -1,5 +1,7 @@
 """A runner that knows only what its pages and slots hold, and a rig around the engine."""
 
+import copy
+import re
 import threading
 import zlib
 from collections import Counter, defaultdict
@@ -14,6 +16,12 @@ from tokenmill.engine.sampling import Sampler
 VOCAB = 200
 GREEDY = Sampling(temperature=0)
 PATIENCE = 60  # seconds, before a test that hangs is failed
+KINDS = {
+    "full": {},
+    "window": {"window": 40, "window_pages": 64},
+    "state": {"states": 32},
+    "window and state": {"window": 40, "window_pages": 64, "states": 32},
+}
 
 
 def scores_of(logits, want):
@@ -138,7 +146,7 @@ class Storage:
 class FakeRunner:
     """With `full` false, no layer uses the full pages."""
 
-    vocab_size = VOCAB
+    vocab_size, summary = VOCAB, "fake"
 
     def __init__(
         self,
@@ -195,7 +203,7 @@ def wanted(entry, tokens):
 class Letters:
     """A tokenizer in which each id is the character of that number."""
 
-    dummy_space = False
+    dummy_space, vocab_size = False, VOCAB - 10  # The rest pads the model.
 
     def token_bytes(self, token):
         return chr(token).encode()
@@ -204,6 +212,45 @@ class Letters:
 
     def encode(self, text, **_):
         return list(map(ord, text))
+
+
+class Form:
+    """A grammar that is its own matcher: "_" is any small letter, and all else is forced."""
+
+    LETTERS = range(ord("a"), ord("z") + 1)
+
+    def __init__(self, pattern):
+        self.pattern, self.place, self.masks = pattern, 0, []
+
+    @property
+    def done(self):
+        return self.place == len(self.pattern)
+
+    def allows(self, token):
+        wanted = self.pattern[self.place : self.place + 1]
+        return token in self.LETTERS if wanted == "_" else chr(token) == wanted
+
+    def mask(self):
+        self.masks.append(self.place)
+        allowed = [token < VOCAB and self.allows(token) for token in range(256)]
+        return np.packbits(allowed, bitorder="little").view(np.uint32)
+
+    def accept(self, token):
+        assert self.allows(token)
+        self.place += 1
+
+    def forced(self):
+        return list(self.pattern[self.place :].partition("_")[0].encode())
+
+    def copy(self):
+        return copy.copy(self)
+
+    def matcher(self, form, preserved):
+        """As a compiler of grammars."""
+        return form.copy()
+
+    def fits(self, text):
+        return bool(re.fullmatch(re.escape(self.pattern).replace("_", "[a-z]"), text))
 
 
 class Reply:
@@ -236,9 +283,21 @@ class Reply:
         return "".join(delta.text for delta in self.deltas)
 
     @property
+    def logprobs(self):
+        return [entry for delta in self.deltas for entry in delta.logprobs]
+
+    def choice(self, index):
+        choice = Reply()
+        choice.deltas = [delta for delta in self.deltas if delta.index == index]
+        return choice
+
+    @property
     def reason(self):
         assert not self.wait().error
-        assert not any(delta.finish_reason or delta.usage for delta in self.deltas[:-1])
+        assert not any(delta.usage for delta in self.deltas[:-1])
+        for index in {delta.index for delta in self.deltas}:
+            *earlier, last = self.choice(index).deltas
+            assert last.finish_reason and not any(delta.finish_reason for delta in earlier)
         return self.deltas[-1].finish_reason
 
     @property
@@ -250,7 +309,7 @@ class Reply:
 class Rig(Engine):
     def __init__(self, runner, *, end_tokens=(), **options):
         super().__init__(runner, Letters(), end_tokens, **options)
-        self.runner = runner
+        self.runner, self._grammars = runner, Form("")
 
     def start(self, request, on_delta=None):
         reply = Reply(on_delta)
@@ -283,10 +342,21 @@ def words(seed, length, vocab=VOCAB):
 
 def expected(model, request, context=10**9, choice=0):
     """The answer with no engine: no cache, no batch and no drafts."""
-    tokens = list(request.prompt)
-    sampler = Sampler(request.sampling, VOCAB, Letters(), tokens, choice)
+    tokens, form = list(request.prompt), request.grammar and request.grammar.copy()
+    sampler = Sampler(request.sampling, VOCAB, Letters(), tokens, choice, masked=bool(form))
     for generated in range(min(request.max_tokens, context - len(tokens))):
-        tokens.append(sampler.choose(scores_of(model(tokens), sampler.want), generated))
-        if sampler.mirostat:
-            sampler.mirostat.keep()
+        if form and form.done:
+            break
+        if form and form.forced():
+            token = form.forced()[0]
+        else:
+            scores = scores_of(model(tokens), sampler.want)
+            token = sampler.choose(scores, generated)
+            if form and not form.allows(token):
+                token = sampler.choose(scores, generated, form.mask())
+            if sampler.mirostat:
+                sampler.mirostat.keep()
+        tokens.append(token)
+        if form:
+            form.accept(token)
     return tokens[len(request.prompt) :]

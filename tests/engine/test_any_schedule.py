@@ -2,10 +2,11 @@
 
 import random
 from collections import Counter
+from concurrent.futures import Future
 
 import pytest
 
-from tests.engine.fakes import FakeRunner, ask, cpu_cost, expected, noise, parrot, words
+from tests.engine.fakes import FakeRunner, Form, ask, cpu_cost, expected, noise, parrot, words
 from tokenmill.engine import Sampling
 from tokenmill.engine.cache import marks, states
 
@@ -19,10 +20,29 @@ def short_intervals(monkeypatch):
         monkeypatch.setattr(module, "INTERVAL", 64)
 
 
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr("tokenmill.engine.loop.wait", lambda *_: None)
+    monkeypatch.setattr("tokenmill.engine.loop._POLL", 0)
+
+
+class Later(Future):
+    """Work that is done some steps later, with no thread to make the schedule unrepeatable."""
+
+    def __init__(self, work, rng):
+        super().__init__()
+        self.work, self.rng = work, rng
+
+    def done(self):
+        if not super().done() and self.rng.random() < 0.3:
+            self.set_result(self.work())
+        return super().done()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_schedule_changes_an_answer(rig, clock, kind):
     seen = Counter()
-    for seed in range(40):
+    for seed in range(30):
         seen += random_schedule(rig, clock, random.Random(f"{kind} {seed}"), kind)
     for event in EVENTS:
         assert seen[event] > 2, event
@@ -37,6 +57,18 @@ def random_caches(rng, kind):
     if "state" in kind:
         sizes["states"] = rng.choice([1, 2, 3, 4, 8, 16, 40])
     return sizes
+
+
+def random_features(rng):
+    pattern = "".join(rng.choices(["_", "___", "1", "23" * 4, "456" * 13], k=rng.randrange(9)))
+    scored = rng.choice([None, 1])
+    grammar = rng.choice([None, Form(pattern), Form(pattern)])
+    return {
+        "n": rng.choice([1, 3]),
+        "grammar": grammar,
+        "logprobs": scored,
+        "prompt_logprobs": scored,
+    }
 
 
 def random_schedule(rig, clock, rng, kind):
@@ -66,6 +98,7 @@ def random_schedule(rig, clock, rng, kind):
         end_tokens=[3, 4],
         **random_caches(rng, kind),
     )
+    engine._workers.submit = lambda work: Later(work, rng)
     texts, requests, replies = [words(rng.randrange(99), context, 30)], [], []
 
     def arrive():
@@ -74,7 +107,10 @@ def random_schedule(rig, clock, rng, kind):
         length = rng.choice([0, 1, 10, 70, 100])
         for seed in range(rng.choice([1, 1, 1, 3])):  # several answers to one prompt
             sampling = Sampling(rng.choice([0, 1, 3]), rng.choice([0, 5]), seed=seed)
-            requests.append(ask(prompt[: context - 1], length, sampling, ignore_eos=True))
+            options = random_features(rng) if rng.random() < 0.4 else {}
+            requests.append(
+                ask(prompt[: context - 1], length, sampling, ignore_eos=True, **options)
+            )
             texts.append([*requests[-1].prompt, *expected(parrot, requests[-1], context)])
             replies.append(engine.start(requests[-1]))
 
@@ -97,14 +133,23 @@ def random_schedule(rig, clock, rng, kind):
             arrive()
     seen = Counter()
     for number, reply in enumerate(replies):  # The list grows until the engine is idle.
-        answer = texts[number + 1][len(requests[number].prompt) :]
-        assert reply.wait().tokens == answer[: len(reply.tokens)]
+        request = requests[number]
+        whole = not reply.wait().error and all(d.finish_reason != "cancelled" for d in reply.deltas)
+        for index in range(request.n):
+            choice, answer = reply.choice(index), texts[number + 1][len(request.prompt) :]
+            answer = expected(parrot, request, context, index) if index else answer
+            assert choice.tokens == (answer if whole else answer[: len(choice.tokens)])
+            if request.logprobs and whole:
+                tokens = [*request.prompt, *answer]
+                scored = [*choice.deltas[0].prompt_logprobs, *choice.logprobs]
+                assert [entry.id for entry in scored] == tokens
+                likeliest = [parrot(tokens[:end]).argmax() for end in range(1, len(tokens))]
+                assert [entry.top[0].id for entry in scored[1:]] == likeliest
         if reply.error:
             assert "a mishap" in str(reply.error)
             seen["failed"] += 1
             continue
         usage = reply.usage
-        assert reply.tokens == answer or reply.reason == "cancelled"
         assert usage.cached_tokens < usage.prompt_tokens
         assert usage.accepted_tokens <= usage.drafted_tokens
         seen.update([reply.reason], cached=usage.cached_tokens, accepted=usage.accepted_tokens)

@@ -1,5 +1,6 @@
 """Drafts gain where text repeats or a small model agrees, and cost next to nothing elsewhere."""
 
+import numpy as np
 import pytest
 
 from tests.engine.fakes import FakeRunner, ask, cpu_cost, expected, noise, parrot, scripted, words
@@ -111,6 +112,21 @@ def test_a_draft_model_is_taken_up_again_when_it_starts_to_agree(rig, clock):
     last = [engine.one(request) for request in requests][-1]
     assert last.usage.accepted_tokens > 60
     assert last.tokens == expected(noise, requests[-1])
+
+
+@pytest.mark.parametrize("size", [190, 210])
+def test_a_draft_model_may_be_padded_differently(rig, clock, size):
+    draft = FakeRunner(clock, lambda p: np.resize(noise(p[-1:]), size), cost=small)
+    draft.vocab_size = size
+    sampling = Sampling(0.1, seed=0, logit_bias={199: 1})
+    request = ask([195, 1], 200, sampling)
+
+    def model(prefix):
+        return noise(prefix[-1:]) + noise(prefix) / 4
+
+    reply = rig(model, draft=draft).one(request)
+    assert reply.tokens == expected(model, request)
+    assert draft.steps
 
 
 def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer(rig, clock):

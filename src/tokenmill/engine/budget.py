@@ -13,6 +13,7 @@ class Budget:
     def __init__(self, budget: ReasoningBudget, tokenizer: Tokenizer) -> None:
         self._spelling, self._closing = tokenizer.spelling, list(budget.close)
         self._open, self._close = self._text(budget.open), self._text(budget.close)
+        self._lead = budget.lead
         self._inside, self._left = budget.opened, budget.tokens
         self._recent = b""  # since the last tag: enough to hold most of a tag, or of a character
 
@@ -34,7 +35,7 @@ class Budget:
             head = b"".join(map(self._spelling, closing[:begun])).lstrip()
             if head and recent.endswith(head):
                 return closing[begun:]
-        return closing
+        return [*self._lead, *closing]
 
     def _text(self, tokens: Sequence[int]) -> bytes:
         text = b"".join(map(self._spelling, tokens))

@@ -18,6 +18,7 @@ from tokenmill.engine.grammar import Compiler
 from tokenmill.engine.job import Job, Sink, make_answer
 from tokenmill.engine.pacing import Pace, load_of
 from tokenmill.engine.request import Delta, Request
+from tokenmill.engine.resized import Resized
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation import Speculator
@@ -75,10 +76,12 @@ class Engine:
         if draft and not speculate:
             raise ModelError("a draft model is of no use with speculation turned off")
         if draft and draft.vocab_size != runner.vocab_size:
-            raise ModelError(
-                f"the draft model has a vocabulary of {draft.vocab_size} tokens, "
-                f"but the model has {runner.vocab_size}"
-            )
+            if min(draft.vocab_size, runner.vocab_size) < tokenizer.vocab_size:
+                raise ModelError(
+                    f"the draft model has a vocabulary of {draft.vocab_size} tokens, "
+                    f"but the model has {runner.vocab_size}"
+                )
+            draft = Resized(draft, runner.vocab_size)
         self._runner, self._draft = runner, draft
         self._tokenizer, self._end_tokens = tokenizer, frozenset(end_tokens)
         cache, self._pace = Cache(runner, self._end_tokens), Pace()
@@ -188,7 +191,7 @@ class Engine:
             self._just_paused = []
         with self._wake:
             while not (self._can_step() or self._arrivals or self._closed):
-                if self._paused and (self._cancels or any(map(Future.done, self._paused.values()))):
+                if self._paused and (self._cancels or any(w.done() for w in self._paused.values())):
                     break
                 self._wake.wait(_POLL if self._paused else None)
             # Counted under the lock, so that no cancellation is seen before its request.
@@ -308,7 +311,7 @@ def _check_tokens(request: Request, vocab_size: int) -> None:
         "": request.prompt,
         "logit_bias: ": request.sampling.logit_bias,
         "preserved_tokens: ": request.preserved_tokens,
-        "reasoning_budget: ": [*budget.open, *budget.close] if budget else (),
+        "reasoning_budget: ": [*budget.open, *budget.lead, *budget.close] if budget else (),
     }.items():
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < vocab_size:

@@ -26,12 +26,15 @@ class ReasoningBudget:
     close: Sequence[int]
     opened: bool = False
     """The prompt ends inside the reasoning."""
+    lead: Sequence[int] = ()
+    """Forced before `close`, since a bare tag in mid-sentence derails some models."""
 
     def __post_init__(self) -> None:
         if not checks.is_integer(self.tokens) or self.tokens < 0:
             checks.refuse("reasoning_budget", "an integer of at least 0", self.tokens)
         checks.token_ids(self, "open")
         checks.token_ids(self, "close")
+        checks.token_ids(self, "lead")
         if not self.close or not (self.open or self.opened):
             raise RequestError("a reasoning budget needs the tokens that open and close reasoning")
 
