@@ -14,6 +14,7 @@ LIMITS = LLParserLimits(
     step_max_items=5_000_000,
     verbose_errors=False,
 )
+MAX_REGEX_LENGTH = 1 << 14
 _REGEX_PIECE = re.compile(
     r"\\[pPxuU]\{\w*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|\{\s*(\d+)[\s\d,]*\}|.", re.DOTALL
 )
@@ -41,11 +42,15 @@ def regex_lark(pattern: str) -> str:
 
 
 def regex_fault(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # regex_to_lark would let it pass
+        return "it ends in a lone backslash"
     return size_fault(pattern) or fault(regex_lark(pattern))
 
 
 def size_fault(pattern: str) -> str:
     """A few nested counts can demand gigabytes of text."""
+    if len(pattern) > MAX_REGEX_LENGTH:
+        return f"it is longer than {MAX_REGEX_LENGTH} characters"
     groups, last = [[0.0, 0.0]], 0.0  # for each open group: this branch, and the longest before
     for piece in _REGEX_PIECE.finditer(pattern):
         if piece[1]:

@@ -8,6 +8,7 @@ from tokenmill.engine.grammar.rules import Chain, Chars, Choice, Loop, Node, Ref
 from tokenmill.errors import RequestError
 
 MAX_NESTING = 64
+MAX_RULES = MAX_REPETITIONS = 5000
 MAX_COUNT = 1_000_000
 
 _BLANK = re.compile(r"(?:[ \t]+|#[^\r\n]*)*+")
@@ -40,7 +41,7 @@ class _Parser:
         token: Callable[[str | int, bool], Node | None],
     ) -> None:
         self._source, self._prefix, self._text, self._token = source, prefix, text, token
-        self._at = 0
+        self._at = self._repetitions = 0
         self._used: dict[str, int] = {}
 
     def rules(self) -> Rules:
@@ -52,6 +53,8 @@ class _Parser:
                 self._fail("expected ::=")
             self._skip(lines=True)
             rules[name] = self._choice(depth=0)
+            if len(rules) > MAX_RULES:
+                self._fail(f"there are over {MAX_RULES} rules")
             if self._next not in ("", "\r", "\n"):
                 self._fail("expected the end of the line")
         for name, self._at in self._used.items():  # noqa: B020
@@ -137,6 +140,9 @@ class _Parser:
         return ord(_ESCAPES[character] if escaped else character)
 
     def _bounds(self, lines: bool) -> tuple[int, int | None]:
+        self._repetitions += 1
+        if self._repetitions > MAX_REPETITIONS:
+            self._fail(f"there are over {MAX_REPETITIONS} repetitions")
         sign = self._next
         self._at += 1
         if sign in _REPEATS:

@@ -4,7 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, get_args
 
-from tokenmill.engine.grammar.parts import Either, Gbnf, Json, Part, Regex, require_text
+from tokenmill.engine.grammar.parts import (
+    MAX_RULES_LENGTH,
+    Either,
+    Gbnf,
+    Json,
+    Part,
+    Regex,
+    require_text,
+)
 from tokenmill.errors import RequestError
 
 TriggerKind = Literal["token", "word", "pattern", "pattern_full"]
@@ -84,7 +92,7 @@ class Grammar:
         listed = isinstance(choices, Sequence) and not isinstance(choices, str)
         if not listed or not choices or not all(isinstance(choice, str) for choice in choices):
             raise RequestError("choices must be a list of one or more strings")
-        require_text(" ".join(choices), "choices")
+        require_text(" ".join(choices), "choices", MAX_RULES_LENGTH)
         return cls(Either(*choices))
 
     def lazy(self, triggers: Sequence[object]) -> Self:

@@ -25,6 +25,7 @@ from tokenmill.engine.grammar.parts import (
     optional,
 )
 from tokenmill.engine.grammar.rules import (
+    PRIME,
     Chain,
     Chars,
     Choice,
@@ -43,7 +44,7 @@ from tokenmill.errors import RequestError
 from tokenmill.text.tokenizer import require_unicode
 
 _ANY = "/(?s:.*)/"
-_ROOT = "(start)"  # no name in GBNF
+_ROOT = f"root{PRIME}"
 
 
 def to_lark(grammar: Grammar, tokens: Tokens, preserved: Collection[int]) -> str:
@@ -97,7 +98,7 @@ class _Builder:
                     raise RequestError(f"regex {part.pattern!r:.80} cannot be used: {cause}")
                 return Opaque(regex_lark(part.pattern), may_be_empty=True)
             case Gbnf():
-                prefix = "'" * sum(isinstance(other, Gbnf) for other in self._built)
+                prefix = PRIME * sum(isinstance(other, Gbnf) for other in self._built)
                 self.rules |= gbnf.parse(part.source, prefix, self._gbnf_text, self._gbnf_token)
                 return Ref(f"{prefix}root")
             case Json():

@@ -8,7 +8,9 @@ from tokenmill.errors import RequestError
 from tokenmill.text.tokenizer import require_unicode
 
 MAX_LENGTH = 1 << 20
-"""Characters in one schema, grammar, regex or list of choices."""
+"""Characters in one schema."""
+MAX_RULES_LENGTH = 1 << 18
+"""Characters in GBNF or a list of choices, each of which becomes an object."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,7 @@ class Gbnf:
     source: str
 
     def __post_init__(self) -> None:
-        require_text(self.source, "grammar")
+        require_text(self.source, "grammar", MAX_RULES_LENGTH)
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -101,11 +103,11 @@ def optional(*parts: Part) -> Part:
     return Repeat(Seq(*parts), 0, 1)
 
 
-def require_text(text: object, name: str) -> None:
+def require_text(text: object, name: str, most: int = MAX_LENGTH) -> None:
     if not isinstance(text, str):
         raise RequestError(f"{name} must be a string, not {text!r:.40}")
-    if len(text) > MAX_LENGTH:
-        raise RequestError(f"{name} is too long: {len(text)} characters > {MAX_LENGTH} maximum")
+    if len(text) > most:
+        raise RequestError(f"{name} is too long: {len(text)} characters > {most} maximum")
     require_unicode(text)
 
 

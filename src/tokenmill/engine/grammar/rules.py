@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NoReturn
 
 from tokenmill.errors import RequestError
 
 MAX_REQUIRED = 100_000
 """Characters that one part may demand. llguidance writes out all forced text in one call."""
 _MAX_VISITS = 5_000_000
+PRIME = "'"
+"""Sets rules of the same name apart. No name in GBNF has it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -116,14 +119,14 @@ def shortest_matches(rules: Rules) -> dict[str, float]:
         raise RequestError("grammar is too complex: its rules depend on each other too deeply")
     for name in reversed(rules):
         if lengths[name] == math.inf:
-            raise RequestError(f"grammar: the rule {name!r} can never end")
-        for node in walk(rules[name]):
-            for part in children(node) if isinstance(node, Choice | Loop) else ():
-                _require_short(name, shortest(part, lengths))
-        _require_short(name, lengths[name])
+            _refuse(name, "can never end")
+    for name, body in reversed(rules.items()):
+        branches = [node for node in walk(body) if isinstance(node, Choice | Loop)]
+        for part in [body, *(part for node in branches for part in children(node))]:
+            if shortest(part, lengths) > MAX_REQUIRED:
+                _refuse(name, f"demands over {MAX_REQUIRED} characters")
     return lengths
 
 
-def _require_short(name: str, length: float) -> None:
-    if length > MAX_REQUIRED:
-        raise RequestError(f"grammar: the rule {name!r} demands over {MAX_REQUIRED} characters")
+def _refuse(name: str, cause: str) -> NoReturn:
+    raise RequestError(f"grammar: the rule {name.strip(PRIME)!r:.60} {cause}")

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 Schema = dict[str, Any]
 
 MAX_NESTING = 48
-MAX_DEFINITIONS = 2000
+MAX_DEFINITIONS = MAX_PROPERTIES = 2000
 MAX_SCHEMAS = 20_000
 _LARGEST_COUNT = 1_000_000
 _LARGEST_NUMBER = 2**53 - 1  # llguidance holds numbers as doubles
@@ -42,6 +42,7 @@ _UNENFORCEABLE = (
 _FRAGILE = (
     *("oneOf", "minProperties", "maxProperties", "patternProperties"),
     *("multipleOf", "pattern", "format"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
 )
 """Enforced in most schemas, but not beside every other keyword."""
 
@@ -127,6 +128,8 @@ class _Rewriter:
         if schema.get("not") in ({}, True):
             return False
         schema = _modernized(schema)
+        if len({*schema.get("properties", ()), *schema.get("required", ())}) > MAX_PROPERTIES:
+            self._fail(path, f"it has over {MAX_PROPERTIES} properties")
 
         sources = sum(len(schema[k]) if k == "allOf" else 1 for k in _COMBINERS if k in schema)
         sources += any(keyword in schema for keyword in (*_OBJECT_KEYWORDS, "items", "prefixItems"))
