@@ -4,7 +4,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: chat test test-arm test-large lint race startup load agree harness quality libraries plot
+.PHONY: chat test test-arm test-large lint race startup load agree harness quality libraries features plot
 
 chat: $(VENV)/.has-base
 	@$(BIN)/tokenmill run $(MODEL) $(ARGS)
@@ -24,7 +24,7 @@ lint: $(VENV)/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-race startup load agree harness quality libraries plot: $(VENV)/.has-bench
+race startup load agree harness quality libraries features plot: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/$@.py $(ARGS)
 
 $(VENV)/pyvenv.cfg:
