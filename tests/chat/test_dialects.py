@@ -13,7 +13,7 @@ from tests.chat.families import CONTROLS, TEMPLATES, checkpoint_with, speaking
 from tests.scripted import HI, TOOLS
 from tokenmill.chat import ChatFormat, ReplyParser
 from tokenmill.chat.dialects import DIALECTS, GENERIC, Call
-from tokenmill.chat.reasoning import find_tags
+from tokenmill.chat.reasoning import WRAP_UP, find_tags
 from tokenmill.chat.tools import Toolset
 from tokenmill.engine.grammar import Compiler
 from tokenmill.errors import RequestError
@@ -261,6 +261,7 @@ def test_any_split_of_any_output_gives_the_same_message(family):
     dialect, tags = BY_NAME[family], find_tags(TEMPLATES[family], lambda _: True)
     call = written(family, ("search", ARGUMENTS))
     markers = [dialect.opener, *dialect.markers, dialect.content_start, tags.open, tags.close]
+    markers.append(WRAP_UP)
     fragments = st.one_of(
         st.sampled_from([call, written(family, ("add", {"a": 1, "b": 2})), *markers]),
         st.sampled_from([*' \n{}[]",:<\\é🦩', "word", "<response>", "</response>"]),

@@ -6,6 +6,7 @@ import tokenmill
 from tests import tiny
 from tests.chat.families import speaking
 from tests.scripted import AGENT_TEMPLATE, HI, ScriptedModel, encode
+from tokenmill.chat.reasoning import WRAP_UP
 
 THINKS = "<think>\nHm, so.\n</think>\n\nYes."
 OPENS = tiny.CHATML + "{{ '<think>\n' if add_generation_prompt }}"
@@ -62,6 +63,7 @@ def test_a_budget_ends_the_reasoning_and_the_answer_follows():
         answer = model.generate(HI, reasoning_budget=6, temperature=0)
     assert encode(" " + answer.reasoning) == encode(" hm" * 50)[:6]
     assert answer.text == "Yes."
+    assert model.detokenize(answer.token_ids).endswith(f"hm{WRAP_UP}</think>Yes.")
 
 
 def test_an_effort_goes_to_a_template_that_knows_it_and_else_becomes_a_budget():

@@ -11,7 +11,7 @@ from tokenmill.chat.history import adapt
 from tokenmill.chat.messages import normalize
 from tokenmill.chat.options import ChatOptions, Settings, read_options
 from tokenmill.chat.parser import ReplyParser
-from tokenmill.chat.reasoning import Phase, find_tags
+from tokenmill.chat.reasoning import WRAP_UP, Phase, find_tags
 from tokenmill.chat.template import ChatTemplate, Rendered
 from tokenmill.engine import ReasoningBudget
 from tokenmill.engine.grammar import Grammar
@@ -73,7 +73,8 @@ class ChatFormat:
             grammar = grammar and grammar.after_reasoning(tags.open, tags.close, opened=opened)
             if settings.budget is not None:
                 open, close = self._marker(tags.open), self._marker(tags.close)
-                budget = ReasoningBudget(settings.budget, open, close, opened)
+                lead = self._marker(WRAP_UP)
+                budget = ReasoningBudget(settings.budget, open, close, opened, lead)
         structured = answer is not None and not answer.triggers
         reads = dialect, tools.allowed, tags, phase, settings.format
         return Turn(
@@ -137,5 +138,5 @@ class ChatFormat:
     def _marker(self, text: str) -> list[int]:
         """Its tokens in the middle of an answer, so with no dummy space."""
         encode = partial(self._tokenizer.encode, add_special=False, parse_special=True)
-        lead, tokens = encode("\n"), encode("\n" + text)
-        return tokens[len(lead) :] if tokens[: len(lead)] == lead else encode(text)
+        start, tokens = encode("a"), encode("a" + text)
+        return tokens[len(start) :] if tokens[: len(start)] == start else encode(text)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from tokenmill.chat.dialects import Dialect
-from tokenmill.chat.reasoning import Phase, Tags
+from tokenmill.chat.reasoning import WRAP_UP, Phase, Tags
 from tokenmill.chat.reply import Parsed, Reply
 from tokenmill.chat.scanner import Ended, Reading, Scanner
 from tokenmill.chat.tools import Tool
@@ -73,7 +73,7 @@ class ReplyParser:
         self._reasoned = 1 << 62
         reply.marker()
         reply.say_verbatim(tags.open * in_content)
-        closed = yield from self._scanner.until((tags.close,), emit)
+        closed = yield from self._scanner.until((tags.close, WRAP_UP + tags.close), emit)
         self._reasoned = self._scanner.position
         reply.marker()
         if closed and in_content:

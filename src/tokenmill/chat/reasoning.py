@@ -6,6 +6,10 @@ from typing import Literal, NamedTuple
 Phase = Literal["before", "inside", "after"]
 """Where a prompt ends, with regard to the reasoning of its answer."""
 
+WRAP_UP = "\n\nThat is enough thinking. I will answer now.\n"
+"""Forced before the closing tag when a budget is spent, and left out of what the caller sees.
+After a bare tag in mid-sentence, models go on reasoning in the content."""
+
 
 class Tags(NamedTuple):
     open: str
