@@ -31,6 +31,11 @@ def run(stream, tokens):
     return [id for ids, _ in deltas for id in ids], [text for _, text in deltas]
 
 
+def test_only_a_preserved_control_token_has_text():
+    tokenizer = smol()[0]
+    assert run(TextStream(tokenizer, preserved=[1]), [1, 2]) == ([1, 2], ["<|im_start|>", "", ""])
+
+
 @both
 def test_a_character_is_never_split(pair):
     tokenizer = pair()[0]

@@ -69,7 +69,7 @@ class Sampling:
     """The surprise to aim for, in bits."""
     mirostat_eta: float = 0.1
 
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     """Added to the logits of these token ids. Minus infinity, or False, bans a token."""
     samplers: Sequence[str] = SAMPLERS
     """Those that are not listed are off. Also as letters: "edskypmxt"."""
