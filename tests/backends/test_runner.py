@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ from tests.backends.networks import Network, outputs, random_tensor, start
 from tokenmill.backends import host
 from tokenmill.backends.batch import Batch, Entry, Want
 from tokenmill.backends.cpu import isa as instruction_sets
-from tokenmill.backends.cpu import jit
+from tokenmill.backends.cpu import jit, pool
 from tokenmill.backends.cpu.formats import FORMATS
 from tokenmill.backends.cpu.kernels import (
     attention,
@@ -179,6 +180,23 @@ def test_models_on_several_threads_share_the_pool():
     with ThreadPoolExecutor(4) as pool:
         got = list(pool.map(lambda runner: outputs(runner, list(range(64)), [1] * 64), runners))
     np.testing.assert_array_equal(got, want)
+
+
+def test_a_worker_on_its_way_to_sleep_joins_the_next_program(monkeypatch):
+    walks, may_leave = threading.Semaphore(0), threading.Event()
+
+    def walk(self, program=0):
+        if not program:
+            walks.release()
+            may_leave.wait()
+
+    monkeypatch.setattr(pool._Walker, "walk", walk)
+    threads = pool.Pool()
+    threads.run(1, 2)
+    assert walks.acquire(timeout=60)
+    threads.run(1, 2)
+    may_leave.set()
+    assert walks.acquire(timeout=60)
 
 
 def test_idle_workers_go_to_sleep():

@@ -62,10 +62,10 @@ class Pool:
         walker = _Walker(self._shared, number)
 
         def work() -> None:
-            # An alarm that comes just before `clear` is lost. That costs one program one worker.
             while alarm.wait():
-                walker.walk()
+                # Cleared first: a worker that is on its way to sleep must hear of the next program.
                 alarm.clear()
+                walker.walk()
 
         threading.Thread(target=work, name=f"tokenmill-worker-{number}", daemon=True).start()
         self._alarms.append(alarm)
