@@ -73,6 +73,7 @@ class ChatReply(CompletionReply[AsyncStream]):
     def opening(self) -> bytes:
         # The SDK's accumulator needs to meet the choices in their order.
         role = {"role": "assistant", "content": None}
+        self._texts = [self._frame(index, "content") for index in self._choices]
         return b"".join(self._chunk(index, delta=role) for index in self._choices)
 
     def delta(self, delta: Delta) -> bytes:
@@ -85,7 +86,7 @@ class ChatReply(CompletionReply[AsyncStream]):
             content = {"content": delta.text} if delta.text else {}
             events += self._chunk(index, delta=content, logprobs=listed)
         elif delta.text:
-            events += self._frame(index, "content").fill(delta.text)
+            events += self._texts[index].fill(delta.text)
         for call in delta.tool_calls:
             events += self._call_chunk(index, call)
         if delta.finish_reason is not None:
