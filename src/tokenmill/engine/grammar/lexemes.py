@@ -3,15 +3,16 @@
 llguidance is fast inside a lexeme, which is a regular expression, and slow between them. But its
 lexer is greedy and never goes back: with `[a-z]+` as a lexeme, no "s" can follow. So we begin with
 the longest lexemes and look for a text after which one lexeme could go on with the same byte that
-another could begin with. The character that would go on becomes a lexeme of its own, until there
-is no such text. The search ignores counts and the parser's stack, so it errs towards splitting.
+another could begin with. The character that would go on is made to begin a lexeme, and if that is
+not enough, to be one on its own, until there is no such text. The search ignores counts and the
+parser's stack, so it errs towards splitting.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from tokenmill.engine.grammar.rules import (
     Chain,
@@ -47,15 +48,17 @@ def with_lexemes(rules: Rules, root: str, lengths: Mapping[str, float]) -> Rules
     search = _Search(lengths)
     try:
         while True:
-            grouped = {name: _group(body, search.alone) for name, body in rules.items()}
+            grouped = {
+                name: _group(body, search.alone, search.starts) for name, body in rules.items()
+            }
             if isinstance(grouped[root], Lexeme) or not search.splits(grouped, root):
                 return grouped
     except _TooMuchWork:  # single characters are slow, but always right
         alone = {node for body in rules.values() for node in walk(body)}
-        return {name: _group(body, alone) for name, body in rules.items()}
+        return {name: _group(body, alone, set()) for name, body in rules.items()}
 
 
-def _group(node: Node, alone: set[Node]) -> Node:
+def _group(node: Node, alone: set[Node], starts: set[Node]) -> Node:
     """A `Lexeme` comes back only if it may still join its neighbours."""
     match node:
         case Chars():
@@ -63,9 +66,14 @@ def _group(node: Node, alone: set[Node]) -> Node:
         case Opaque() | Ref():
             return node
         case Loop():
-            item = _group(node.item, alone)
+            item = _group(node.item, alone, starts)
             return Lexeme([node]) if isinstance(item, Lexeme) else Loop(item, node.least, node.most)
-    pairs = [(item, _group(item, alone)) for item in node.items]
+    if isinstance(node, Chain):
+        cuts = [at for at, item in enumerate(node.items) if at and item in starts]
+        if cuts:
+            spans = pairwise([0, *cuts, len(node.items)])
+            return Chain([_group(Chain(node.items[a:b]), alone, starts) for a, b in spans])
+    pairs = [(item, _group(item, alone, starts)) for item in node.items]
     if all(isinstance(grouped, Lexeme) for _, grouped in pairs):
         return Lexeme([node])
     kind = type(node)
@@ -81,6 +89,7 @@ class _Search:
 
     def __init__(self, lengths: Mapping[str, float]) -> None:
         self.alone: set[Node] = set()
+        self.starts: set[Node] = set()
         self._lengths = lengths
         self._work = 0
         self._rule_first: dict[str, Places] = {}
@@ -89,20 +98,22 @@ class _Search:
         self._next: dict[Chars | Opaque, tuple[Places, Places]] = {}
 
     def splits(self, rules: Rules, root: str) -> bool:
-        """Whether any character was added to `alone`."""
+        """Whether any character was added to `starts` or `alone`."""
         self._link_rules(rules)
-        count = len(self.alone)
+        count, tried = len(self.alone) + len(self.starts), self.starts.copy()
         pending = [(_NOWHERE, self._rule_first[root])]
         seen = set()
         while pending:
             within, beyond = pending.pop()
             begins = frozenset[int]().union(*{_lead_bytes(place) for place in beyond})
-            self.alone.update(p for p in within if not begins.isdisjoint(_lead_bytes(p)))
+            for place in within:
+                if not begins.isdisjoint(_lead_bytes(place)):
+                    (self.alone if place in tried else self.starts).add(place)
             for places in self._by_byte(within | beyond):
                 if (following := self._following(places)) not in seen:
                     seen.add(following)
                     pending.append(following)
-        return len(self.alone) > count
+        return len(self.alone) + len(self.starts) > count
 
     def _by_byte(self, places: Places) -> list[Places]:
         kinds = defaultdict(list)
