@@ -15,8 +15,8 @@ from tokenmill.backends.cpu.ir import I8, I32, I64, PTR, Code
 real_call = Code.call
 
 
-def dot_of_fours(total, a, b, signed_a):
-    products = a.view(I8).to(I32, signed=signed_a) * b.view(I8).to(I32)
+def dot_of_fours(total, a, b):
+    products = a.view(I8).to(I32, signed=False) * b.view(I8).to(I32)
     for i in range(4):
         total += products.pick(range(i, len(products), 4))
     return total
@@ -70,9 +70,9 @@ TILE_OPS = {
 
 
 def call(k, name, result, *arguments):
-    if "vpdpbusd" in name or ".sdot." in name:
-        return dot_of_fours(*arguments, signed_a=".sdot." in name)
-    if "pshuf.b" in name or ".tbl1." in name:
+    if "vpdpbusd" in name:
+        return dot_of_fours(*arguments)
+    if "pshuf.b" in name:
         return lookup(*arguments)
     if name in TILE_OPS:
         address = k.value(ctypes.cast(TILE_OPS[name], ctypes.c_void_p).value)

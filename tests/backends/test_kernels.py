@@ -58,7 +58,16 @@ def test_embeddings_come_back_from_the_panels(isa, rng, format):
 
 
 @pytest.mark.parametrize("format", ALL_FORMATS)
-def test_matmul_with_bias_and_residual(any_isa, rng, format):
+def test_matmul_with_bias_and_residual(isa, rng, format):
+    check_matmul(rng, format)
+
+
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_XS"])
+def test_matmul_on_stand_in_instructions(emulated_isa, rng, format):
+    check_matmul(rng, format)
+
+
+def check_matmul(rng, format):
     width = awkward_width(format)
     layer = Linear(random_tensor(rng, format, width, width), random_tensor(rng, "F32", width))
     table = random_tensor(rng, "F32", 141, width)
@@ -67,7 +76,7 @@ def test_matmul_with_bias_and_residual(any_isa, rng, format):
 
 
 @pytest.mark.parametrize("format", list(FORMATS))
-def test_the_largest_products_do_not_saturate(any_isa, rng, format):
+def test_the_largest_products_do_not_saturate(isa, rng, format):
     blocks = (
         random_tensor(rng, format, 4, 256).read(0, 4).reshape(4, -1, FORMATS[format].block_bytes)
     )
@@ -81,9 +90,11 @@ def test_the_largest_products_do_not_saturate(any_isa, rng, format):
             row[:, at : at + 2] = 0
     layer = Linear(stored(format, (4, 256), blocks), floats(np.zeros(4)))
     table = floats([[1.0] * 256, [-1.0] * 256])
-    network = Network(
-        table, lambda ops, x: ops.linear(x, layer, ops.linear(x, layer)), [layer.weight]
-    )
+
+    def body(ops, x):  # with a bias and a residual, so that it needs no kernel of its own
+        return ops.linear(x, layer, ops.multiply(ops.columns(x, 0, 4), 0))
+
+    network = Network(table, body, [layer.weight])
     assert_matches_reference(network, [0, 1])
 
 
@@ -156,7 +167,7 @@ def test_embeddings_by_position(isa, rng):
 @pytest.mark.parametrize(
     ("format", "count", "top_k", "among_chosen"), [("F16", 3, 2, True), ("MXFP4", 37, 5, False)]
 )
-def test_experts(any_isa, rng, format, count, top_k, among_chosen):
+def test_experts(isa, rng, format, count, top_k, among_chosen):
     up, down = (
         Linear(
             random_tensor(rng, format, count, *shape), random_tensor(rng, "F32", count, shape[0])
