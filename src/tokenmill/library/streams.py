@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from tokenmill import engine
@@ -18,6 +18,8 @@ from tokenmill.library.results import Answer, Delta, make_answer, merge
 from tokenmill.library.translation import Translator
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Future
+
     from tokenmill.library.model import Model
 
 
@@ -55,6 +57,8 @@ class _Inbox:
 
     def take(self) -> list[engine.Delta]:
         """All that is waiting: nothing at the end. An error comes after the deltas before it."""
+        if len(self._deltas) == 1:
+            return [self._deltas.popleft()]
         if not self._deltas:
             error, self._error = self._error, None
             if error is not None:
@@ -86,13 +90,14 @@ class _Submitted:
 
     def _collect(self) -> None:
         """Make one delta for each choice of all that is waiting, so a slow reader catches up."""
-        deltas = [*self._ready, *map(self._translate, self._inbox.take())]
-        if len(deltas) > 1:
+        for raw in self._inbox.take():
+            self._ready.append(self._translate(raw))
+        if len(self._ready) > 1:
             by_choice: dict[int, list[Delta]] = {}
-            for delta in deltas:
+            for delta in self._ready:
                 by_choice.setdefault(delta.index, []).append(delta)
             deltas = sorted(map(merge, by_choice.values()), key=lambda d: d.usage is not None)
-        self._ready = deque(deltas)
+            self._ready = deque(deltas)
 
     def _take_delta(self) -> Delta:
         self._schema = None  # The rest of a text cannot be parsed alone.
@@ -147,6 +152,8 @@ class Stream(_Submitted):
 class AsyncStream(_Submitted):
     """A `Stream` for asyncio. Cancelling the task that awaits it cancels the request too."""
 
+    _loop: "AbstractEventLoop | None" = None
+
     def __aiter__(self) -> Self:
         return self
 
@@ -173,22 +180,27 @@ class AsyncStream(_Submitted):
         self.close()
 
     async def _wait(self, *, whole: bool) -> None:
-        import asyncio  # Slow to import, and a caller that awaits has it already.
+        # This runs for each token, after the kernels have emptied the CPU's caches: keep it short.
+        if self._loop is None or not self._loop.is_running():
+            import asyncio  # Slow to import, and a caller that awaits has it already.
 
-        loop = asyncio.get_running_loop()
-        woken = loop.create_future()
-
-        def resolve() -> None:
-            if not woken.cancelled():
-                woken.set_result(None)
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                loop.call_soon_threadsafe(resolve)
-
+            self._loop = asyncio.get_running_loop()
+        woken = self._loop.create_future()
         try:
-            if self._inbox.must_wait(wake, whole=whole):
+            if self._inbox.must_wait(partial(_wake, self._loop, woken), whole=whole):
                 await woken
         except BaseException:
             self.close()
             raise
+
+
+def _wake(loop: "AbstractEventLoop", woken: "Future[None]") -> None:
+    try:  # noqa: SIM105, since `suppress` costs three calls
+        loop.call_soon_threadsafe(_resolve, woken)
+    except RuntimeError:  # The loop has closed, so nobody is waiting.
+        pass
+
+
+def _resolve(woken: "Future[None]") -> None:
+    if not woken.cancelled():
+        woken.set_result(None)

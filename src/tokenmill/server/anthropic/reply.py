@@ -57,9 +57,8 @@ class MessageReply(BlockReply):
     def opening(self) -> bytes:
         # How much of the prompt the cache holds is known later, and `message_delta` tells it.
         usage = _usage(Usage(len(self.source.prompt_ids), 0))
-        undecided = dict.fromkeys(("stop_reason", "stop_sequence"))
-        message = {**self._head, "content": [], **undecided, "usage": usage}
-        return named_event("message_start", message=message)
+        empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
+        return named_event("message_start", message={**self._head, **empty, "usage": usage})
 
     def delta(self, delta: Delta) -> bytes:
         events = self.write_blocks(delta)
