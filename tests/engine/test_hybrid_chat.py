@@ -21,7 +21,7 @@ def test_the_fifth_turn_and_an_edit_compute_only_the_last_exchange(tmp_path, fam
     (folder / "chat_template.jinja").write_text(DROPS_REASONING)
     with tokenmill.load(folder) as model:
         chat = model.chat(system="The sky is blue, and the grass is green. " * 30, **OPTIONS)
-        turns = [chat.send(f"Turn {n}: " + "once upon a time " * 20) for n in range(5)]
+        turns = [chat.send(f"Turn {n}: " + "once upon a time " * 30) for n in range(5)]
         edited = chat.messages[:-1]
         edited[-1]["content"] = "Hello world! " + edited[-1]["content"]
         edit = model.generate(edited, **OPTIONS)
@@ -29,7 +29,7 @@ def test_the_fifth_turn_and_an_edit_compute_only_the_last_exchange(tmp_path, fam
     assert fourth.prompt_tokens > 1024
     # The margin is the header of the fourth answer, which the template rewrote.
     assert fourth.prompt_tokens - 16 <= fifth.cached_tokens < fourth.prompt_tokens
-    assert edit.usage.cached_tokens > fourth.prompt_tokens
+    assert edit.usage.cached_tokens >= fourth.prompt_tokens - 16
 
     for messages, answer in (chat.messages[:-1], turns[4]), (edited, edit):
         with tokenmill.load(folder, speculate=False) as cold:
