@@ -19,12 +19,12 @@ from tokenmill.server.listener import Server, bind
 class Served:
     """The real server on a loopback port, and clients for it."""
 
-    def __init__(self, models, api_keys):
+    def __init__(self, models, api_keys, **settings):
         self.model = models[0]
         sock = bind("127.0.0.1", 0)
         sock.listen()
         self.port = sock.getsockname()[1]
-        self._server = Server(models, api_keys)
+        self._server = Server(models, api_keys, **settings)
         self._thread = threading.Thread(target=self._server.run, args=([sock],))
         self._thread.start()
         self._url = f"http://127.0.0.1:{self.port}"
@@ -85,9 +85,9 @@ def serve():
     """Serves models. A string stands for a model that answers with it."""
     with ExitStack() as stack:
 
-        def start(*models, api_keys=()):
+        def start(*models, api_keys=(), **settings):
             models = [ScriptedModel(m) if isinstance(m, str) else m for m in models]
-            served = stack.enter_context(closing(Served(models, api_keys)))
+            served = stack.enter_context(closing(Served(models, api_keys, **settings)))
             for model in models:
                 stack.enter_context(model)
             return served

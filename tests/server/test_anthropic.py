@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from itertools import groupby
 
 import anthropic
@@ -194,6 +195,14 @@ def test_count_tokens_counts_what_a_request_would_read_and_runs_nothing(agent):
     assert ask(served, False, **request).usage.input_tokens == counted
 
 
+def test_an_argument_beyond_every_float_becomes_the_nearest(agent):
+    served = agent('<tool_call>\n{"name": "f", "arguments": {"a": [1e999, -1e999]}}\n</tool_call>')
+    numbers = {"type": "array", "items": {"type": "number"}}
+    tool = {"name": "f", "input_schema": {"type": "object", "properties": {"a": numbers}}}
+    (call,) = ask(served, False, tools=[tool]).content
+    assert call.input == {"a": [sys.float_info.max, -sys.float_info.max]}
+
+
 def user(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
@@ -203,6 +212,9 @@ def user(*blocks):
     [
         (b'{"messages": [', "Invalid JSON"),
         ({"messages": []}, "messages"),
+        (user(), "messages are empty"),
+        (user() | {"system": "Be brief."}, "messages are empty"),
+        ({"messages": [{"role": "assistant", "content": [{"type": "thinking"}]}]}, "are empty"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages.0.role"),
         (user({"type": "image", "source": {}}), "messages.0.content.0: .*'image'"),
         (user({"type": "tool_use", "id": "1", "name": "f", "input": {}}), "tool_use block cannot"),

@@ -49,7 +49,7 @@ BODIES = {
         "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", **FUNCTION}]}],
         "tool_choice": {"type": "function", "name": "weather"},
         "text": {"format": SCHEMA},
-        "top_logprobs": 1,
+        "top_logprobs": 0,
     },
     "messages": {
         "system": TEXT,

@@ -133,3 +133,22 @@ def test_a_chats_prompt_has_logprobs_too(agent):
     )
     assert listed.content is first["logprob"] is None
     assert all(entry["logprob"] <= 0 and len(entry["top_logprobs"]) == 1 for entry in rest)
+
+
+def test_prompt_logprobs_have_a_limit_that_counts_every_factor(agent, monkeypatch, stream):
+    served, options = agent(""), {"echo": True, "max_tokens": 0}
+    with pytest.raises(openai.BadRequestError, match="over the limit of 1048576"):
+        chat(
+            served,
+            stream,
+            [{"role": "user", "content": "Hi " * 99}],
+            n=128,
+            extra_body={"prompt_logprobs": 128},
+        )
+    assert len(served.model.cancelled) == 1
+    monkeypatch.setattr("tokenmill.server.openai.completion.MAX_PROMPT_LOGPROBS", 2 * 3 * 2 * 2)
+    two = [[5, 6, 7], [7, 8, 9]]
+    assert len(complete(served, stream, two, n=2, logprobs=1, **options)[0]) == 4
+    for prompts, n, logprobs in [([*two, [5]], 2, 1), (two, 3, 1), (two, 2, 2)]:
+        with pytest.raises(openai.BadRequestError, match="too many prompt logprobs"):
+            complete(served, stream, prompts, n=n, logprobs=logprobs, **options)

@@ -207,22 +207,42 @@ def test_two_models_cannot_share_a_name(red):
         create_app([red.model, red.model])
 
 
-def test_tokenizing_a_prompt_holds_up_no_other_request(red, monkeypatch):
-    tokenizer, entered, leave = red.model._tokenizer, threading.Event(), threading.Event()
+def test_many_prompts_that_are_slow_to_prepare_hold_up_no_other_request(red, monkeypatch):
+    count = 33  # more than asyncio's own pool has threads on any machine
+    tokenizer, entered, leave = red.model._tokenizer, [], threading.Event()
     encode = tokenizer.encode
 
     def slow_encode(text, **options):
-        entered.set()
+        entered.append(text)
         assert leave.wait(PATIENCE)
         return encode(text, **options)
 
     monkeypatch.setattr(tokenizer, "encode", slow_encode)
-    with ThreadPoolExecutor(1) as pool:
-        slow = pool.submit(red.raw, TEXT, {"prompt": "Hi"})
-        assert entered.wait(PATIENCE)
+    with ThreadPoolExecutor(count) as pool:
+        slow = [pool.submit(red.raw, TEXT, {"prompt": "Hi"}) for _ in range(count)]
+        eventually(lambda: len(entered) == count)
         assert red.raw(TEXT, {"prompt": [5]})[0] == 200
         leave.set()
-        assert slow.result()[0] == 200
+        assert all(each.result()[0] == 200 for each in slow)
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+def test_writing_prompt_logprobs_holds_up_no_other_request(agent, monkeypatch, path, stream):
+    served, entered, leave = agent("red"), threading.Event(), threading.Event()
+
+    def slow_spelling(raw):
+        entered.set()
+        assert leave.wait(PATIENCE)
+        return "x"
+
+    monkeypatch.setattr("tokenmill.server.logprobs.spelling", slow_spelling)
+    body = {"messages": HI, "prompt": "The sky", "prompt_logprobs": 1, "stream": stream}
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(served.raw, path, body)
+        assert entered.wait(PATIENCE)
+        assert served.raw("/health")[0] == 200
+        leave.set()
+        assert b'"token":"x"' in slow.result()[1]
 
 
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from itertools import groupby
 
 import openai
@@ -10,6 +11,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.scripted import HI, TOOLS, call_text
+from tokenmill.library.translation import Translator
 
 PATH = "/v1/responses"
 PARIS = call_text("weather", city="Paris")
@@ -147,6 +149,27 @@ def test_a_call_that_is_cut_off_is_incomplete(agent, stream):
     assert [item.status for item in response.output] == ["completed", "incomplete"]
 
 
+def test_a_call_that_is_open_at_a_stop_is_incomplete(agent, monkeypatch, stream):
+    translate = Translator.__call__
+
+    def stop_at_the_limit(self, raw):
+        delta = translate(self, raw)
+        return replace(delta, finish_reason=delta.finish_reason and "stop")
+
+    monkeypatch.setattr(Translator, "__call__", stop_at_the_limit)
+    served = agent("So" + call_text("weather", city="a very long name " * 20))
+    response = ask(served, stream, tools=[WEATHER], max_output_tokens=40)
+    assert (response.status, response.incomplete_details) == ("incomplete", None)
+    assert [item.status for item in response.output] == ["completed", "incomplete"]
+
+
+def test_a_tool_with_a_number_beyond_every_float_breaks_no_reply(agent, stream):
+    tool = WEATHER | {"parameters": {"type": "object", "examples": [777]}}
+    body = json.dumps({"input": "Hi", "tools": [tool], "stream": stream}).replace("777", "1e999")
+    status, raw = agent("Hi").raw(PATH, body)
+    assert status == 400 or (status == 200 and b'"completed"' in raw and b"Infinity" not in raw)
+
+
 def test_the_parse_helpers_give_instances(agent):
     served = agent('{"city": "Oslo"}', call_text("Weather", city="Rome"))
     responses, request = served.client.responses, {"model": "any", "input": "Hi"}
@@ -163,6 +186,25 @@ def test_text_has_logprobs(agent, stream):
     )
     assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "a🦩"
     assert all(len(entry.top_logprobs) == 2 for entry in entries)
+
+
+@pytest.mark.parametrize(
+    ("said", "stop", "tokens"),
+    [
+        ("<think>red green</think>\n\nred green", None, ["red", " green"]),
+        ("<think></think>red", None, ["red"]),
+        ("<think>Hm</think>red red green", " red green", ["red"]),
+        ("<think>Hm</think>red<|im_start|> green", None, ["red", "<|im_start|>", " green"]),
+    ],
+)
+def test_logprobs_are_of_the_text_alone(agent, said, stop, tokens):
+    served, body = agent(said), {"input": "Hi", "top_logprobs": 1, "stop": stop}
+    whole = json.loads(served.raw(PATH, body)[1])["output"][-1]["content"][0]["logprobs"]
+    assert [entry["token"] for entry in whole] == tokens
+    events = served.events(PATH, body)
+    deltas = [event for event in events if event["type"] == "response.output_text.delta"]
+    assert [entry for event in deltas for entry in event["logprobs"]] == whole
+    assert events[-1]["response"]["output"][-1]["content"][0]["logprobs"] == whole
 
 
 def test_input_tokens_are_counted(red):
@@ -185,6 +227,11 @@ def test_an_overflow_has_the_code_that_codex_knows(red, stream):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
         ({"truncation": "auto"}, "truncation"),
+        ({"text": {"format": {"schema": {}}}}, "text.format.type is missing"),
+        ({"text": {"format": {"type": "json_schema", "properties": {}}}}, "no key named schema"),
+        ({"text": {"format": {"type": "text", "schema": {}}}}, "not text"),
+        ({"top_logprobs": 1, "tools": [WEATHER]}, "logprobs .* with tools"),
+        ({"top_logprobs": 1, "reasoning_format": "none"}, "logprobs .* reasoning_format"),
         ({"tools": TOOLS}, "needs a name"),
         ({"tools": [WEATHER | {"parameters": {"$ref": "#/nowhere"}}]}, "nowhere"),
         ({"tools": [WEATHER], "tool_choice": {"type": "web_search"}}, "web_search"),

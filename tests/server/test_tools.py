@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.scripted import AGENT_TEMPLATE, HI, TOOLS, call_text, encode
+from tests.scripted import AGENT_TEMPLATE, HI, TOOLS, ScriptedModel, call_text, encode
 from tests.server.test_choices import chat
 
 PARIS, SUM = call_text("weather", city="Paris"), call_text("add", a=1, b=2)
@@ -134,8 +134,8 @@ def test_reasoning_has_a_format_and_a_budget(agent, fields, reasoning, content):
     assert (getattr(message, "reasoning_content", None), message.content) == (reasoning, content)
 
 
-def test_the_template_takes_options_and_can_be_replaced(agent):
-    served = agent("Hi")
+def test_the_template_takes_options_and_can_be_replaced(serve):
+    served = serve(ScriptedModel.agent("Hi"), allow_request_templates=True)
     for fields, ending in [
         ({"enable_thinking": False}, "<think></think>"),
         ({"reasoning_effort": "none"}, "<think></think>"),
@@ -160,6 +160,9 @@ def test_the_template_takes_options_and_can_be_replaced(agent):
         ({"response_format": {"type": "json_object"}, "max_tokens": 3}, r"\s*\{.*"),
         ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, "7"),
         ({"response_format": schema_format({"enum": ["a", "b"]})}, '"[ab]"'),
+        ({"response_format": {"type": "json_schema", "schema": {"const": 7}}}, "7"),
+        ({"response_format": {}, "regex": "a"}, "a"),
+        ({"response_format": {"type": "text"}, "regex": "a"}, "a"),
         ({"json_schema": {"type": "boolean"}}, "true|false"),
         ({"grammar": 'root ::= [a-c]{2} "s"'}, "[a-c]{2}s"),
         ({"regex": "[0-9]{3}"}, "[0-9]{3}"),
@@ -227,8 +230,19 @@ def test_a_system_turn_in_mid_list_stays_in_place(agent, refuses):
         ({"grammar": 'root ::= "a'}, "grammar"),
         ({"regex": "(a"}, "regex"),
         ({"choices": []}, "choices"),
-        ({"chat_template": "{% if %}"}, "template"),
-        ({"chat_template": "{{ raise_exception('no greetings') }}"}, "no greetings"),
+        ({"response_format": {"json_schema": {"schema": {}}}}, "response_format.type is missing"),
+        ({"response_format": {"properties": {}}}, "response_format.type is missing"),
+        ({"response_format": {"type": "json_schema"}}, "no key named schema"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"const": 7}}},
+            "schema is missing",
+        ),
+        (
+            {"response_format": {"type": "json_object", "json_schema": {"const": 7}}},
+            "schema is missing",
+        ),
+        ({"response_format": {"type": "text", "schema": {}}}, "not text"),
+        ({"response_format": schema_format({"const": 7}) | {"schema": {}}}, "two schemas"),
         ({"chat_template_kwargs": {"enable_thinking": "no"}}, "enable_thinking"),
         ({"tools": offer({"$ref": "#/nowhere"})}, "nowhere"),
         ({"tools": [{"type": "function", "function": {}}]}, "name"),
@@ -240,6 +254,30 @@ def test_a_system_turn_in_mid_list_stays_in_place(agent, refuses):
 def test_a_bad_schema_grammar_template_or_tool_is_refused_with_its_cause(red, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         red.chat(HI, stream=True, extra_body=fields)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "chat/completions",
+        "responses",
+        "responses/input_tokens",
+        "messages",
+        "messages/count_tokens",
+    ],
+)
+def test_a_request_brings_no_template_unless_the_operator_allows_it(red, path):
+    body = {"messages": HI, "input": "Hi"}
+    status, raw = red.raw(f"/v1/{path}", body | {"chat_template": "Hi"})
+    assert status == 400 and re.search(b"chat_template .* --allow-request-templates", raw)
+    assert red.raw(f"/v1/{path}", body | {"chat_template": None})[0] == 200
+
+
+def test_a_bad_template_is_refused_with_its_cause(serve):
+    served = serve("red", allow_request_templates=True)
+    for source, cause in [("{% if %}", "template"), ("{{ raise_exception('no hi') }}", "no hi")]:
+        with pytest.raises(openai.BadRequestError, match=cause):
+            served.chat(HI, stream=True, extra_body={"chat_template": source})
 
 
 def test_a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool(agent):

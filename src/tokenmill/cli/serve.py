@@ -22,6 +22,10 @@ def add_arguments(parser: Parser) -> None:
         default=(),
         metavar="KEY",
     )
+    parser.switch(
+        "--allow-request-templates",
+        "let a request bring a chat_template, with which any client can stall the server",
+    )
     add_model_flags(parser)
 
 
@@ -34,7 +38,7 @@ def execute(args: Namespace) -> None:
         # A full collection of all that loading built would stall every stream.
         gc.collect()
         gc.freeze()
-        serve(models, sock, args.api_key)
+        serve(models, sock, args.api_key, allow_request_templates=args.allow_request_templates)
 
 
 def _keys(text: str) -> list[str]:

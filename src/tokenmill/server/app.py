@@ -26,7 +26,9 @@ _ENVELOPES: dict[str, failures.Envelope] = {
 }
 
 
-def create_app(models: Iterable[Model], api_keys: Sequence[str] = ()) -> Starlette:
+def create_app(
+    models: Iterable[Model], api_keys: Sequence[str] = (), *, allow_request_templates: bool = False
+) -> Starlette:
     health = [Route("/health", _health), Route("/v1/health", _health)]
     app = Starlette(
         routes=[*health, *openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *tokens.ROUTES],
@@ -39,6 +41,7 @@ def create_app(models: Iterable[Model], api_keys: Sequence[str] = ()) -> Starlet
         },
     )
     app.state.catalog = Catalog(models)
+    app.state.allow_request_templates = allow_request_templates
     return app
 
 

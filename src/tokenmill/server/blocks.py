@@ -42,16 +42,15 @@ class BlockReply(Reply[AsyncStream]):
     @abstractmethod
     def close_block(self, block: Block) -> bytes: ...
 
-    async def read_whole(self) -> Answer:
-        """Wait for the end, and make the blocks that a stream would have."""
-        answer, blocks = await self.source.answer(), self.blocks
+    def make_blocks(self, answer: Answer) -> None:
+        """Those that a stream would have."""
+        blocks = self.blocks
         if answer.reasoning:
             blocks.append(Block("reasoning", 0, pieces=[answer.reasoning]))
         if answer.text:
             blocks.append(Block("text", len(blocks), pieces=[answer.text]))
         for call in answer.tool_calls:
             blocks.append(Block("call", len(blocks), call.id, call.name, [call.arguments]))
-        return answer
 
     def write_blocks(self, delta: Delta) -> bytes:
         events, calls = b"", delta.tool_calls

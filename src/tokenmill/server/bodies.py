@@ -1,6 +1,5 @@
 """Reading a request's body into a record, away from the event loop."""
 
-import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from starlette.routing import Route
 
 from tokenmill.errors import RequestError
 from tokenmill.library import Model
+from tokenmill.server.workers import off_loop
 
 MAX_BODY_BYTES = 8 << 20
 
@@ -46,14 +46,25 @@ def post(
 
     def respond(raw: bytes, request: Request) -> Response:
         body = _parse(raw, schema)
+        if not request.app.state.allow_request_templates:
+            _refuse_template(body)
         result = handle(body, request.app.state.catalog.find(body.model))
         return result if isinstance(result, Response) else JSONResponse(result)
 
     async def endpoint(request: Request) -> Response:
         # Tokenizing a long prompt takes seconds, during which other answers must keep flowing.
-        return await asyncio.to_thread(respond, await _read(request), request)
+        return await off_loop(respond, await _read(request), request)
 
     return Route(path, endpoint, methods=["POST"])
+
+
+def _refuse_template(body: Body) -> None:
+    """A template is a program. The sandbox bounds what it can reach, not its time or memory."""
+    if (body.model_extra or {}).get("chat_template") is not None:
+        raise RequestError(
+            "chat_template is not allowed in a request: leave it out, or start the server with "
+            "--allow-request-templates"
+        )
 
 
 async def _read(request: Request) -> bytes:

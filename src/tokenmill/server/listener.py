@@ -35,9 +35,15 @@ def bind(host: str, port: int) -> socket.socket:
         return sock
 
 
-def serve(models: Sequence[Model], sock: socket.socket, api_keys: Sequence[str] = ()) -> None:
+def serve(
+    models: Sequence[Model],
+    sock: socket.socket,
+    api_keys: Sequence[str] = (),
+    *,
+    allow_request_templates: bool = False,
+) -> None:
     """Answer until SIGINT or SIGTERM, which close the models."""
-    server = Server(models, api_keys)
+    server = Server(models, api_keys, allow_request_templates=allow_request_templates)
     host, port = sock.getsockname()[:2]
     with _naming_address(host, port):
         sock.listen(server.config.backlog)
@@ -48,9 +54,15 @@ def serve(models: Sequence[Model], sock: socket.socket, api_keys: Sequence[str] 
 class Server(uvicorn.Server):
     """Uvicorn, but asleep when idle: its own main loop polls for a signal ten times a second."""
 
-    def __init__(self, models: Sequence[Model], api_keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        api_keys: Sequence[str] = (),
+        *,
+        allow_request_templates: bool = False,
+    ) -> None:
         config = uvicorn.Config(
-            create_app(models, api_keys),
+            create_app(models, api_keys, allow_request_templates=allow_request_templates),
             lifespan="off",
             ws="none",
             log_config=None,

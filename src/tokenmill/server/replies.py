@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import operator
 import secrets
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -9,16 +10,21 @@ from contextlib import contextmanager
 from json.encoder import encode_basestring
 from typing import Any, Generic, Protocol, TypeVar
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.errors import TokenmillError
 from tokenmill.library import Delta
+from tokenmill.server.workers import off_loop
 
 PING_SECONDS = 10.0
 """A stream is never silent for more than twice this long. Clients and proxies give up at 60."""
 
-_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+# A callable stands for its result, which is made as it is written. Long lists are made of them,
+# since the encoder lets other threads have the GIL only while it runs Python code.
+_dumps = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=operator.call
+).encode
 _BODY = "http.response.body"
 
 
@@ -53,6 +59,7 @@ class Source(Protocol):
     """The library's `AsyncStream`, or several of them."""
 
     def __aiter__(self) -> AsyncIterator[Delta]: ...
+    async def answer(self) -> Any: ...
     def close(self) -> None: ...
 
 
@@ -73,7 +80,8 @@ class Reply(Response, Generic[AnySource]):
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     @abstractmethod
-    async def whole(self) -> Mapping[str, Any]: ...
+    def whole(self, answer: Any, /) -> Mapping[str, Any]:
+        """The body for the source's answer."""
 
     @abstractmethod
     def opening(self) -> bytes: ...
@@ -93,7 +101,11 @@ class Reply(Response, Generic[AnySource]):
             if self.streamed:
                 await self._stream(send)
             else:
-                await JSONResponse(await self.whole())(scope, receive, send)
+                response = await off_loop(self._render, await self.source.answer())
+                await response(scope, receive, send)
+
+    def _render(self, answer: Any) -> Response:
+        return Response(_dumps(self.whole(answer)), media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -102,7 +114,11 @@ class Reply(Response, Generic[AnySource]):
         pings = asyncio.create_task(self._ping_when_silent(send))
         try:
             async for delta in self.source:
-                if events := self.delta(delta):
+                if delta.prompt_logprobs:  # They come all at once, and may be megabytes.
+                    events = await off_loop(self.delta, delta)
+                else:
+                    events = self.delta(delta)
+                if events:
                     self._silent = False
                     await send({"type": _BODY, "body": events, "more_body": delta.usage is None})
         except Exception as error:

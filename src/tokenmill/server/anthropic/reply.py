@@ -1,5 +1,7 @@
 """The library's answer as a message, or as the events that build one."""
 
+import math
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -45,8 +47,8 @@ class MessageReply(BlockReply):
             "model": model.name,
         }
 
-    async def whole(self) -> dict[str, Any]:
-        answer = await self.read_whole()
+    def whole(self, answer: Answer) -> dict[str, Any]:
+        self.make_blocks(answer)
         return {
             **self._head,
             "content": [*map(self._content, self.blocks)],
@@ -119,8 +121,19 @@ def _block_delta(block: Block, **delta: str) -> bytes:
 def _arguments(text: str) -> Any:
     """Of a call that was cut off, the arguments that are whole, as the SDK finds in a stream."""
     with suppress(ValueError):
-        return from_json(text, allow_partial=True)
+        return _finite(from_json(text, allow_partial=True))
     return {}
+
+
+def _finite(value: Any) -> Any:
+    """`1e999` is JSON, but the infinity that it is read as is not. It becomes the nearest float."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [*map(_finite, value)]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else math.copysign(sys.float_info.max, value)
+    return value
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -131,6 +131,8 @@ class MessagesBody(Generation):
         for message in self.messages:
             for block in message.content:
                 _add(turns, message.role, block)
+        if not any(message.content for message in self.messages) or not turns.messages:
+            raise RequestError("messages are empty: at least one must have content")
         return turns.messages
 
     def options(self) -> dict[str, Any]:
@@ -143,8 +145,10 @@ class MessagesBody(Generation):
             if (single := choice.disable_parallel_tool_use) is not None:
                 merge(options, "tool_choice", parallel_tool_calls=not single)
         config = self.output_config or _OutputConfig()
-        if (format := config.format or self.output_format) is not None:
-            merge(options, "output_config.format", json_schema=format.definition)
+        if config.format is not None:
+            merge(options, "output_config.format", json_schema=config.format.definition)
+        if self.output_format is not None:
+            merge(options, "output_format", json_schema=self.output_format.definition)
         if (thinking := self.thinking) is not None:
             merge(options, "thinking", enable_thinking=thinking.type != "disabled")
             merge(options, "thinking", reasoning_budget=thinking.budget_tokens)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import astuple, replace
 
 from tokenmill.errors import TokenmillError
-from tokenmill.library import AsyncStream, Delta, Usage
+from tokenmill.library import Answer, AsyncStream, Delta, Usage
 
 
 class Batch:
@@ -20,6 +20,9 @@ class Batch:
 
     def __aiter__(self) -> AsyncIterator[Delta]:
         return self.streams[0] if len(self.streams) == 1 else self._merged()
+
+    async def answer(self) -> list[Answer]:
+        return [await stream.answer() for stream in self.streams]
 
     def close(self) -> None:
         for stream in self.streams:

@@ -5,9 +5,14 @@ from typing import Any
 from pydantic import Field
 
 from tokenmill.errors import RequestError
-from tokenmill.library import AsyncStream, Delta, Logprob, Model, ToolCall, ToolCallDelta
+from tokenmill.library import Answer, AsyncStream, Delta, Logprob, Model, ToolCall, ToolCallDelta
 from tokenmill.server import logprobs
-from tokenmill.server.openai.completion import CompletionBody, CompletionReply, choice
+from tokenmill.server.openai.completion import (
+    CompletionBody,
+    CompletionReply,
+    choice,
+    limit_prompt_logprobs,
+)
 from tokenmill.server.options import merge
 from tokenmill.server.replies import Frame
 
@@ -53,12 +58,13 @@ class ChatReply(CompletionReply[AsyncStream]):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, model: Model) -> None:
-        super().__init__(model.astream(body.messages, **body.options()), body, model)
+        options = body.options()
+        super().__init__(model.astream(body.messages, **options), body, model)
+        limit_prompt_logprobs([self.source], options)
         self._choices = range(body.n or 1)
         self._frames: dict[tuple[int, str | int], Frame] = {}
 
-    async def whole(self) -> dict[str, Any]:
-        answer = await self.source.answer()
+    def whole(self, answer: Answer) -> dict[str, Any]:
         choices = [
             choice(
                 each.index,

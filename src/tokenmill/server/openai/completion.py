@@ -1,36 +1,25 @@
 """What chat and text completions share: fields, and a reply that is a list of choices."""
 
 import time
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from tokenmill.library import Model, Usage
+from tokenmill.errors import RequestError
+from tokenmill.library import AsyncStream, Model, Usage
 from tokenmill.server import failures
 from tokenmill.server.bodies import Record
+from tokenmill.server.formats import Format
 from tokenmill.server.options import Generation, Limit, merge
 from tokenmill.server.replies import AnySource, Reply, event, new_id
+
+MAX_PROMPT_LOGPROBS = 1 << 20
+"""In one reply. A full batch of 8 from lm-evaluation-harness has 32,768."""
 
 
 class _StreamOptions(Record):
     include_usage: bool | None = None
-
-
-class _NamedSchema(Record):
-    definition: dict[str, Any] | None = Field(None, alias="schema")
-
-
-class _ResponseFormat(_NamedSchema):
-    """llama.cpp takes a `schema` beside the type too."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: _NamedSchema | None = None
-
-    def constraint(self) -> dict[str, Any] | None:
-        if self.type == "text":
-            return None
-        definition = (self.json_schema or self).definition
-        return {"type": "object"} if definition is None else definition
 
 
 class CompletionBody(Generation):
@@ -41,12 +30,13 @@ class CompletionBody(Generation):
     best_of: int | None = None
     n_probs: int | None = None
     prompt_logprobs: int | None = None
-    response_format: _ResponseFormat | None = None
+    response_format: Format | None = None
 
     def options(self) -> dict[str, Any]:
         options = self.shared_options(self.max_completion_tokens, self.max_tokens)
         if self.response_format is not None:
-            merge(options, "response_format", json_schema=self.response_format.constraint())
+            schema = self.response_format.constraint("response_format")
+            merge(options, "response_format", json_schema=schema)
         merge(options, "n_probs", logprobs=self.n_probs or None)
         merge(options, "prompt_logprobs", prompt_logprobs=self.prompt_logprobs)
         return options | {"n": self.n, "best_of": self.best_of}
@@ -89,6 +79,20 @@ class CompletionReply(Reply[AnySource]):
     def _ending(self, usage: Usage) -> bytes:
         counts = event(self._completion([], usage)) if self._include_usage else b""
         return counts + b"data: [DONE]\n\n"
+
+
+def limit_prompt_logprobs(streams: Sequence[AsyncStream], options: Mapping[str, Any]) -> None:
+    """Each choice repeats them, so a request that costs the model little could fill the memory."""
+    if (alternatives := options.get("prompt_logprobs")) is None:
+        return
+    tokens, n = sum(len(stream.prompt_ids) for stream in streams), options["n"] or 1
+    if tokens * n * (1 + alternatives) > MAX_PROMPT_LOGPROBS:
+        for stream in streams:
+            stream.close()
+        raise RequestError(
+            f"too many prompt logprobs: {tokens} prompt tokens x {n} choices x "
+            f"(1 + {alternatives} alternatives) is over the limit of {MAX_PROMPT_LOGPROBS}"
+        )
 
 
 def choice(

@@ -2,13 +2,19 @@
 
 import codecs
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill.library import Choice, Delta, Logprob, Model
+from tokenmill.library import Answer, Choice, Delta, Logprob, Model
 from tokenmill.server import logprobs
 from tokenmill.server.openai.batch import Batch, total
-from tokenmill.server.openai.completion import CompletionBody, CompletionReply, choice
+from tokenmill.server.openai.completion import (
+    CompletionBody,
+    CompletionReply,
+    choice,
+    limit_prompt_logprobs,
+)
 from tokenmill.server.options import merge
 from tokenmill.server.replies import Frame
 
@@ -56,13 +62,13 @@ class TextReply(CompletionReply[Batch]):
         # This route has no template, so its clients spell out the control tokens themselves.
         streams = (model.astream(p, parse_special=isinstance(p, str), **options) for p in prompts)
         super().__init__(Batch(streams, n), body, model)
+        limit_prompt_logprobs(self.source.streams, options)
         self._plain = not (body.echo or options.keys() & {"logprobs", "prompt_logprobs"})
         texts = ["" if self._plain else _text(prompt, model) for prompt in prompts]
         self._writers = [_Writer(text, body) for text in texts for _ in range(n)]
         self._frames: dict[int, Frame] = {}
 
-    async def whole(self) -> dict[str, Any]:
-        answers = [await stream.answer() for stream in self.source.streams]
+    def whole(self, answers: list[Answer]) -> dict[str, Any]:
         made = [(each, answer.prompt_logprobs) for answer in answers for each in answer.choices]
         choices = [
             choice(
@@ -139,7 +145,7 @@ def _columns(tokens: Sequence[Logprob], offsets: list[int]) -> dict[str, Any]:
     return {
         "tokens": [logprobs.spelling(token.bytes) for token in tokens],
         "token_logprobs": [token.logprob for token in tokens],
-        "top_logprobs": [None if token.logprob is None else _top(token) for token in tokens],
+        "top_logprobs": [None if t.logprob is None else partial(_top, t) for t in tokens],
         "text_offset": offsets,
     }
 

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from tokenmill.errors import ContextLengthError
-from tokenmill.library import Answer, Delta, Model, Usage
+from tokenmill.library import Answer, Delta, Logprob, Model, Usage
 from tokenmill.server import failures, logprobs
 from tokenmill.server.blocks import Block, BlockReply, seal
 from tokenmill.server.replies import Frame, named_event, new_id
@@ -36,10 +36,9 @@ class ResponseReply(BlockReply):
         self._seals = body.includes("reasoning.encrypted_content")
         self._id = new_id("")
         self._numbers = itertools.count()
-        self._cut_off = False
-        # Logprobs wait for the next text, and are then kept by the index of its block.
-        self._waiting: list[dict[str, Any]] = []
-        self._logprobs: dict[int, list[dict[str, Any]]] = {}
+        self._cut_off = self._at_limit = False
+        self._tokens: list[Logprob] = []
+        self._logprobs: list[Any] = []  # Of the text, once it has ended.
         self._head = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -47,20 +46,20 @@ class ResponseReply(BlockReply):
             "model": model.name,
             "store": False,
             "parallel_tool_calls": options.get("parallel_tool_calls", True),
-            "tools": [tool.model_dump(exclude_none=True) for tool in toolbox.offered],
+            "tools": [tool.model_dump(mode="json", exclude_none=True) for tool in toolbox.offered],
             "tool_choice": "auto",
             **{name: options.get(name) for name in ("temperature", "top_p")},
         } | body.model_dump(
+            mode="json",
             include={"instructions", "max_output_tokens", "metadata", "tool_choice"},
             exclude_none=True,
             exclude_unset=True,
         )
 
-    async def whole(self) -> dict[str, Any]:
-        answer = await self.read_whole()
-        listed = logprobs.entries(answer.logprobs or [])
-        self._logprobs = {block.index: listed for block in self.blocks}
-        self._cut_off = _is_cut_off(answer)
+    def whole(self, answer: Answer) -> dict[str, Any]:
+        self.make_blocks(answer)
+        self._tokens = answer.logprobs or []
+        self._end(answer, answer.usage)
         return self._finished(answer.usage)
 
     def opening(self) -> bytes:
@@ -68,11 +67,13 @@ class ResponseReply(BlockReply):
 
     def delta(self, delta: Delta) -> bytes:
         if delta.logprobs:
-            self._waiting += logprobs.entries(delta.logprobs)
+            self._tokens += delta.logprobs
         events = self.write_blocks(delta)
         if delta.usage is None:
             return events
-        self._cut_off = _is_cut_off(delta)
+        self._end(delta, delta.usage)
+        if listed := self._logprobs:
+            events += self._event(f"{self._stem}.delta", **self._place, logprobs=listed, delta="")
         events += self.close_last_block()
         response = self._finished(delta.usage)
         return events + self._event(f"response.{response['status']}", response=response)
@@ -102,10 +103,6 @@ class ResponseReply(BlockReply):
         return events
 
     def extend_block(self, block: Block, piece: str) -> bytes:
-        if self._waiting and block.kind == "text":
-            listed, self._waiting = self._waiting, []
-            self._logprobs.setdefault(block.index, []).extend(listed)
-            return self._event(f"{self._stem}.delta", **self._place, logprobs=listed, delta=piece)
         if self._type == "custom_tool_call":  # Its input is sent at the end, out of its JSON.
             return b""
         return self._frame.fill(piece) + b',"sequence_number":%d}\n\n' % next(self._numbers)
@@ -127,6 +124,15 @@ class ResponseReply(BlockReply):
     def _event(self, kind: str, /, **fields: Any) -> bytes:
         return named_event(kind, **fields, sequence_number=next(self._numbers))
 
+    def _end(self, end: Answer | Delta, usage: Usage) -> None:
+        # Had its last call been closed, the answer would have ended with "tool_calls".
+        called = any(block.kind == "call" for block in self.blocks)
+        self._cut_off = end.finish_reason != ("tool_calls" if called else "stop")
+        self._at_limit = end.finish_reason == "length"
+        if self._tokens and self.blocks and (last := self.blocks[-1]).kind == "text":
+            own = _tokens_of(last.text, self._tokens, end.stopped_by or "", usage.reasoning_tokens)
+            self._logprobs = logprobs.entries(own)
+
     def _finished(self, usage: Usage) -> dict[str, Any]:
         counts = {
             "input_tokens": usage.prompt_tokens,
@@ -136,7 +142,7 @@ class ResponseReply(BlockReply):
             "total_tokens": usage.total_tokens,
         }
         if self._cut_off:
-            details = {"reason": "max_output_tokens"}
+            details = {"reason": "max_output_tokens"} if self._at_limit else None
             return self._response("incomplete", usage=counts, incomplete_details=details)
         return self._response("completed", usage=counts, completed_at=int(time.time()))
 
@@ -162,12 +168,11 @@ class ResponseReply(BlockReply):
             part = {"type": "reasoning_text", "text": block.text}
             return {"type": "reasoning", "summary": [], "content": [part]}
         if block.kind == "text":
-            listed = self._logprobs.get(block.index, [])
             text = {
                 "type": "output_text",
                 "text": block.text,
                 "annotations": [],
-                "logprobs": listed,
+                "logprobs": self._logprobs,
             }
             return {"type": "message", "role": "assistant", "content": [text]}
         origin = self._toolbox.origin(block.name)
@@ -179,5 +184,14 @@ class ResponseReply(BlockReply):
         return {"type": "function_call", **call, "arguments": block.text}
 
 
-def _is_cut_off(end: Answer | Delta) -> bool:
-    return end.finish_reason not in ("stop", "tool_calls")
+def _tokens_of(text: str, tokens: list[Logprob], stop: str, reasoning: int) -> list[Logprob]:
+    """Those that wrote a part of the text, which is the last thing in an answer but its stop."""
+    start = b"".join(token.bytes for token in tokens).rfind((text + stop).encode())
+    if start < 0:  # A control token or a broken character is not in the text as it was written.
+        return tokens[reasoning:]
+    end, at, own = start + len(text.encode()), 0, []
+    for token in tokens:
+        if at < end and at + len(token.bytes) > start:
+            own.append(token)
+        at += len(token.bytes)
+    return own

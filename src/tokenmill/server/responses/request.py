@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from tokenmill.errors import RequestError
 from tokenmill.server.blocks import unseal
 from tokenmill.server.bodies import Record, or_text
+from tokenmill.server.formats import Format
 from tokenmill.server.options import Generation, merge
 from tokenmill.server.responses.tools import Tool, Toolbox, ToolChoice, custom_arguments, flat_name
 from tokenmill.server.turns import Turns
@@ -77,13 +78,8 @@ _Item = Annotated[
 ]
 
 
-class _Format(Record):
-    type: Literal["text", "json_object", "json_schema"]
-    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
-
-
 class _TextConfig(Record):
-    format: _Format | None = None
+    format: Format | None = None
 
 
 class _ReasoningConfig(Record):
@@ -125,16 +121,32 @@ class ResponsesBody(Generation):
 
     def options(self, toolbox: Toolbox) -> dict[str, Any]:
         options = self.shared_options(self.max_output_tokens)
-        if self.text and (format := self.text.format) and format.type != "text":
-            merge(options, "text.format", json_schema=format.definition)
+        if self.text and self.text.format:
+            merge(options, "text.format", json_schema=self.text.format.constraint("text.format"))
         if self.reasoning is not None:
             merge(options, "reasoning.effort", reasoning_effort=self.reasoning.effort)
+        options |= toolbox.options(self.tool_choice)
         if self.top_logprobs or self.includes("message.output_text.logprobs"):
+            _refuse_mixed_text(options)
             options["logprobs"] = self.top_logprobs or 0
-        return options | toolbox.options(self.tool_choice)
+        return options
 
     def includes(self, name: str) -> bool:
         return name in (self.include or [])
+
+
+def _refuse_mixed_text(options: dict[str, Any]) -> None:
+    """Logprobs are of the text alone, whose tokens are known only if it is one run at the end."""
+    if options.get("tools") and options.get("tool_choice") != "none":
+        other = "tools"
+    elif options.get("reasoning_format") in ("none", "deepseek-legacy"):
+        other = f"the reasoning_format {options['reasoning_format']}"
+    else:
+        return
+    raise RequestError(
+        f"logprobs (top_logprobs, or in include) cannot be combined with {other} in a response: "
+        "chat completions list every token"
+    )
 
 
 def _add(turns: Turns, item: _Item) -> None:
