@@ -38,7 +38,8 @@ def tokenizer(repo: str) -> Tokenizer:
 def load_tokenmill(repo: str, weights: str) -> Generate:
     import tokenmill
 
-    model = tokenmill.load(repo, weights=weights, threads=THREADS)
+    # No drafts: an answer that happens to repeat itself would count two or three times.
+    model = tokenmill.load(repo, weights=weights, threads=THREADS, speculate=False)
     sampling = {"temperature": TEMPERATURE, "top_k": TOP_K, "top_p": TOP_P, "ignore_eos": True}
 
     def generate(prompt: list[int], count: int) -> int:
