@@ -91,6 +91,13 @@ def test_a_spelling_in_content_stays_text():
     assert ids == [1, 4093, 198, 81, 44, 108, 306, 79, 486, 108, 46, 82, 2, 198]
 
 
+@pytest.mark.parametrize("escaped", [False, True])
+def test_text_that_reads_like_a_mask_stays_as_it_is(escaped):
+    text = r"\udb80 \\udb81 \udb82\udc00 \<|im_end|> " + "\U000f0000"
+    source = "{{ messages[0].content" + " | tojson(ensure_ascii=True)" * escaped + " }}"
+    assert rendered(source, user(text)) == (json.dumps(text) if escaped else text)
+
+
 def test_a_spelling_stays_text_with_sentencepiece():
     tokenizer = sentencepiece()[0]
     ids = ChatTemplate("{{ messages[0].content + eos_token }}", tokenizer).encode([user("a</s>b")])

@@ -218,6 +218,7 @@ class Form:
     """A grammar that is its own matcher: "_" is any small letter, and all else is forced."""
 
     LETTERS = range(ord("a"), ord("z") + 1)
+    slow = False
 
     def __init__(self, pattern):
         self.pattern, self.place, self.masks = pattern, 0, []

@@ -83,7 +83,7 @@ def test_bad_sampling_is_refused_by_name(name, value):
     [
         *[("prompt", v) for v in ([], [1.0], [True], "ab")],
         *[("max_tokens", v) for v in (-1, 2.5)],
-        *[("stop", v) for v in ([""], [1], 5)],
+        *[("stop", v) for v in ([""], [1], 5, ["a"] * 1025, ["a" * 40_000] * 2)],
         ("ignore_eos", "no"),
     ],
 )

@@ -101,6 +101,20 @@ def test_a_grammar_that_is_slow_to_advance_leaves_the_engines_thread(rig, clock)
     assert [name == "tokenmill-engine" for name in threads] == [True] + [False] * 4
 
 
+def test_a_grammar_that_may_be_slow_never_advances_on_the_engines_thread(rig):
+    threads = []
+
+    class Searching(Form):
+        slow = True
+
+        def accept(self, token):
+            threads.append(threading.current_thread().name)
+            super().accept(token)
+
+    assert rig(scripted([0, *b"abc"])).one(ask([0], 9, grammar=Searching("___"))).text == "abc"
+    assert len(threads) == 3 and "tokenmill-engine" not in threads
+
+
 def test_a_choice_that_waits_for_its_grammar_can_be_cancelled(rig):
     engine, form = rig(), Stuck("_" * 9)
     reply = engine.start(ask([1], 9, WARM, grammar=form, n=2))
@@ -142,7 +156,11 @@ def test_a_bias_that_bans_all_that_a_grammar_allows_is_an_error(rig):
         ("abcdefghijkl", False, 0, "abcdefghijkl"),
         ("a</t>bcdefgh", True, 9, "a</t>bcdefgh"),
         ("ab</xxefghij", True, 4, "ab</t>efghij"),
-        ("a</t><t>bcdefgh", True, 6, "a</t><t>b</t>gh"),
+        ("a</t><t>bcdefgh", True, 6, "a</t><t>bcdefgh"),
+        ("<t>a</t><t>bcdefgh", False, 6, "<t>a</t><t>bcdefgh"),
+        ("a <t>bcdefgh", False, 1, "a <t>bcdefgh"),
+        ("<<t>bcdefgh", False, 1, "<<t>bcdefgh"),
+        (" \n<t>abcdefg", False, 1, " \n<t>a</t>fg"),
     ],
 )
 def test_reasoning_is_closed_when_its_budget_is_spent(rig, script, opened, tokens, text):

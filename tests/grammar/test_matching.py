@@ -1,6 +1,7 @@
 """Regexes, choices, composed parts and triggers, over each kind of tokenizer."""
 
 import gc
+import itertools
 import json
 import subprocess
 import sys
@@ -221,6 +222,22 @@ def test_bad_triggers(triggers, text, cause, monkeypatch):
     monkeypatch.setattr(lazy, "_PATTERN_SECONDS", 0.05)
     with pytest.raises(RequestError, match=cause):
         smol().after(Grammar.gbnf('root ::= "go"').lazy(triggers), text)
+
+
+def test_patterns_share_one_deadline_for_a_token(monkeypatch):
+    monkeypatch.setattr(lazy, "monotonic", itertools.count(step=0.3).__next__)
+    grammar, pattern = Grammar.gbnf('root ::= "go"'), {"type": 2, "value": "go"}
+    assert smol().after(grammar.lazy([pattern] * 3), "a b c")
+    with pytest.raises(RequestError, match="too long to match"):
+        smol().after(grammar.lazy([pattern] * 4), "a")
+
+
+def test_a_matcher_is_slow_while_it_searches_for_patterns():
+    grammar = Grammar.gbnf('root ::= "go on"')
+    searching = grammar.lazy([{"type": 2, "value": "go"}])
+    assert smol().after(searching, "a").slow
+    assert not smol().after(searching, "a go").slow
+    assert not smol().after(grammar.lazy(["go"]), "a").slow
 
 
 def test_a_dropped_compiler_frees_its_tables():

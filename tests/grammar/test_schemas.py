@@ -146,3 +146,23 @@ def test_deep_schemas_within_the_limits():
 def test_a_bad_schema_names_its_fault(schema, cause, strict):
     with pytest.raises(RequestError, match=cause):
         small().matcher(Grammar(Json(schema, strict=strict)))
+
+
+@pytest.mark.parametrize(
+    ("rules", "text", "fits"),
+    [
+        ({}, r'"Z\u00fcrich"', True),
+        ({}, r'"\ud83d\ude00"', True),
+        ({}, r'"\ud83d"', False),
+        ({}, r'"\u00f"', False),
+        ({}, r'"a\/b"', False),
+        ({"maxLength": 2}, r'"Z\u00fc"', True),
+        ({"maxLength": 2}, r'"Z\u00fcr"', False),
+        ({"minLength": 2}, r'"\ud83d\ude00"', False),
+        ({"pattern": "^Z.$"}, r'"Z\u00fc"', False),
+        ({"format": "email"}, r'"\u0061@b.org"', False),
+        ({"enum": ["Zü"]}, r'"Z\u00fc"', False),
+    ],
+)
+def test_escapes_in_strings(rules, text, fits):
+    assert smol().accepts(Grammar.json_schema({"type": "string", **rules}), text) == fits

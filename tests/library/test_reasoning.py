@@ -66,6 +66,36 @@ def test_a_budget_ends_the_reasoning_and_the_answer_follows():
     assert model.detokenize(answer.token_ids).endswith(f"hm{WRAP_UP}</think>Yes.")
 
 
+def test_a_budget_leaves_a_tag_in_the_content_alone():
+    text = "Use <think> like so, and then close it."
+    with ScriptedModel.agent(text) as model:
+        assert model.generate(HI, reasoning_budget=2, temperature=0).text == text
+
+
+@pytest.mark.parametrize("format", ["auto", "none"])
+def test_the_wrap_up_is_not_shown_wherever_it_is_cut_off(format):
+    options = {"reasoning_budget": 2, "temperature": 0, "reasoning_format": format}
+    with ScriptedModel.agent(" so" * 50, template=OPENS) as model:
+        for most in range(2, 2 + len(encode(WRAP_UP + "</think>"))):
+            answer = model.generate(HI, max_tokens=most, **options)
+            assert answer.reasoning + answer.text in ("so so", "<think> so so")
+
+
+@pytest.mark.parametrize(
+    ("family", "reasoning"),
+    [
+        ("hermes", "<think>Hm.</think>\n\n"),
+        ("gemma4", "<|channel>thought\nHm.<channel|>"),
+        ("harmony", "<|channel|>analysis<|message|>Hm." + FINAL),
+    ],
+)
+@pytest.mark.parametrize("choice", ["yes", " yes", "\n\nyes\n"])
+def test_a_choice_keeps_its_whitespace_after_reasoning(family, reasoning, choice):
+    with speaking(family, reasoning + choice) as model:
+        answer = model.generate(HI, choices=[choice, " no"], temperature=0)
+    assert (answer.reasoning, answer.text) == ("Hm.", choice)
+
+
 def test_an_effort_goes_to_a_template_that_knows_it_and_else_becomes_a_budget():
     with speaking("harmony", "") as model:
         model.generate(HI, reasoning_effort="low")
@@ -105,7 +135,7 @@ def test_a_final_assistant_message_is_continued(template, prefill, end, reasons)
     with ScriptedModel.agent(" so</think>.", template=template) as model:
         answer = model.generate([*HI, {"role": "assistant", **prefill}])
     assert model.prompt().endswith(end)
-    assert (answer.reasoning, answer.text) == (("so", ".") if reasons else ("", " so</think>."))
+    assert (answer.reasoning, answer.text) == ((" so", ".") if reasons else ("", " so</think>."))
 
 
 def test_gpt_oss_continues_in_its_final_channel():

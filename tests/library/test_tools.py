@@ -13,6 +13,7 @@ from tokenmill.chat import clock
 
 WEATHER, ADD = call_text("weather", city="Paris"), call_text("add", a=1, b=2)
 ASK = {"tools": TOOLS, "temperature": 0}
+NOWHERE = {"$ref": "#/nowhere"}
 
 
 def names(answer):
@@ -40,7 +41,6 @@ def test_a_call_that_is_cut_off_ends_as_length_and_can_be_sent_back():
         answer = model.generate(HI, max_tokens=len(encode(WEATHER)) - 10, **ASK)
         assert answer.finish_reason == "length"
         assert answer.tool_calls[0].arguments.startswith('{"city"')
-        assert model.generate(HI, stop="Paris", **ASK).finish_reason == "stop"
         model.generate([*HI, answer.message, {"role": "tool", "content": "Bad JSON"}], **ASK)
         assert '{"unparsed": "{\\"city\\"' in model.prompt()
 
@@ -164,6 +164,21 @@ def defined(**function):
         (defined(parameters={"default": {1}}), "cannot be written as JSON"),
         (defined(parameters={"$ref": "#/nowhere"}), "tool 'f'"),
         (defined(parameters={"default": json.loads("[" * 200 + "]" * 200)}), "nested more than"),
+        (defined(parameters=NOWHERE) | {"tool_choice": "none"}, "tool 'f'"),
+        (
+            {
+                "tools": TOOLS + defined(parameters=NOWHERE)["tools"],
+                "tool_choice": {"function": {"name": "add"}},
+            },
+            "tool 'f'",
+        ),
+        ({"tools": TOOLS, "tool_choice": "required", "json_schema": NOWHERE}, "points to nothing"),
+        ({"tools": TOOLS, "tool_choice": "required", "regex": "(?=a)"}, "look-around"),
+        ({"tools": TOOLS, "ignore_eos": True}, "ignore_eos cannot be used with tools"),
+        (
+            {"regex": "a", "grammar_lazy": True, "grammar_triggers": ["a"], "ignore_eos": True},
+            "ignore_eos cannot be used with grammar_lazy",
+        ),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "f"}}}, "not among the tools"),

@@ -116,3 +116,11 @@ def test_long_and_many_stops_that_nearly_match():
     stream = TextStream(Pieces([b"a", b"b"]), stops)
     ids, texts = run(stream, [0] * 100_000 + [1])
     assert (len(ids), "".join(texts), stream.stopped_by) == (50_000, "a" * 50_000, stops[0])
+
+
+def test_copies_of_a_matcher_follow_their_own_texts():
+    first = StopMatcher(["abcd", "bx"])
+    second = first.copy()
+    assert (first.push("abc"), second.push("ab")) == ("", "")
+    assert (second.push("x"), second.matched, first.matched) == ("a", "bx", None)
+    assert (first.push("d"), first.matched) == ("", "abcd")

@@ -12,11 +12,12 @@ from tokenmill.chat.messages import normalize
 from tokenmill.chat.options import ChatOptions, Settings, read_options
 from tokenmill.chat.parser import ReplyParser
 from tokenmill.chat.reasoning import WRAP_UP, Phase, find_tags
+from tokenmill.chat.stops import ContentStops
 from tokenmill.chat.template import ChatTemplate, Rendered
 from tokenmill.engine import ReasoningBudget
-from tokenmill.engine.grammar import Grammar
+from tokenmill.engine.grammar import Grammar, Json
 from tokenmill.errors import RequestError
-from tokenmill.text import Tokenizer
+from tokenmill.text import StopMatcher, Stops, Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,12 @@ class Turn:
     new_parser: Callable[[], ReplyParser] | None = None
     """None if all that the model writes is content."""
     splits_reasoning: bool = True
+    unused_grammars: Sequence[Grammar] = ()
+    """Those that were given, but that the choice of tools leaves out of `grammar`."""
+
+    @property
+    def confine_stops(self) -> Callable[[StopMatcher], Stops] | None:
+        return partial(ContentStops, self.new_parser) if self.new_parser else None
 
 
 class ChatFormat:
@@ -58,33 +65,53 @@ class ChatFormat:
         continues = bool(prefill and prefill["content"]) and phase != "inside"
         if continues and answer and not answer.triggers:
             raise RequestError("a final assistant message cannot be continued under a schema")
-        if continues and dialect.content_start:  # The model is within its last message.
+        in_message = continues and bool(dialect.content_start)  # too late for a call
+        unused = [answer] if answer and tools.required else []
+        callable_now = set() if in_message else {tool.name for tool in tools.allowed}
+        if idle := [tool for tool in tools.offered if tool.name not in callable_now]:
+            unused.append(Grammar(dialect.call_grammar(idle)))
+        if in_message:
             if tools.required:
                 raise RequestError("this model cannot call a tool after a final assistant message")
-            return Turn(self._template.tokenize(prompt), answer)
+            return Turn(self._template.tokenize(prompt), answer, unused_grammars=unused)
 
         grammar, budget = dialect.grammar(tools, answer), None
         markers = (
             [dialect.opener, *dialect.markers] if tools.offered or dialect.content_start else []
         )
+        structured = answer is not None and not answer.triggers
+        resumed, gap = False, None
         if tags and phase != "after":
             markers += [tags.open, tags.close]
             opened = phase == "inside"
-            grammar = grammar and grammar.after_reasoning(tags.open, tags.close, opened=opened)
+            resumed = opened and tags.phase(prompt.text) != "inside"
+            if answer and structured and not isinstance(answer.root, Json):
+                # Its whitespace counts, so it must be told apart from that after the tag.
+                gap = tags.gap if tags.gap.isspace() else ""
+            if grammar:
+                grammar = grammar.after_reasoning(tags.open, tags.close, opened=opened, gap=gap)
             if settings.budget is not None:
                 open, close = self._marker(tags.open), self._marker(tags.close)
                 lead = self._marker(WRAP_UP)
                 budget = ReasoningBudget(settings.budget, open, close, opened, lead)
-        structured = answer is not None and not answer.triggers
         reads = dialect, tools.allowed, tags, phase, settings.format
+        new_parser = partial(
+            ReplyParser,
+            *reads,
+            structured=structured,
+            resumed=resumed,
+            budgeted=bool(budget),
+            gap=gap,
+        )
         return Turn(
             self._template.tokenize(prompt),
             grammar,
             starts_text=not (prefill and (prefill["content"] or prefill.get("reasoning_content"))),
             preserved_tokens=[t["id"] for *_, t in self._tokenizer.special.find(" ".join(markers))],
             budget=budget,
-            new_parser=partial(ReplyParser, *reads, structured=structured) if markers else None,
+            new_parser=new_parser if markers else None,
             splits_reasoning=settings.format in ("auto", "deepseek"),
+            unused_grammars=unused,
         )
 
     def _render(self, messages: list[dict[str, Any]], settings: Settings) -> Rendered:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 from tokenmill.chat.dialects import Dialect
 from tokenmill.chat.reasoning import WRAP_UP, Phase, Tags
@@ -11,7 +12,12 @@ from tokenmill.chat.tools import Tool
 
 
 class ReplyParser:
-    """For one choice. With `structured`, a marker within the content is content."""
+    """For one choice.
+
+    With `structured`, a marker within the content is content. `resumed` says that the prompt holds
+    the start of the reasoning, and `budgeted` that it may be wrapped up. With a `gap`, just that
+    follows the reasoning, and any more whitespace is content.
+    """
 
     def __init__(
         self,
@@ -22,9 +28,13 @@ class ReplyParser:
         format: str = "auto",
         *,
         structured: bool = False,
+        resumed: bool = False,
+        budgeted: bool = False,
+        gap: str | None = None,
     ) -> None:
-        self._scanner, self._reply = Scanner(), Reply(may_call=bool(tools))
-        self._format = format
+        self._scanner = scanner = Scanner()
+        self._reply = Reply(lambda: scanner.position, may_call=bool(tools))
+        self._format, self._resumed, self._budgeted, self._gap = format, resumed, budgeted, gap
         self._texts: list[str] = []
         self._reasoned = 0  # characters
         body = dialect.read(self._scanner, self._reply, {t.name: t for t in tools}, structured)
@@ -32,10 +42,18 @@ class ReplyParser:
 
     def push(self, text: str, *, last: bool = False) -> Parsed:
         self._texts.append(text)
-        self._scanner.feed(text)
-        self._scanner.ended = last
-        next(self._reading, None)
+        self._advance(text, last)
         return self._reply.take(last=last)
+
+    def push_for_content(self, text: str, *, last: bool = False) -> list[tuple[int, str]]:
+        """In place of `push`: the new content, and where each piece starts in the output."""
+        self._advance(text, last)
+        return self._reply.take_spans(last=last)
+
+    @property
+    def settled(self) -> int:
+        """A place in the output, before which no more content will be found."""
+        return 0 if self._scanner.marked else self._scanner.position - self._reply.held
 
     @property
     def called(self) -> bool:
@@ -46,6 +64,11 @@ class ReplyParser:
     def reasoning_bytes(self) -> int:
         """How much of the output was reasoning, with its tags."""
         return len("".join(self._texts)[: self._reasoned].encode())
+
+    def _advance(self, text: str, last: bool) -> None:
+        self._scanner.feed(text)
+        self._scanner.ended = last
+        next(self._reading, None)
 
     def _read(self, tags: Tags | None, phase: Phase, body: Reading[None]) -> Reading[None]:
         scanner = self._scanner
@@ -63,18 +86,29 @@ class ReplyParser:
 
     def _read_reasoning(self, tags: Tags) -> Reading[None]:
         reply, in_content = self._reply, self._format in ("none", "deepseek-legacy")
+        scanner, wrap_up = self._scanner, WRAP_UP + tags.close
 
         def emit(text: str) -> None:
+            if self._budgeted and scanner.ends_after(text):  # perhaps within the wrap-up
+                text = _without_start_of(wrap_up, text)
             if in_content:
                 reply.say_verbatim(text)
             if self._format != "none":
                 reply.think(text)
 
         self._reasoned = 1 << 62
-        reply.marker()
-        reply.say_verbatim(tags.open * in_content)
-        closed = yield from self._scanner.until((tags.close, WRAP_UP + tags.close), emit)
-        self._reasoned = self._scanner.position
-        reply.marker()
+        if not self._resumed:
+            reply.marker()
+            reply.say_verbatim(tags.open * in_content)
+        closed = yield from scanner.until((tags.close, wrap_up), emit)
+        self._reasoned = scanner.position
+        reply.marker(trim=self._gap is None)
         if closed and in_content:
             reply.say_verbatim(tags.close)
+        if self._gap:  # The answer may be cut off within it.
+            yield from scanner.accept_here(*accumulate(self._gap))
+
+
+def _without_start_of(word: str, text: str) -> str:
+    """`text` without the beginning of `word` that it ends in, if any."""
+    return text.removesuffix(max(filter(text.endswith, accumulate(word)), key=len, default=""))

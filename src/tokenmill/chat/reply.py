@@ -1,6 +1,7 @@
 """Collects what a parser finds, and keeps the whitespace around markers out of it."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tokenmill.chat.calls import ToolCallDelta
@@ -13,7 +14,11 @@ class Parsed(NamedTuple):
 
 
 class Reply:
-    def __init__(self, *, may_call: bool) -> None:
+    def __init__(self, position: Callable[[], int], *, may_call: bool) -> None:
+        """`position` tells how much of the model's text has been read."""
+        self._position = position
+        self._spans: list[tuple[int, str]] = []
+        self._said = 0  # where the latest content ends, with the whitespace that is held back
         self.calls = 0
         self.in_call = False
         self._may_call = may_call
@@ -23,23 +28,38 @@ class Reply:
         self._after_marker = False
         self._has_content = False
 
+    @property
+    def held(self) -> int:
+        """How much whitespace may yet turn out to be content."""
+        return len(self._space)
+
+    def take_spans(self, *, last: bool) -> list[tuple[int, str]]:
+        """In place of `take`: the new content, and where each piece starts in the model's text."""
+        spans = self._spans + [(self._said - self.held, self._space)] * (last and self.held > 0)
+        self.take(last=last)
+        return spans
+
     def take(self, *, last: bool) -> Parsed:
         """What is new."""
         parsed = Parsed(self._reasoning, self._content + self._space * last, self._pieces)
-        self._reasoning, self._content, self._pieces = "", "", []
+        self._reasoning, self._content, self._pieces, self._spans = "", "", [], []
         return parsed
 
-    def marker(self) -> None:
-        self._space, self._after_marker = "", True
+    def marker(self, *, trim: bool = True) -> None:
+        """`trim` says that the whitespace after it is no part of what follows."""
+        self._space, self._after_marker = "", trim
 
     def think(self, text: str) -> None:
         self._reasoning += self._trimmed(text, hold=True)
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, *, read: bool = False) -> None:
+        """`text` starts at the present position, or ends there if it has been `read`."""
+        self._said = self._position() + (0 if read else len(text))
         resumes = self._after_marker and self._has_content
         if text := self._trimmed(text, hold=self._may_call):
             self._content += "\n" + text if resumes else text
             self._has_content = True
+            self._spans.append((self._said - self.held - len(text), text))
 
     def say_verbatim(self, text: str) -> None:
         self._content += text

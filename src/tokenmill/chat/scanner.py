@@ -34,6 +34,14 @@ class Scanner:
     def position(self) -> int:
         return self._dropped + self._at
 
+    @property
+    def marked(self) -> bool:
+        return self._mark is not None
+
+    def ends_after(self, text: str) -> bool:
+        """Whether `text`, which is being emitted, is the last of all."""
+        return self.ended and self._at + len(text) == len(self._text)
+
     def feed(self, text: str) -> None:
         done = self._at if self._mark is None else self._mark - self._dropped
         self._text = self._text[done:] + text

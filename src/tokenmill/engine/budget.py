@@ -8,21 +8,31 @@ from tokenmill.text import Tokenizer
 
 
 class Budget:
-    """It reads text, since a model may split a tag that is no special token in any way."""
+    """It reads text, since a model may split a tag that is no special token in any way.
+
+    Reasoning opens only at the start of an answer. Anywhere else, its tag is content.
+    """
 
     def __init__(self, budget: ReasoningBudget, tokenizer: Tokenizer) -> None:
         self._spelling, self._closing = tokenizer.spelling, list(budget.close)
         self._open, self._close = self._text(budget.open), self._text(budget.close)
         self._lead = budget.lead
         self._inside, self._left = budget.opened, budget.tokens
+        self._may_open = not budget.opened
         self._recent = b""  # since the last tag: enough to hold most of a tag, or of a character
 
     def push(self, token: int) -> None:
         self._left -= self._inside
         text = self._recent + self._spelling(token)
-        while (tag := self._close if self._inside else self._open) and tag in text:
-            self._inside, text = not self._inside, text.partition(tag)[2]
-        self._recent = text[-max(len(tag), 4) :]
+        if self._may_open:
+            whole, used = utf_8_decode(text, "replace", False)
+            start = whole.lstrip().encode()
+            text = start + text[used:]
+            self._inside = start.startswith(self._open)
+            self._may_open = not self._inside and self._open.startswith(start)
+            text = text.removeprefix(self._open)
+        self._inside = self._inside and self._close not in text
+        self._recent = text if self._may_open else text[-max(len(self._close), 4) :]
 
     def due(self) -> list[int]:
         """The tokens that close the reasoning, once it is spent and between characters."""

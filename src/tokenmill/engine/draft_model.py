@@ -26,6 +26,7 @@ class DraftModel:
         self._unchecked: dict[Sequence, tuple[int, list[int]]] = {}  # guesses, and from where
         self._chance, self._trials = 0.7, 4
         self._credit = 0.0  # seconds
+        self._has_run = False
 
     def improve(self, guesses: dict[Sequence, Guess], streams: list[Sequence], spare: int) -> None:
         """Guess for those streams where this model is a better bet than what is there.
@@ -105,7 +106,10 @@ class DraftModel:
             batch.entries = list(entries.values())
             started = perf_counter()
             outputs = self._runner.run(batch)
-            self._pace.learn(*load_of(batch.entries), perf_counter() - started)
+            # The first step may read the weights from disk, and would rule out a second for long.
+            if self._has_run:
+                self._pace.learn(*load_of(batch.entries), perf_counter() - started)
+            self._has_run = True
             ran, entries, batch = entries, {}, Batch()
             for (stream, entry), scores in zip(ran.items(), outputs, strict=True):
                 table, end = self._tables[stream], entry.start + len(entry.tokens)

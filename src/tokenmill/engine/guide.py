@@ -28,7 +28,7 @@ class Guide:
     ) -> None:
         self._sequence, self._matcher, self._budget = sequence, matcher, budget
         self._end_tokens = end_tokens
-        self._slow = False
+        self._slow = matcher is not None and matcher.slow
         self.done = False
         """Whether the grammar is complete, after the tokens that were last given."""
 
@@ -44,7 +44,8 @@ class Guide:
     def _timed(self, choose: Callable[[Scores], list[int]], scores: Scores) -> list[int]:
         started = perf_counter()
         tokens = choose(scores)
-        self._slow = self._matcher is not None and perf_counter() - started > _QUICK
+        if self._matcher:
+            self._slow = self._matcher.slow or perf_counter() - started > _QUICK
         return tokens
 
     def _choose(self, scores: Scores) -> list[int]:

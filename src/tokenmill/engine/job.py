@@ -11,7 +11,7 @@ from tokenmill.engine.request import Delta, Request, Usage
 from tokenmill.engine.sampling import Sampler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import TokenmillError
-from tokenmill.text import TextStream, Tokenizer
+from tokenmill.text import StopMatcher, Stops, TextStream, Tokenizer
 
 Sink = Callable[[Delta | TokenmillError], None]
 
@@ -78,6 +78,7 @@ def make_answer(
     index: int,
     request: Request,
     matcher: Matcher | None,
+    stops: StopMatcher | None,
     tokenizer: Tokenizer,
     vocab_size: int,
     context: int,
@@ -88,8 +89,11 @@ def make_answer(
     sampler = Sampler(request.sampling, vocab_size, tokenizer, tokens, index, masked=masked)
     most = context if request.max_tokens is None else request.max_tokens
     sequence = Sequence(tokens, sampler, min(len(tokens) + most, context))
+    own: Stops | None = stops.copy() if stops else None
+    if stops and request.confine_stops:
+        own = request.confine_stops(stops.copy())
     text = TextStream(
-        tokenizer, request.stop, starts_text=request.starts_text, preserved=request.preserved_tokens
+        tokenizer, own or (), starts_text=request.starts_text, preserved=request.preserved_tokens
     )
     guide = scorer = None
     budget = Budget(request.reasoning_budget, tokenizer) if request.reasoning_budget else None

@@ -29,7 +29,7 @@ from tokenmill.errors import (
     RequestError,
     TokenmillError,
 )
-from tokenmill.text import Tokenizer
+from tokenmill.text import StopMatcher, Tokenizer
 
 _log = logging.getLogger(__name__)
 _MOST_WORKERS = 1024  # They start as needed. With few, slow grammars would hold up quick ones.
@@ -119,13 +119,16 @@ class Engine:
         if len(request.prompt) >= self._context:
             raise ContextLengthError(len(request.prompt), self._context)
         _check_tokens(request, vocab_size)
+        for unused in request.unused_grammars:
+            self._grammars.matcher(unused, request.preserved_tokens)
         grammar, answers = request.grammar, []
+        stops = StopMatcher(request.stop) if request.stop else None
         first = self._grammars.matcher(grammar, request.preserved_tokens) if grammar else None
         for index in range(request.best_of or request.n):
             matcher = first.copy() if first and index else first
             answers.append(
                 make_answer(
-                    index, request, matcher, self._tokenizer, vocab_size, self._context, ends
+                    index, request, matcher, stops, self._tokenizer, vocab_size, self._context, ends
                 )
             )
         job = Job(request, answers, sink)

@@ -1,6 +1,6 @@
 """What is asked of the engine, and what it answers. Each record checks its own fields."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -8,12 +8,15 @@ from tokenmill.backends.batch import MAX_TOP_K
 from tokenmill.engine import checks
 from tokenmill.engine.sampling import Sampling
 from tokenmill.errors import RequestError
+from tokenmill.text import StopMatcher, Stops
 
 if TYPE_CHECKING:
     from tokenmill.engine.grammar import Grammar
 
 FinishReason = Literal["stop", "length", "cancelled"]
 MAX_CHOICES = 128
+MAX_STOPS = 1024
+MAX_STOP_CHARACTERS = 1 << 16
 MAX_TOP_LOGPROBS = MAX_TOP_K
 
 
@@ -62,6 +65,10 @@ class Request:
     preserved_tokens: Collection[int] = ()
     """Special tokens whose spelling reaches the text. An end token still ends it unseen."""
     reasoning_budget: ReasoningBudget | None = None
+    confine_stops: Callable[[StopMatcher], Stops] | None = None
+    """Wraps each choice's matcher, if stop strings count in only a part of the text."""
+    unused_grammars: Sequence["Grammar"] = ()
+    """They bind nothing, but a bad one is refused like `grammar`."""
 
     def __post_init__(self) -> None:
         if len(self.prompt) == 0:
@@ -69,6 +76,10 @@ class Request:
         checks.token_ids(self, "prompt")
         checks.token_ids(self, "preserved_tokens")
         checks.strings(self, "stop")
+        if len(self.stop) > MAX_STOPS or sum(map(len, self.stop)) > MAX_STOP_CHARACTERS:
+            raise RequestError(
+                f"stop takes up to {MAX_STOPS} strings, of {MAX_STOP_CHARACTERS} characters in all"
+            )
         checks.flag(self, "ignore_eos")
         checks.integer(self, "n", 1, MAX_CHOICES)
         if self.best_of is not None:

@@ -55,8 +55,13 @@ class Planner:
             grammar=turn.grammar,
             preserved_tokens=(*turn.preserved_tokens, *preserved),
             reasoning_budget=turn.budget,
+            confine_stops=turn.confine_stops,
+            unused_grammars=turn.unused_grammars,
             **given,
         )
+        for name in "tools", "grammar_lazy":  # Their grammars end with the model's end token.
+            if request.ignore_eos and (chat | structure).get(name):
+                raise RequestError(f"ignore_eos cannot be used with {name}")
         only_json = turn.splits_reasoning and not structure.get("grammar_lazy")
         return Plan(request, turn.new_parser, structure.get("json_schema") if only_json else None)
 

@@ -1,6 +1,7 @@
 """Text to tokens and back: the tokenizer, and the stream of one answer with its stop strings."""
 
+from tokenmill.text.stops import StopMatcher, Stops
 from tokenmill.text.stream import TextStream
 from tokenmill.text.tokenizer import Tokenizer, require_unicode
 
-__all__ = ["TextStream", "Tokenizer", "require_unicode"]
+__all__ = ["StopMatcher", "Stops", "TextStream", "Tokenizer", "require_unicode"]

@@ -1,6 +1,20 @@
 """Finds stop strings in text that arrives in pieces, in linear time, by Aho-Corasick."""
 
+import copy
 from collections.abc import Iterable
+from typing import Protocol, Self
+
+
+class Stops(Protocol):
+    """Ends one text at a stop string."""
+
+    matched: str | None
+
+    def push(self, text: str) -> str:
+        """The text that can no longer be part of a stop. After a match, all that came before it."""
+
+    def flush(self) -> str:
+        """What was held back, now that the text has ended."""
 
 
 class _State:
@@ -16,26 +30,55 @@ class _State:
         self.match: str | None = fallback.match if fallback else None
 
 
+class _Automaton:
+    """It grows a level at a time, so a long stop costs only as much as is matched."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self.root = _State("", 0, None)
+        self._growing = [(stop, self.root) for stop in stops if stop]
+        self.depth = 0
+        self.grow()
+
+    def step(self, state: _State | None, character: str) -> _State:
+        while state is not None and character not in state.children:
+            state = state.fallback
+        return self.root if state is None else state.children[character]
+
+    def grow(self) -> None:
+        self.depth += 1
+        growing = []
+        for stop, parent in self._growing:
+            character = stop[parent.depth]
+            if character not in parent.children:
+                fallback = self.step(parent.fallback, character)
+                parent.children[character] = _State(stop, self.depth, fallback)
+            if len(stop) == self.depth:
+                parent.children[character].match = stop
+            else:
+                growing.append((stop, parent.children[character]))
+        self._growing = growing
+
+
 class StopMatcher:
     """The stop that ends first wins, and of those the longest, however the text is cut up."""
 
     def __init__(self, stops: Iterable[str]) -> None:
-        self._root = self._state = _State("", 0, None)
-        # The automaton grows a level at a time, so a long stop costs only as much as is matched.
-        self._growing = [(stop, self._root) for stop in stops if stop]
-        self._depth = 0
-        self._grow()
+        self._automaton = _Automaton(stops)
+        self._root = self._state = self._automaton.root
         self.matched: str | None = None
 
+    def copy(self) -> Self:
+        """Copies share their automaton, so they are all for one thread."""
+        return copy.copy(self)
+
     def push(self, text: str) -> str:
-        """The text that can no longer be part of a stop. After a match, all that came before it."""
         state = before = self._state
         if state is self._root and state.children.keys().isdisjoint(text):
             return text
         for count, character in enumerate(text, 1):
-            if state.depth == self._depth:
-                self._grow()
-            state = self._step(state, character)
+            if state.depth == self._automaton.depth:
+                self._automaton.grow()
+            state = self._automaton.step(state, character)
             if state.match is not None:
                 self.matched, self._state = state.match, self._root
                 return _head(before, text, before.depth + count - len(state.match))
@@ -45,25 +88,6 @@ class StopMatcher:
     def flush(self) -> str:
         state, self._state = self._state, self._root
         return state.stop[: state.depth]
-
-    def _step(self, state: _State | None, character: str) -> _State:
-        while state is not None and character not in state.children:
-            state = state.fallback
-        return self._root if state is None else state.children[character]
-
-    def _grow(self) -> None:
-        self._depth += 1
-        growing = []
-        for stop, parent in self._growing:
-            character = stop[parent.depth]
-            if character not in parent.children:
-                fallback = self._step(parent.fallback, character)
-                parent.children[character] = _State(stop, self._depth, fallback)
-            if len(stop) == self._depth:
-                parent.children[character].match = stop
-            else:
-                growing.append((stop, parent.children[character]))
-        self._growing = growing
 
 
 def _head(held: _State, text: str, count: int) -> str:

@@ -4,7 +4,7 @@ from codecs import utf_8_decode
 from collections import deque
 from collections.abc import Collection, Sequence
 
-from tokenmill.text.stops import StopMatcher
+from tokenmill.text.stops import StopMatcher, Stops
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -14,7 +14,7 @@ class TextStream:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        stop: Sequence[str] = (),
+        stop: Sequence[str] | Stops = (),
         *,
         starts_text: bool = False,
         preserved: Collection[int] = (),
@@ -25,7 +25,10 @@ class TextStream:
         """
         self._token_bytes = tokenizer.token_bytes
         self._preserved = {token: tokenizer.spelling(token) for token in preserved}
-        self._stops = StopMatcher(stop) if stop else None
+        if isinstance(stop, Sequence):
+            self._stops: Stops | None = StopMatcher(stop) if stop else None
+        else:
+            self._stops = stop
         self._drop_space = starts_text and tokenizer.dummy_space
         self._partial = b""  # the start of a character
         self._held: deque[tuple[int, int]] = deque()  # a token, and where its characters end

@@ -75,7 +75,7 @@ class Dialect(ABC):
             if reply.calls == calls:
                 yield from text.peek()  # An answer that is cut off before a name shows no call.
                 text.rewind()
-                reply.say(opener)
+                reply.say(opener, read=True)
             opener = None
 
     def grammar(self, tools: Toolset, answer: Grammar | None) -> Grammar | None:

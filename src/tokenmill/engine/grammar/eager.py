@@ -12,6 +12,8 @@ from tokenmill.errors import RequestError
 
 
 class EagerMatcher:
+    slow = False
+
     def __init__(self, matcher: LLMatcher, tokens: Tokens) -> None:
         self._matcher = matcher
         self._tokens = tokens

@@ -62,6 +62,8 @@ class Reasoning:
     close: str
     opened: bool
     """Whether the prompt ends inside the reasoning."""
+    gap: str | None = None
+    """What must follow the closing tag. None allows a little whitespace of any kind."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +104,8 @@ class Grammar:
             raise RequestError(f"a lazy grammar needs 1 to {MAX_TRIGGERS} grammar_triggers")
         return replace(self, triggers=tuple(map(Trigger.parse, triggers)))
 
-    def after_reasoning(self, open: str, close: str, *, opened: bool) -> Self:
+    def after_reasoning(
+        self, open: str, close: str, *, opened: bool, gap: str | None = None
+    ) -> Self:
         """Let the answer begin with free reasoning, in which no trigger counts."""
-        return replace(self, reasoning=Reasoning(open, close, opened))
+        return replace(self, reasoning=Reasoning(open, close, opened, gap))

@@ -51,7 +51,8 @@ def to_lark(grammar: Grammar, tokens: Tokens, preserved: Collection[int]) -> str
     """In GBNF's strings, the spelling of a `preserved` control token also matches that token."""
     root = grammar.root
     if (reasoning := grammar.reasoning) and not grammar.triggers:
-        rest = Until(reasoning.close), SPACE
+        gap = SPACE if reasoning.gap is None else reasoning.gap
+        rest = (Until(reasoning.close), gap) if gap else (Until(reasoning.close),)
         root = Seq(
             Seq(*rest) if reasoning.opened else optional(Marker(reasoning.open), *rest), root
         )

@@ -2,6 +2,7 @@
 
 import copy
 from bisect import bisect_right
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from tokenmill.engine.grammar.matcher import Mask
 from tokenmill.engine.grammar.tokens import Tokens
 from tokenmill.errors import RequestError
 
-_PATTERN_SECONDS = 1.0
+_PATTERN_SECONDS = 1.0  # for one token, over all patterns
 _CACHED_BANS = 256
 
 
@@ -82,6 +83,10 @@ class LazyMatcher:
     def done(self) -> bool:
         return self._awake and self._eager.done
 
+    @property
+    def slow(self) -> bool:
+        return bool(self._patterns) and not self._awake
+
     def copy(self) -> "LazyMatcher":
         other = copy.copy(self)
         other._eager, other._text = self._eager.copy(), self._text.copy()
@@ -103,11 +108,14 @@ class LazyMatcher:
         starts = [self._text.find(w, max(before - len(w) + 1, begin)) for w in self._words]
         if token in self._trigger_tokens and before >= begin:
             starts.append(before)
+        deadline = monotonic() + _PATTERN_SECONDS
         for search in self._patterns:
             try:
-                found = search(bytes(self._text[begin:]), timeout=_PATTERN_SECONDS, concurrent=True)
+                if (left := deadline - monotonic()) <= 0:
+                    raise TimeoutError
+                found = search(bytes(self._text[begin:]), timeout=left, concurrent=True)
             except TimeoutError:
-                raise RequestError("grammar_triggers: a pattern takes too long to match") from None
+                raise RequestError("grammar_triggers: patterns take too long to match") from None
             if found:
                 group = next((at for at, text in enumerate(found.groups(), 1) if text), 0)
                 starts.append(begin + found.start(group))

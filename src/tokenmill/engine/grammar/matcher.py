@@ -26,4 +26,8 @@ class Matcher(Protocol):
     def done(self) -> bool:
         """Whether only an end token can follow."""
 
+    @property
+    def slow(self) -> bool:
+        """Whether the next `accept` may take long, however quick the last one was."""
+
     def copy(self) -> "Matcher": ...

@@ -26,7 +26,10 @@ MAX_DEFINITIONS = MAX_PROPERTIES = 2000
 MAX_SCHEMAS = 20_000
 _LARGEST_COUNT = 1_000_000
 _LARGEST_NUMBER = 2**53 - 1  # llguidance holds numbers as doubles
-_OPTIONS = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,40}"}
+_OPTIONS = {
+    "whitespace_pattern": r" |\n{1,2}[ \t]{0,40}",
+    "json_allow_general_unicode_escapes": True,
+}
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
