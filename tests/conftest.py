@@ -1,9 +1,16 @@
 import os
+import signal
 from itertools import count
 
 import pytest
 
 from tokenmill.backends.cpu import isa as instruction_sets
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A shell's background job ignores SIGINT, and so would the commands that the tests start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

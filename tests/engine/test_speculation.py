@@ -98,6 +98,13 @@ def test_a_draft_model_that_agrees_gains_at_any_temperature(speed_up, clock, tem
     assert speed_up(noise, [request], draft=FakeRunner(clock, noise, cost=small)) > 1.8
 
 
+def test_a_draft_model_is_not_judged_by_its_first_step(speed_up, clock):
+    from_disk = iter([5.0])
+    draft = FakeRunner(clock, noise, cost=lambda r, d: small(r, d) + next(from_disk, 0))
+    speed_up(noise, [ask(words(0, 100), 200)], draft=draft)
+    assert draft.rows > 200
+
+
 @pytest.mark.parametrize("share", [0.1, 0.4, 2])
 def test_a_draft_model_that_is_always_wrong_costs_little(speed_up, clock, share):
     draft = FakeRunner(clock, lambda p: -noise(p), cost=lambda r, d: share * cpu_cost(r, d))
