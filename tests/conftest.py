@@ -26,7 +26,7 @@ def steady_steps(monkeypatch):
     monkeypatch.setattr("tokenmill.engine.draft_model.perf_counter", count(0, 0.0001).__next__)
 
 
-@pytest.fixture(params=[isa.name for isa in instruction_sets.available()])
+@pytest.fixture(params=[isa.name for isa in instruction_sets.available() if isa.enable()])
 def isa(request, monkeypatch):
     """Each instruction set that this machine has, in turn."""
     monkeypatch.setenv("TOKENMILL_ISA", request.param)

@@ -8,9 +8,9 @@ from tokenmill.backends.cpu.ir import Code
 @pytest.fixture(params=["amx", "avxvnni", "avx512"])
 def emulated_isa(request, monkeypatch, tmp_path):
     """The sets that few machines have and qemu lacks, with stand-in instructions."""
-    if isa.SETS[request.param] in isa.available():
+    if (real := isa.SETS[request.param]) in isa.available() and real.enable():
         pytest.skip("this CPU runs the real instructions")
-    emulated = emulation.emulated(isa.SETS[request.param])
+    emulated = emulation.emulated(real)
     monkeypatch.setattr(isa, "choose", lambda: emulated)
     monkeypatch.setattr(Code, "call", emulation.call)
     monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path))  # stand-ins hold this run's addresses
