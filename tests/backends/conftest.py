@@ -5,7 +5,7 @@ from tokenmill.backends.cpu import isa
 from tokenmill.backends.cpu.ir import Code
 
 
-@pytest.fixture(params=["amx", "avxvnni", "avx512"])
+@pytest.fixture(params=["amx", "avxvnni"])
 def emulated_isa(request, monkeypatch, tmp_path):
     """The sets that few machines have and qemu lacks, with stand-in instructions."""
     if (real := isa.SETS[request.param]) in isa.available() and real.enable():

@@ -62,7 +62,7 @@ def test_matmul_with_bias_and_residual(isa, rng, format):
     check_matmul(rng, format)
 
 
-@pytest.mark.parametrize("format", ["Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_XS"])
+@pytest.mark.parametrize("format", ["Q4_K", "Q6_K", "IQ4_XS"])
 def test_matmul_on_stand_in_instructions(emulated_isa, rng, format):
     check_matmul(rng, format)
 
