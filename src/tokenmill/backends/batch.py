@@ -87,6 +87,10 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 def first_seen(position: int, window: int) -> int:
     """The index of the first window page that a token at `position` reads."""
     return max(position - window + 1, 0) // PAGE_TOKENS
@@ -119,7 +123,7 @@ def check(batch: Batch, runner: Runner) -> None:
 
 
 def _check_window(entry: Entry, runner: Runner) -> None:
-    count = -(-(entry.start + len(entry.tokens)) // PAGE_TOKENS)
+    count = pages_for(entry.start + len(entry.tokens))
     used = entry.window_pages[first_seen(entry.start, runner.window) : count]
     if len(entry.window_pages) < count or min(used) < 0 or max(used) >= runner.window_pages:
         raise ValueError("an entry's window pages are too few, or outside the cache")

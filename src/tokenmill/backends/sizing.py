@@ -5,7 +5,7 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from tokenmill.backends import host
-from tokenmill.backends.batch import PAGE_TOKENS
+from tokenmill.backends.batch import pages_for
 from tokenmill.backends.ops import Attention, Network
 from tokenmill.backends.options import Options
 from tokenmill.errors import ModelError
@@ -46,11 +46,11 @@ def size_cache(options: Options, network: Network, footprint: Footprint) -> Cach
     memory, trained = host.usable_memory(), network.trained_context
     spare = memory - footprint.weights - _OVERHEAD
     window = max((c.window for c in network.caches if isinstance(c, Attention)), default=0)
-    span = _pages_for(window - 1) + 1  # the most pages that one token sees
+    span = pages_for(window - 1) + 1  # the most pages that one token sees
 
     def one_sequence(tokens: int) -> CacheSize:
-        pages = _pages_for(tokens)
-        window_pages = min(pages, span + _pages_for(_CHUNK_TOKENS)) if window else 0
+        pages = pages_for(tokens)
+        window_pages = min(pages, span + pages_for(_CHUNK_TOKENS)) if window else 0
         return CacheSize(tokens, pages, window, window_pages, min(footprint.state, 1))
 
     def cost(size: CacheSize) -> int:
@@ -83,14 +83,10 @@ def size_cache(options: Options, network: Network, footprint: Footprint) -> Cach
         states = grown(size.states, footprint.state, enough=_ONE_CHAT, most=_MOST_STATES)
         size = size._replace(states=states)
     if not options.cache_tokens:
-        pages = _pages_for(_CACHED_CONTEXTS * context)
+        pages = pages_for(_CACHED_CONTEXTS * context)
         size = size._replace(pages=grown(size.pages, footprint.page, enough=pages, most=pages))
     if window:
         enough, most = _ONE_CHAT * span, _MOST_WINDOWS * span
         pages = grown(size.window_pages, footprint.window_page, enough=enough, most=most)
         size = size._replace(window_pages=min(pages, size.pages))
     return size
-
-
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)

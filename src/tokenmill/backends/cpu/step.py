@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tokenmill.backends.batch import PAGE_TOKENS, Entry
+from tokenmill.backends.batch import Entry, pages_for
 from tokenmill.backends.cpu.ir import I64, Code, Value
 
 MAX_ROWS = 256
@@ -82,7 +82,7 @@ class Step:
     def __init__(self, context: int, vocab_size: int) -> None:
         self.context, self.vocab_size = context, vocab_size
         self.all, self.wanted = RowList(), RowList()
-        self.tables = np.zeros(MAX_ROWS * -(-context // PAGE_TOKENS), np.int32)
+        self.tables = np.zeros(MAX_ROWS * pages_for(context), np.int32)
         self.window_tables = np.zeros(len(self.tables), np.int32)
         self.run_count, self.runs = np.zeros(1, np.int64), RUN.array(MAX_ROWS)
         self.saves = np.zeros(MAX_ROWS, np.int64)
@@ -99,7 +99,7 @@ class Step:
             runs.append((tokens, start, len(tables)))
             wanted.append((range(row - count, row), end - count, len(tables)))
             wants += (min(top_k, self.vocab_size), temperature and max(temperature, 1e-30)) * count
-            tables += pages[: -(-end // PAGE_TOKENS)]
+            tables += pages[: pages_for(end)]
         self.all.write(runs, busy_blocks)
         self.wanted.write(wanted, busy_blocks)
         self.tables[: len(tables)] = tables
@@ -109,7 +109,7 @@ class Step:
         """The tables lie at the same offsets as those of the other pages."""
         tables: list[int] = []
         for entry in entries:
-            tables += entry.window_pages[: -(-(entry.start + len(entry.tokens)) // PAGE_TOKENS)]
+            tables += entry.window_pages[: pages_for(entry.start + len(entry.tokens))]
         self.window_tables[: len(tables)] = tables
 
     def write_states(self, entries: list[Entry]) -> None:

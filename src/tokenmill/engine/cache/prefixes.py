@@ -7,12 +7,12 @@ nodes of the index, even if no layer stores anything in them.
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Runner, Want
+from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Runner, Want, pages_for
 from tokenmill.engine.cache import marks
 from tokenmill.engine.cache.index import Index, Tokens, parent_of
 from tokenmill.engine.cache.pool import NEEDED, Pool
 from tokenmill.engine.cache.states import States
-from tokenmill.engine.cache.table import PageTable, pages_for
+from tokenmill.engine.cache.table import PageTable
 from tokenmill.engine.cache.windows import Windows
 
 

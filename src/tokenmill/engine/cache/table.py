@@ -1,7 +1,5 @@
 """One sequence's place in a cache."""
 
-from tokenmill.backends.batch import PAGE_TOKENS
-
 
 class PageTable:
     def __init__(self, tokens: list[int]) -> None:
@@ -31,7 +29,3 @@ class PageTable:
 
     def mark(self, length: int, worth: int) -> None:
         self.marks[length] = max(worth, self.marks.get(length, worth))
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
