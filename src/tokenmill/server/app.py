@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -16,7 +17,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenmill.errors import TokenmillError
 from tokenmill.library import Model
 from tokenmill.server import anthropic, failures, openai, responses, tokens
-from tokenmill.server.catalog import Catalog
+from tokenmill.server.catalog import Catalog, Offer
+from tokenmill.server.settings import Settings
+from tokenmill.server.visits import Visits
 
 _NO_KEY_NEEDED = frozenset({"/health", "/v1/health", "/models", "/v1/models"})
 # By the start of the path, since an error may come before any route is chosen.
@@ -27,12 +30,18 @@ _ENVELOPES: dict[str, failures.Envelope] = {
 
 
 def create_app(
-    models: Iterable[Model], api_keys: Sequence[str] = (), *, allow_request_templates: bool = False
+    models: Iterable[Model | Offer] | Catalog, api_keys: Sequence[str] = (), **settings: Any
 ) -> Starlette:
+    """The keywords are the fields of `Settings`."""
+    chosen = Settings(**settings)
+    catalog = models if isinstance(models, Catalog) else Catalog(models)
     health = [Route("/health", _health), Route("/v1/health", _health)]
     app = Starlette(
         routes=[*health, *openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *tokens.ROUTES],
-        middleware=[Middleware(_RequireKey, api_keys)] if api_keys else [],
+        middleware=[
+            Middleware(Visits, catalog, chosen.max_requests, _error_response),
+            *([Middleware(_RequireKey, api_keys)] if api_keys else []),
+        ],
         exception_handlers={
             HTTPException: _refuse,
             TokenmillError: _refuse,
@@ -40,8 +49,9 @@ def create_app(
             Exception: _refuse,  # Starlette raises this one again, for the log.
         },
     )
-    app.state.catalog = Catalog(models)
-    app.state.allow_request_templates = allow_request_templates
+    app.state.catalog = catalog
+    app.state.settings = chosen
+    app.state.allow_request_templates = chosen.allow_request_templates
     return app
 
 

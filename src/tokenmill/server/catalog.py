@@ -1,31 +1,255 @@
-"""The models that a server offers, by the names that requests use."""
+"""The models that a server offers, and which of them are in memory.
 
+Apart from `preload`, all of this runs on the event loop, so it needs no locks.
+"""
+
+import asyncio
+import logging
+import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from tokenmill.errors import ModelError
+from tokenmill.errors import EngineError, ModelError
 from tokenmill.library import Model
+from tokenmill.server.workers import off_loop
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A model that is loaded when a request names it."""
+
+    name: str
+    load: Callable[[], Model]
+    describe: Callable[[], Any]
+    """Must not load it."""
+    aliases: Sequence[str] = ()
+
+
+@dataclass(eq=False)
+class Stay:
+    """One stay of a model in memory. A request that borrows it calls `Catalog.give_back`."""
+
+    entry: "Entry"
+    model: Model | None = None
+    borrowers: int = 0
+    """Those who wait for it to load count too."""
+    used: float = field(default_factory=time.time)
+    keep_alive: float = math.inf
+    """The seconds that it stays when idle."""
+    arrival: asyncio.Task[None] | None = None
+    departure: asyncio.Task[None] | None = None
+    timer: asyncio.TimerHandle | None = None
+
+
+@dataclass(eq=False)
+class Entry:
+    offer: Offer
+    pinned: bool = False
+    """It came loaded, so nobody here could load it again."""
+    stay: Stay | None = None
+    """The one that new requests join."""
+    failure: str | None = None
+    """Why its last load failed."""
+
+    @property
+    def model(self) -> Model | None:
+        return self.stay.model if self.stay else None
+
+    @property
+    def status(self) -> str:
+        return "loaded" if self.model else "loading" if self.stay else "unloaded"
 
 
 class Catalog:
-    def __init__(self, models: Iterable[Model]) -> None:
+    def __init__(
+        self,
+        models: Iterable[Model | Offer],
+        *,
+        memory: float = math.inf,
+        most: float = math.inf,
+        keep_alive: float = math.inf,
+        autoload: bool = True,
+    ) -> None:
+        """At `most` so many models are in memory, in `memory` bytes together."""
         self.created = int(time.time())
-        self._models: dict[str, Model] = {}
+        self.autoload = autoload
+        self._memory, self._most, self._keep_alive = memory, most, keep_alive
+        self._entries: list[Entry] = []
+        self._names: dict[str, Entry] = {}
+        self._resident: dict[Stay, Model] = {}
+        self._one_load = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._closed = False
         for model in models:
-            if model.name in self._models:
-                raise ModelError(f"two models are named {model.name}, so no request could choose")
-            self._models[model.name] = model
+            self._add(model)
 
-    def __iter__(self) -> Iterator[Model]:
-        return iter(self._models.values())
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._entries)
 
-    def find(self, name: str | None) -> Model:
+    def loaded(self) -> list[Model]:
+        return list(self._resident.values())
+
+    def find(self, name):  # type: ignore[no-untyped-def]
+        return self.entry(name).model
+
+    def entry(self, name: str | None) -> Entry:
         """A request that names no model gets the first. A lone model answers to any name."""
-        if not name or len(self._models) == 1:
-            return next(iter(self))
-        if name not in self._models:
-            offered = ", ".join(self._models)
+        if not name or len(self._entries) == 1:
+            return self._entries[0]
+        if (entry := self._names.get(_plain(name))) is None:
+            offered = ", ".join(each.offer.name for each in self)
             raise HTTPException(404, f"no model is named {name[:200]!r}: this server has {offered}")
-        return self._models[name]
+        return entry
+
+    def preload(self, entry: Entry) -> None:
+        """Before the server runs: load a model, unless another would have to go for it."""
+        if self._has_room(self._checked(entry, entry.offer.describe().weight_bytes)):
+            model = entry.offer.load()
+            if self._resident and not self._has_room(model.memory_bytes):
+                model.close()
+            else:
+                entry.stay = Stay(entry, model, keep_alive=self._keep_alive)
+                self._resident[entry.stay] = model
+
+    def start_timers(self) -> None:
+        """Once the loop runs, preloaded models can time out."""
+        for stay in self._resident:
+            self._time(stay)
+
+    def begin_load(self, entry: Entry) -> Stay:
+        if self._closed:
+            raise EngineError("the server is shutting down")
+        if entry.stay is None:
+            stay = entry.stay = Stay(entry, keep_alive=self._keep_alive)
+            stay.arrival = asyncio.create_task(self._arrive(stay))
+            # `_arrive` logs its failure, for which nobody may be waiting.
+            stay.arrival.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return entry.stay
+
+    def lend(self, entry: Entry) -> Stay:
+        """The model is there once `arrival` is done, and stays until it is given back."""
+        stay = self.begin_load(entry)
+        stay.borrowers += 1
+        return stay
+
+    def give_back(self, stay: Stay, *, used: bool = True) -> None:
+        stay.borrowers -= 1
+        if used:
+            stay.used = time.time()
+        self._changed.set()
+        self._time(stay)
+
+    def unload(self, stay: Stay) -> asyncio.Task[None]:
+        """It takes no new request, and leaves when it has answered those that it has."""
+        if stay.departure is None:
+            if stay.entry.stay is stay:
+                stay.entry.stay = None
+            stay.departure = asyncio.create_task(self._depart(stay))
+        return stay.departure
+
+    async def close(self) -> None:
+        """Ends each open answer with an error that its client can read."""
+        self._closed = True
+        self._changed.set()
+        for model in self.loaded():
+            await off_loop(model.close)
+
+    def _add(self, given: Model | Offer) -> None:
+        if isinstance(given, Offer):
+            entry = Entry(given)
+        else:
+            entry = Entry(Offer(given.name, lambda: given, lambda: given.info), pinned=True)
+            entry.stay = Stay(entry, given)
+            self._resident[entry.stay] = given
+        self._entries.append(entry)
+        for name in (entry.offer.name, *entry.offer.aliases):
+            if self._names.setdefault(_plain(name), entry) is not entry:
+                raise ModelError(f"two models are named {name}, so no request could choose")
+
+    async def _arrive(self, stay: Stay) -> None:
+        entry, model = stay.entry, None
+        try:
+            info = await off_loop(entry.offer.describe)
+            size = self._checked(entry, info.weight_bytes)
+            async with self._one_load:
+                await self._make_room(size)
+                model = await off_loop(entry.offer.load)
+                # Only now is the size of its cache known, of which no page is in use yet.
+                await self._make_room(self._checked(entry, model.memory_bytes))
+                stay.model = self._resident[stay] = model
+        except BaseException as error:
+            entry.failure = str(error)
+            log.warning("%s was not loaded: %s", entry.offer.name, error)
+            if entry.stay is stay:
+                entry.stay = None
+            if model is not None:
+                model.close()
+            raise
+        entry.failure, stay.used = None, time.time()
+        self._time(stay)
+
+    async def _depart(self, stay: Stay) -> None:
+        if stay.timer is not None:
+            stay.timer.cancel()
+        if stay.arrival is not None:
+            await asyncio.wait([stay.arrival])
+        while stay.borrowers:
+            await self._change()
+        if stay.model is not None:
+            await off_loop(stay.model.close)
+            stay.model = None
+            del self._resident[stay]
+            self._changed.set()
+            log.info("%s: unloaded", stay.entry.offer.name)
+
+    async def _make_room(self, size: int) -> None:
+        while not self._closed:
+            if self._has_room(size):
+                return
+            movable = [stay for stay in self._resident if not stay.entry.pinned]
+            if not movable:
+                raise ModelError("the models that cannot be unloaded leave no room for another")
+            first = min(movable, key=lambda s: (s.borrowers > 0, s.departure is None, s.used))
+            # A busy one is told to leave too, or a steady flow of requests would keep it for ever.
+            departure = self.unload(first)
+            await (self._change() if first.borrowers else departure)
+        raise EngineError("the server is shutting down")
+
+    def _has_room(self, size: int) -> bool:
+        taken = sum(model.memory_bytes for model in self.loaded())
+        return len(self._resident) < self._most and taken + size <= self._memory
+
+    def _checked(self, entry: Entry, size: int) -> int:
+        if size > self._memory:
+            raise ModelError(
+                f"{entry.offer.name} needs at least {size / 1e6:,.0f} MB of memory, but the budget "
+                f"for models is {self._memory / 1e6:,.0f} MB: raise --memory, or choose fewer bits "
+                "per weight"
+            )
+        return size
+
+    def _time(self, stay: Stay) -> None:
+        if stay.timer is not None:
+            stay.timer.cancel()
+        left = stay.used + stay.keep_alive - time.time()
+        if stay.borrowers or stay.model is None or stay.entry.pinned or left == math.inf:
+            return
+        if left <= 0:
+            self.unload(stay)
+        else:
+            stay.timer = asyncio.get_running_loop().call_later(left, self._time, stay)
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+
+def _plain(name: str) -> str:
+    """Ollama's clients add a tag, and its names have no letter case."""
+    return name.casefold().removesuffix(":latest")

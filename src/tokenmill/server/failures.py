@@ -4,12 +4,23 @@ from collections.abc import Callable
 from typing import Any
 
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import Scope
 
 from tokenmill.errors import ContextLengthError, EngineError, TokenmillError
 
 Envelope = Callable[[Exception], dict[str, Any]]
+Refuse = Callable[[Scope, Exception], Response]
+"""Makes the response for an error, in the envelope of the request's dialect."""
 
-_TYPES = {401: "authentication", 404: "not_found", 500: "server", 503: "unavailable"}
+_TYPES = {
+    401: "authentication",
+    403: "permission",
+    404: "not_found",
+    500: "server",
+    501: "not_supported",
+    503: "unavailable",
+}
 
 
 def explain(error: Exception) -> tuple[int, str]:

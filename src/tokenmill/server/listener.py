@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -58,11 +59,10 @@ class Server(uvicorn.Server):
         self,
         models: Sequence[Model],
         api_keys: Sequence[str] = (),
-        *,
-        allow_request_templates: bool = False,
+        **settings: Any,
     ) -> None:
         config = uvicorn.Config(
-            create_app(models, api_keys, allow_request_templates=allow_request_templates),
+            create_app(models, api_keys, **settings),
             lifespan="off",
             ws="none",
             log_config=None,

@@ -11,9 +11,11 @@ from tokenmill.server.catalog import Catalog
 
 async def list_models(request: Request) -> Response:
     catalog: Catalog = request.app.state.catalog
-    data = [_describe(model, catalog) for model in catalog]
+    data = [_describe(model, catalog) for model in catalog.loaded()]
     # Ollama's shape, which some clients of this route read in place of `data`.
-    models = [{"name": m.name, "model": m.name, "capabilities": ["completion"]} for m in catalog]
+    models = [
+        {"name": m.name, "model": m.name, "capabilities": ["completion"]} for m in catalog.loaded()
+    ]
     return JSONResponse({"object": "list", "data": data, "models": models})
 
 

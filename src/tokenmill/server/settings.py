@@ -1,0 +1,35 @@
+"""What the operator chose for the server as a whole. A model's own settings go to `load`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    allow_request_templates: bool = False
+    allow_private_media: bool = False
+    """Whether a media URL may lead to a private or loopback address."""
+    allow_origins: Sequence[str] = ()
+    """Web pages that may call the server, such as https://chat.example.com, or * for all."""
+    allow_hosts: Sequence[str] | None = ()
+    """Names for the server besides localhost and its addresses. None admits any."""
+    api_prefix: str = ""
+    max_requests: int = 1024
+    """Being answered or waiting. One more gets a 503."""
+    drain_seconds: float = 25.0
+    """How long SIGTERM lets open requests run on."""
+
+    # llama-server's switches
+    page: bool = True
+    metrics: bool = True
+    slots: bool = True
+    props: bool = False
+    """Whether /props takes a POST."""
+    slot_save_path: Path | None = None
+    prefill_assistant: bool = True
+    """Whether a last message by the assistant is continued."""
+    spm_infill: bool = False
+    batch_size: int = 2048
+    """Only the size of the window that /infill cuts around the cursor."""
+    embd_normalize: int = 2
