@@ -1,0 +1,69 @@
+"""Code completion: the text that belongs between a prefix and a suffix."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+from tokenmill.chat.infill import NEEDED, InfillFormat, Window
+from tokenmill.errors import RequestError
+from tokenmill.library.options import Options
+from tokenmill.library.streams import Stream
+
+if TYPE_CHECKING:
+    from tokenmill.library.model import Model
+
+Text = str | Sequence[int]
+Files = Mapping[str, str] | Sequence[tuple[str, str]]
+"""Names and texts of other files that the model should see."""
+
+
+class NoInfillError(RequestError):
+    """The model was not trained to fill in the middle."""
+
+
+def stream(
+    model: "Model", prefix: Text, suffix: Text, *, extra: Files = (), **options: Unpack[Options]
+) -> Stream:
+    return model.stream(prompt(model, prefix, suffix, extra=extra), **options)
+
+
+def prompt(
+    model: "Model",
+    prefix: Text,
+    suffix: Text,
+    *,
+    extra: Files = (),
+    line: Text = (),
+    suffix_first: bool = False,
+    window: int | None = None,
+) -> list[int]:
+    """`line` follows the prefix. With `window`, the rest is cut to fit that and the context."""
+    checkpoint = model.checkpoint
+    if not all(marker in checkpoint.fim for marker in NEEDED):
+        raise NoInfillError(
+            f"{model.name} cannot fill in before a suffix: it has no fill-in-the-middle tokens"
+        )
+    return InfillFormat(checkpoint.tokenizer, checkpoint.fim).prompt(
+        _ids(model, prefix, "prefix"),
+        _ids(model, line, "line"),
+        _ids(model, suffix, "suffix"),
+        _files(extra),
+        suffix_first=suffix_first,
+        window=None if window is None else Window(window, model.ctx_size),
+    )
+
+
+def _ids(model: "Model", text: object, name: str) -> Sequence[int]:
+    if isinstance(text, str):
+        return model.tokenize(text)
+    if not isinstance(text, list | tuple):
+        raise RequestError(f"{name} must be a text or a list of token ids, not {text!r:.40}")
+    return text
+
+
+def _files(extra: Any) -> Sequence[tuple[str, str]]:
+    files = list(extra.items()) if isinstance(extra, Mapping) else extra
+    if not isinstance(files, list | tuple) or not all(
+        isinstance(file, list | tuple) and [*map(type, file)] == [str, str] for file in files
+    ):
+        raise RequestError("extra must map file names to their texts, or be a list of such pairs")
+    return files
