@@ -1,10 +1,11 @@
 """The op protocol, and the back ends that implement it."""
 
 from tokenmill.backends.batch import Runner
+from tokenmill.backends.encoder import Encoder, EncoderNetwork
 from tokenmill.backends.ops import Network
 from tokenmill.backends.options import Options
 
-__all__ = ["Options", "start"]
+__all__ = ["Options", "start", "start_encoder"]
 
 
 def start(network: Network, options: Options) -> Runner:
@@ -16,3 +17,14 @@ def start(network: Network, options: Options) -> Runner:
     from tokenmill.backends.cpu.runner import CpuRunner
 
     return CpuRunner(network, options)
+
+
+def start_encoder(network: EncoderNetwork, options: Options) -> Encoder:
+    """As `start`. The options for the context and the cache do not apply."""
+    if options.device == "reference":
+        from tokenmill.backends.reference import ReferenceEncoder
+
+        return ReferenceEncoder(network, options)
+    from tokenmill.backends.cpu.encoder import CpuEncoder
+
+    return CpuEncoder(network, options)

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from tokenmill.backends.tensor import Floats
+import numpy as np
+
+from tokenmill.backends.ops import AXES
+from tokenmill.backends.tensor import Bytes, Floats
 
 PAGE_TOKENS = 32
 MAX_TOP_K = 128
+
+Kind = Literal["page", "window_page", "state"]
+"""The kinds of slot in a cache. A slot holds every layer of its kind."""
 
 
 class Want(NamedTuple):
@@ -18,6 +24,25 @@ class Want(NamedTuple):
     """How many of the best tokens to find, from 1 to MAX_TOP_K."""
     temperature: float = 0.0
     """If above 0, `Scores.mass` is computed at this temperature."""
+    hidden: bool = False
+    """Hidden states, which `Runner.hidden` fetches, and no scores."""
+
+
+class Adapting(NamedTuple):
+    """An adapter that is in force for an entry."""
+
+    adapter: int
+    """Its index among the runner's."""
+    scale: float
+    start: int = 0
+    """The first position that it applies to."""
+
+
+class Cross(NamedTuple):
+    """The pages with an encoder's output, which any number of entries may read."""
+
+    pages: Sequence[int]
+    rows: int
 
 
 class Entry(NamedTuple):
@@ -38,6 +63,42 @@ class Entry(NamedTuple):
 
     Nothing else is written. It may be this entry's `state`, but no slot that another one names.
     """
+    adapters: Sequence[Adapting] = ()
+    positions: Sequence[Sequence[int]] = ()
+    """What RoPE takes as the tokens' positions, if not their places in the pages.
+
+    A list for each axis, or a single list for all axes. They lie within the context too.
+    """
+    embeddings: Sequence[tuple[int, Floats]] = ()
+    """(offset, rows): these stand in for the embeddings of `tokens[offset:]`, in rising order."""
+    cross: Cross | None = None
+    """Every entry has one, if the model attends to an encoder's output."""
+
+
+class Move(NamedTuple):
+    """Keys and values that go from one place to another, which may be the same one.
+
+    They go one by one from the first, so within one sequence they may move towards its start.
+    """
+
+    source_pages: Sequence[int]
+    source: int
+    """The first one's place, as `Entry.start`. Only the pages of moved tokens are used."""
+    target_pages: Sequence[int]
+    target: int
+    turns: Sequence[int]
+    """For each token, what is added to its position for RoPE. At 0 its bits stay the same."""
+
+    def places(self) -> list[tuple[int, int]]:
+        """Each token's source and target, as page * PAGE_TOKENS + slot."""
+
+        def place(pages: Sequence[int], position: int) -> int:
+            return pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+
+        return [
+            (place(self.source_pages, self.source + i), place(self.target_pages, self.target + i))
+            for i in range(len(self.turns))
+        ]
 
 
 @dataclass(slots=True)
@@ -46,6 +107,14 @@ class Batch:
     copies: list[tuple[int, int]] = field(default_factory=list)
     """(source, target) pages, copied whole and in order before anything is computed."""
     window_copies: list[tuple[int, int]] = field(default_factory=list)
+    moves: Sequence[Move] = ()
+    """Made in order, after the copies and before the entries."""
+    window_moves: Sequence[Move] = ()
+    projections: Sequence[tuple[Floats, Sequence[int]]] = ()
+    """(an encoder's output, the pages that take its keys and values), also before the entries.
+
+    Their rows do not count towards `max_rows`.
+    """
 
 
 class Scores(NamedTuple):
@@ -79,9 +148,43 @@ class Runner(Protocol):
     """The most tokens in one batch."""
     summary: str
     """One line for the log: where and how the model runs."""
+    memory_bytes: int
+    """The weights, and the caches when they are full."""
+    adapters: int
+    """How many there are."""
+    embedding_width: int
+    """Of the rows in `Entry.embeddings`, or 0 if the model takes none."""
+    hidden_width: int
+    """0 if the model offers no hidden states."""
+    cross_context: int
+    """The most rows of an encoder's output, or 0 if the model attends to none."""
+    cross_width: int
+    movable: bool
+    """Attention knows positions through RoPE alone, so keys can be moved and turned."""
+    layout: str
+    """Runners of one model with equal layouts compute equal bits, and can read each other's."""
 
     def run(self, batch: Batch) -> list[list[Scores]]:
         """For each entry, the scores of its wanted rows. An invalid batch is a ValueError."""
+        ...
+
+    def hidden(self, entry: int) -> Floats:
+        """A copy of the hidden states that the last batch's entry of this index wanted."""
+        ...
+
+    def slot_bytes(self, kind: Kind) -> int:
+        """The length of what `read` returns, or 0 if the model has no such slots."""
+        ...
+
+    def read(self, kind: Kind, slot: int, tokens: int = PAGE_TOKENS) -> Bytes:
+        """A copy of a slot. Past a page's first `tokens` it has zeros, and nothing of others'.
+
+        Any thread may call this and `write`, for a slot that no running batch changes.
+        """
+        ...
+
+    def write(self, kind: Kind, slot: int, data: Bytes | bytes) -> None:
+        """Put back what was read under the same layout. A wrong length is a ValueError."""
         ...
 
     def close(self) -> None: ...
@@ -115,11 +218,76 @@ def check(batch: Batch, runner: Runner) -> None:
             _check_window(entry, runner)
         if runner.states:
             _check_states(entry, runner)
+        if want.hidden or any(entry[7:]):
+            _check_extras(entry, runner)
     if rows > runner.max_rows:
         raise ValueError(f"{rows} rows are more than the {runner.max_rows} that a batch holds")
     for copies, count in (batch.copies, runner.pages), (batch.window_copies, runner.window_pages):
         if copies and any(not 0 <= page < count for copy in copies for page in copy):
             raise ValueError("a copied page is outside the cache")
+    for move in batch.moves:
+        _check_move(move, runner.pages, runner)
+    for move in batch.window_moves:
+        _check_move(move, runner.window_pages, runner)
+    for values, pages in batch.projections:
+        check_floats(values, runner.cross_width)
+        _check_cross(Cross(pages, len(values)), runner)
+
+
+def check_floats(values: Floats | None, width: int) -> None:
+    if not width:
+        raise ValueError("this model takes no rows of floats")
+    if values is None or values.dtype != np.float32 or values.shape[1:] != (width,):
+        raise ValueError(f"this model takes rows of {width} float32 values")
+
+
+def check_positions(positions: Sequence[Sequence[int]], rows: int, context: int) -> None:
+    if len(positions) > AXES or any(len(axis) != rows for axis in positions):
+        raise ValueError(f"positions have up to {AXES} axes, each with a number for every row")
+    if min(map(min, positions)) < 0 or max(map(max, positions)) >= context:
+        raise ValueError("a position is outside the context")
+
+
+def check_slot(kind: Kind, slot: int, runner: Runner) -> None:
+    count = {"page": runner.pages, "window_page": runner.window_pages, "state": runner.states}[kind]
+    if not (runner.pages and 0 <= slot < count):
+        raise ValueError(f"{kind} {slot} is outside the cache")
+
+
+def _check_extras(entry: Entry, runner: Runner) -> None:
+    if entry.want.hidden and not runner.hidden_width:
+        raise ValueError("this model offers no hidden states")
+    if any(not 0 <= adapting.adapter < runner.adapters for adapting in entry.adapters):
+        raise ValueError("an entry names an adapter that is not loaded")
+    if entry.positions:
+        check_positions(entry.positions, len(entry.tokens), runner.context)
+    end = 0
+    for offset, values in entry.embeddings:
+        check_floats(values, runner.embedding_width)
+        if not end <= offset <= len(entry.tokens) - len(values):
+            raise ValueError("an entry's embeddings overlap, or lie outside its tokens")
+        end = offset + len(values)
+    if entry.cross:
+        _check_cross(entry.cross, runner)
+
+
+def _check_cross(cross: Cross, runner: Runner) -> None:
+    if not 0 < cross.rows <= runner.cross_context:
+        raise ValueError(f"this model cannot attend to an encoder's output of {cross.rows} rows")
+    _check_pages(cross.pages, 0, cross.rows, runner.pages)
+
+
+def _check_move(move: Move, pages: int, runner: Runner) -> None:
+    if not runner.movable:
+        raise ValueError("this model's keys cannot be moved")
+    _check_pages(move.source_pages, move.source, len(move.turns), pages)
+    _check_pages(move.target_pages, move.target, len(move.turns), pages)
+
+
+def _check_pages(pages: Sequence[int], start: int, tokens: int, count: int) -> None:
+    used = pages[start // PAGE_TOKENS : pages_for(start + tokens)] if tokens else ()
+    if start < 0 or len(pages) < pages_for(start + tokens) or not all(0 <= p < count for p in used):
+        raise ValueError("the pages are too few, or outside the cache")
 
 
 def _check_window(entry: Entry, runner: Runner) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from tokenmill.backends.tensor import Floats, Tensor
 Rows = TypeVar("Rows")
 """A back end's handle on activations: one row of floats for each token of the batch."""
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "softplus", "exp"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "softplus", "exp"]
+
+AXES = 3
+"""A position has at most this many: time, height and width."""
 
 
 class Linear(NamedTuple):
@@ -25,12 +28,46 @@ class Rotary:
 
     frequencies: Floats
     gain: float = 1.0
+    axes: tuple[int, ...] = ()
+    """For each frequency, the axis of the position that it follows. If empty, the first."""
 
     def table(self, positions: Sequence[int]) -> Floats:
         """For each position, the cosines and then the sines."""
         # Models are trained on angles that were rounded to float32.
         angles = np.outer(np.array(positions, np.float32), self.frequencies).astype(np.float64)
         return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * self.gain, np.float32)
+
+    def turns(self, steps: Sequence[int]) -> Floats:
+        """As `table`, for keys that are rotated already, and move by so many positions."""
+        angles = np.outer(np.array(steps, np.float64), self.frequencies)
+        return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]), np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Bias:
+    """Added to attention's scaled scores, by the key's place less the query's."""
+
+    values: Floats
+    """(heads, 2 * reach + 1), for distances from -reach to reach. The ends serve those beyond."""
+
+    @property
+    def reach(self) -> int:
+        return int(self.values.shape[1]) // 2
+
+
+class Unfolding(NamedTuple):
+    """Row i of the result is `size` rows side by side, from row i * stride - padding on."""
+
+    size: int
+    stride: int
+    padding: int = 0
+    """Rows of zeros at each end of the input."""
+
+    def count(self, rows: int) -> int:
+        return max((rows + 2 * self.padding - self.size) // self.stride + 1, 0)
+
+
+FIRST_ROW = Unfolding(1, 2**30)
 
 
 class Attention(NamedTuple):
@@ -80,8 +117,14 @@ class Routing(NamedTuple):
 class Ops(Protocol[Rows]):
     context: int
 
+    # For every network.
+
     def embed(self, table: Tensor, by_position: bool = False) -> Rows:
         """The table's row for each token of the batch, or for its position."""
+        ...
+
+    def inputs(self, width: int) -> Rows:
+        """The floats that an encoder, or `project`, is given."""
         ...
 
     def normalize(self, x: Rows, eps: float, size: int = 0, centered: bool = False) -> Rows:
@@ -120,17 +163,32 @@ class Ops(Protocol[Rows]):
         """
         ...
 
+    # For decoders.
+
+    def substitute(self, x: Rows) -> Rows:
+        """x, but for the rows whose entry brings `embeddings`. Takes all rows."""
+        ...
+
     def cache(self, k: Rows, v: Rows, layer: Attention, rotary: Rotary | None) -> None:
         """Rotate the keys, and keep them with the values. Takes all rows."""
         ...
 
     def attend(
-        self, q: Rows, layer: Attention, rotary: Rotary | None, sinks: Tensor | None = None
+        self,
+        q: Rows,
+        layer: Attention,
+        rotary: Rotary | None,
+        sinks: Tensor | None = None,
+        bias: Bias | None = None,
     ) -> Rows:
         """Rotate the queries, and attend causally to a cache, which several layers may read.
 
         A sink is one more logit in its head's softmax, with a value of zero.
         """
+        ...
+
+    def attend_across(self, q: Rows, layer: Attention) -> Rows:
+        """Attend to all that `project` has cached under `layer`, in the entry's `cross` pages."""
         ...
 
     def convolve(self, x: Rows, weight: Tensor, layer: Convolution) -> Rows:
@@ -147,16 +205,43 @@ class Ops(Protocol[Rows]):
         ...
 
     def wanted(self, x: Rows) -> Rows:
-        """Only the rows for which the batch wants scores. Takes all rows."""
+        """Only the rows for which the batch wants something back. Takes all rows."""
+        ...
+
+    def hidden(self, x: Rows) -> Rows:
+        """Offer the wanted rows as hidden states. Returns those of them that want scores."""
+        ...
+
+    # For encoders.
+
+    def embed_types(self, table: Tensor) -> Rows:
+        """The table's row for each token's type."""
+        ...
+
+    def embed_positions(self, table: Tensor, x: Rows) -> Rows:
+        """The table's row for the position of each row of x. Unfolded rows count up from 0."""
+        ...
+
+    def attend_all(
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        layer: Attention,
+        rotary: Rotary | None = None,
+        bias: Bias | None = None,
+    ) -> Rows:
+        """Each query attends to every key of its own input. The queries may be unfolded rows."""
+        ...
+
+    def unfold(self, x: Rows, how: Unfolding) -> Rows:
+        """Within each input. A convolution is a linear layer over the result."""
         ...
 
 
-class Network(Protocol):
-    """A model, as a back end sees it."""
+class Matrices(Protocol):
+    """A network's weights, as a back end sees them."""
 
-    vocab_size: int
-    trained_context: int
-    caches: Sequence[Cache]
     matrices: Sequence[Tensor]
     """Every table, and the weight of every linear layer."""
     vocab_matrices: Sequence[Tensor]
@@ -164,6 +249,29 @@ class Network(Protocol):
     exact_matrices: Sequence[Tensor]
     """Small ones that are never quantized on loading: routers, gates and position tables."""
 
+
+class Network(Matrices, Protocol):
+    """A decoder."""
+
+    vocab_size: int
+    trained_context: int
+    caches: Sequence[Cache]
+
     def forward(self, ops: Ops[Rows]) -> Rows:
         """The logits of the wanted rows."""
+        ...
+
+
+@runtime_checkable
+class CrossNetwork(Network, Protocol):
+    """A decoder that attends to an encoder's output."""
+
+    cross_context: int
+    """The most rows that such an output has."""
+
+    def project(self, ops: Ops[Rows]) -> None:
+        """Turn `ops.inputs` into each layer's keys and values, and `cache` them.
+
+        They are kept in ordinary pages, so under the `Attention` of the layer's own keys.
+        """
         ...

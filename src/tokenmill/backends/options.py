@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenmill.backends.ops import Network
+from tokenmill.backends.ops import Matrices
 from tokenmill.backends.tensor import FLOAT_FORMATS, Tensor
 from tokenmill.errors import ModelError
 
@@ -13,7 +13,12 @@ _CHOICES = {
     "kv_type": ("auto", "f16", "f32", "q8"),
     "device": ("auto", "cpu", "reference"),
 }
-_LIMITS = {"context": (2, 2**24), "threads": (1, 1024), "cache_tokens": (1, 2**30)}
+_LIMITS = {
+    "context": (2, 2**24),
+    "threads": (1, 1024),
+    "cache_tokens": (1, 2**30),
+    "memory": (1, 2**60),
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Options:
     """Hashes the weights. Without it, packed weights are not kept on disk."""
     progress: Callable[[int, int], None] | None = None
     """Told how many bytes of how many are packed, when there is packing to do."""
+    memory: int | None = None
+    """The most bytes for the weights and the caches, if not all that the machine has."""
 
     def __post_init__(self) -> None:
         if str(self.device).startswith("cuda"):
@@ -47,7 +54,7 @@ class Options:
             return self.kv_type
         return "f32" if self.weights == "f32" else "f16"
 
-    def format_of(self, matrix: Tensor, network: Network) -> str:
+    def format_of(self, matrix: Tensor, network: Matrices) -> str:
         """The format in which a matrix is asked to run."""
         if self.weights in ("auto", "q4", "q8") and matrix in network.exact_matrices:
             return matrix.format

@@ -94,7 +94,7 @@ class Step:
         tables: list[int] = []
         wants: list[float] = []
         row = 0
-        for tokens, start, pages, (count, top_k, temperature), *_ in entries:
+        for tokens, start, pages, (count, top_k, temperature, _), *_ in entries:
             row, end = row + len(tokens), start + len(tokens)
             runs.append((tokens, start, len(tables)))
             wanted.append((range(row - count, row), end - count, len(tables)))
