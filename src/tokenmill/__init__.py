@@ -3,10 +3,13 @@
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import (
+    ChatExistsError,
+    ChatNotFoundError,
     ContextLengthError,
     EngineError,
     ModelError,
     RequestError,
+    SavedFileError,
     TokenmillError,
 )
 
@@ -14,6 +17,8 @@ __all__ = [
     "Answer",
     "AsyncStream",
     "Chat",
+    "ChatExistsError",
+    "ChatNotFoundError",
     "Choice",
     "ContextLengthError",
     "Delta",
@@ -22,6 +27,7 @@ __all__ = [
     "Model",
     "ModelError",
     "RequestError",
+    "SavedFileError",
     "Stream",
     "Token",
     "TokenmillError",

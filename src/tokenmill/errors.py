@@ -27,3 +27,15 @@ class ContextLengthError(RequestError):
 
 class EngineError(TokenmillError):
     """The model was closed, or a step failed, before the request finished."""
+
+
+class ChatExistsError(RequestError):
+    """A Runtime already has a conversation with this id."""
+
+
+class ChatNotFoundError(RequestError, LookupError):
+    """A Runtime has no conversation with this id."""
+
+
+class SavedFileError(TokenmillError):
+    """A saved chat or cache cannot be written, or is missing, damaged or of another version."""
