@@ -154,7 +154,7 @@ def test_a_body_has_a_size_limit(red):
     body = b'{"prompt": "Hi"}'.ljust(MAX_BODY_BYTES)
     assert red.raw(TEXT, body)[0] == 200
     status, _, message = refusal(red.raw(TEXT, body + b" "))
-    assert status == 413 and "8 MiB" in message
+    assert status == 413 and "32 MiB" in message
 
 
 def test_unknown_paths_and_methods_get_the_envelope(red):

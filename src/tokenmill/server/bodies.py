@@ -6,14 +6,24 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenmill.errors import RequestError
 from tokenmill.library import Model
+from tokenmill.server.replies import json_response
+from tokenmill.server.settings import Settings
+from tokenmill.server.visits import borrow, settings_of
 from tokenmill.server.workers import off_loop
 
-MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 32 << 20
+MAX_BODY_VALUES = 4 << 20
+MAX_MESSAGES = 16384
+MAX_TOOLS = 1024
+MAX_INPUTS = 2048
+"""In a batch: choices, texts to embed, or documents to rank."""
+
+Result = Response | Mapping[str, Any] | list[Any]
 
 
 class Record(BaseModel):
@@ -27,8 +37,15 @@ class Body(Record):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
+    _settings: Settings
+
+    @property
+    def settings(self) -> Settings:
+        """Those of the server that this was sent to."""
+        return self._settings
 
 
+AnyRecord = TypeVar("AnyRecord", bound=BaseModel)
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
@@ -37,25 +54,57 @@ def or_text(expand: Callable[[str], dict[str, Any]]) -> BeforeValidator:
     return BeforeValidator(lambda given: [expand(given)] if isinstance(given, str) else given)
 
 
-def post(
-    path: str,
-    schema: type[AnyBody],
-    handle: Callable[[AnyBody, Model], Response | Mapping[str, Any]],
-) -> Route:
+def post(path: str, schema: type[AnyBody], handle: Callable[[AnyBody, Model], Result]) -> Route:
     """A route that hands its body, and the model that the body names, to `handle`."""
 
-    def respond(raw: bytes, request: Request) -> Response:
-        body = _parse(raw, schema)
-        if not request.app.state.allow_request_templates:
-            _refuse_template(body)
-        result = handle(body, request.app.state.catalog.find(body.model))
-        return result if isinstance(result, Response) else JSONResponse(result)
+    def respond(body: AnyBody, model: Model) -> Response:
+        result = handle(body, model)
+        return result if isinstance(result, Response) else json_response(result)
 
     async def endpoint(request: Request) -> Response:
+        body = await read_body(request, schema)
         # Tokenizing a long prompt takes seconds, during which other answers must keep flowing.
-        return await off_loop(respond, await _read(request), request)
+        return await off_loop(respond, body, await borrow(request, body.model))
 
     return Route(path, endpoint, methods=["POST"])
+
+
+def get(path: str, handle: Callable[[Request, Model], Result]) -> Route:
+    """A route about the model that `?model=` names. `handle` runs on the event loop."""
+
+    async def endpoint(request: Request) -> Response:
+        result = handle(request, await borrow(request, request.query_params.get("model")))
+        return result if isinstance(result, Response) else json_response(result)
+
+    return Route(path, endpoint)
+
+
+async def read_body(request: Request, schema: type[AnyBody]) -> AnyBody:
+    body = await read_json(request, schema)
+    body._settings = settings_of(request)
+    if not body.settings.allow_request_templates:
+        _refuse_template(body)
+    return body
+
+
+async def read_json(request: Request, schema: type[AnyRecord]) -> AnyRecord:
+    return await off_loop(_parse, await read_bytes(request), schema)
+
+
+async def read_bytes(request: Request) -> bytes:
+    declared = int(request.headers.get("content-length", 0))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if max(declared, len(body)) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+    return bytes(body)
+
+
+def refusal(error: ValidationError) -> RequestError:
+    first = error.errors(include_url=False, include_input=False)[0]
+    where = ".".join(map(str, first["loc"])) or "the body"
+    return RequestError(f"{where:.200}: {first['msg']:.300}")
 
 
 def _refuse_template(body: Body) -> None:
@@ -67,19 +116,11 @@ def _refuse_template(body: Body) -> None:
         )
 
 
-async def _read(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-    return bytes(body)
-
-
-def _parse(body: bytes, schema: type[AnyBody]) -> AnyBody:
+def _parse(body: bytes, schema: type[AnyRecord]) -> AnyRecord:
+    # A value takes 20 times the memory of its spelling, so values are counted before any is made.
+    if len(body) > MAX_BODY_VALUES and sum(map(body.count, b",[{")) > MAX_BODY_VALUES:
+        raise HTTPException(413, f"the body has over {MAX_BODY_VALUES:,} commas and brackets")
     try:
         return schema.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-        where = ".".join(map(str, first["loc"])) or "the body"
-        raise RequestError(f"{where}: {first['msg']:.300}") from None
+        raise refusal(error) from None

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.errors import TokenmillError
 from tokenmill.library import Delta
+from tokenmill.server.visits import note_usage
 from tokenmill.server.workers import off_loop
 
 PING_SECONDS = 10.0
@@ -30,6 +31,10 @@ _BODY = "http.response.body"
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
+
+
+def json_response(content: Any) -> Response:
+    return Response(_dumps(content), media_type="application/json")
 
 
 def event(content: Mapping[str, Any]) -> bytes:
@@ -99,15 +104,18 @@ class Reply(Response, Generic[AnySource]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._while_connected(receive):
             if self.streamed:
-                await self._stream(send)
+                await self._stream(scope, send)
             else:
-                response = await off_loop(self._render, await self.source.answer())
+                answer = await self.source.answer()
+                answers = answer if isinstance(answer, list) else [answer]
+                note_usage(scope, *(each.usage for each in answers))
+                response = await off_loop(self._render, answer)
                 await response(scope, receive, send)
 
     def _render(self, answer: Any) -> Response:
-        return Response(_dumps(self.whole(answer)), media_type="application/json")
+        return json_response(self.whole(answer))
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         await send({"type": _BODY, "body": self.opening(), "more_body": True})
         # Pings have a task of their own, so that no token pays for a timer.
@@ -118,6 +126,8 @@ class Reply(Response, Generic[AnySource]):
                     events = await off_loop(self.delta, delta)
                 else:
                     events = self.delta(delta)
+                if delta.usage is not None:
+                    note_usage(scope, delta.usage)
                 if events:
                     self._silent = False
                     await send({"type": _BODY, "body": events, "more_body": delta.usage is None})

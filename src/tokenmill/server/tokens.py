@@ -4,11 +4,9 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
 from tokenmill.library import Model
-from tokenmill.server.bodies import Body, post
+from tokenmill.server.bodies import Body, get, post
 
 
 class _Tokenize(Body):
@@ -46,13 +44,12 @@ def _detokenize(body: _Detokenize, model: Model) -> dict[str, Any]:
     return {"content": text, "prompt": text}
 
 
-async def _tokenizer_info(request: Request) -> Response:
-    model: Model = request.app.state.catalog.find(request.query_params.get("model"))
-    return JSONResponse({**model.special_tokens, "chat_template": model.chat_template})
+def _tokenizer_info(request: Request, model: Model) -> dict[str, Any]:
+    return {**model.special_tokens, "chat_template": model.chat_template}
 
 
 ROUTES = [
     post("/tokenize", _Tokenize, _tokenize),
     post("/detokenize", _Detokenize, _detokenize),
-    Route("/tokenizer_info", _tokenizer_info),
+    get("/tokenizer_info", _tokenizer_info),
 ]
