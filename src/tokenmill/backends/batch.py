@@ -1,5 +1,6 @@
 """What one step computes, and what comes back: the contract between the engine and a back end."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -14,6 +15,7 @@ MAX_TOP_K = 128
 
 Kind = Literal["page", "window_page", "state"]
 """The kinds of slot in a cache. A slot holds every layer of its kind."""
+KINDS: tuple[Kind, ...] = "page", "window_page", "state"
 
 
 class Want(NamedTuple):
@@ -64,6 +66,7 @@ class Entry(NamedTuple):
     Nothing else is written. It may be this entry's `state`, but no slot that another one names.
     """
     adapters: Sequence[Adapting] = ()
+    """By strictly rising index."""
     positions: Sequence[Sequence[int]] = ()
     """What RoPE takes as the tokens' positions, if not their places in the pages.
 
@@ -225,6 +228,8 @@ def check(batch: Batch, runner: Runner) -> None:
     for copies, count in (batch.copies, runner.pages), (batch.window_copies, runner.window_pages):
         if copies and any(not 0 <= page < count for copy in copies for page in copy):
             raise ValueError("a copied page is outside the cache")
+    if getattr(runner, "cross_context", 0) and not all(entry.cross for entry in batch.entries):
+        raise ValueError("an entry lacks the encoder's output that this model attends to")
     for move in batch.moves:
         _check_move(move, runner.pages, runner)
     for move in batch.window_moves:
@@ -257,8 +262,12 @@ def check_slot(kind: Kind, slot: int, runner: Runner) -> None:
 def _check_extras(entry: Entry, runner: Runner) -> None:
     if entry.want.hidden and not runner.hidden_width:
         raise ValueError("this model offers no hidden states")
-    if any(not 0 <= adapting.adapter < runner.adapters for adapting in entry.adapters):
-        raise ValueError("an entry names an adapter that is not loaded")
+    if entry.adapters:
+        indices = [-1, *(adapting.adapter for adapting in entry.adapters), runner.adapters]
+        if indices != sorted(set(indices)):
+            raise ValueError("an entry names an adapter twice, out of order, or that is not loaded")
+        if not all(math.isfinite(adapting.scale) for adapting in entry.adapters):
+            raise ValueError("an adapter's scale is not a finite number")
     if entry.positions:
         check_positions(entry.positions, len(entry.tokens), runner.context)
     end = 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenmill.backends import host
 from tokenmill.backends.batch import pages_for
-from tokenmill.backends.ops import Attention, Network
+from tokenmill.backends.ops import Attention, CrossNetwork, Network
 from tokenmill.backends.options import Options
 from tokenmill.errors import ModelError
 
@@ -30,6 +30,13 @@ class Footprint(NamedTuple):
     window_page: int = 0
     state: int = 0
 
+    def caches(self, size: "CacheSize") -> int:
+        paged = size.pages * self.page + size.window_pages * self.window_page
+        return paged + size.states * self.state
+
+    def total(self, size: "CacheSize") -> int:
+        return self.weights + self.caches(size)
+
 
 class CacheSize(NamedTuple):
     """The fields of `Runner` that have the same names."""
@@ -44,18 +51,18 @@ class CacheSize(NamedTuple):
 def size_cache(options: Options, network: Network, footprint: Footprint) -> CacheSize:
     """Says how much memory is needed, if not even one sequence fits."""
     memory, trained = host.usable_memory(), network.trained_context
-    spare = memory - footprint.weights - _OVERHEAD
+    spare, cost = memory - footprint.weights - _OVERHEAD, footprint.caches
+    if options.memory and options.memory - footprint.weights < spare:
+        memory, spare = options.memory, options.memory - footprint.weights
+    cross = network.cross_context if isinstance(network, CrossNetwork) else 0
     window = max((c.window for c in network.caches if isinstance(c, Attention)), default=0)
     span = pages_for(window - 1) + 1  # the most pages that one token sees
 
     def one_sequence(tokens: int) -> CacheSize:
         pages = pages_for(tokens)
         window_pages = min(pages, span + pages_for(_CHUNK_TOKENS)) if window else 0
+        pages += pages_for(cross)
         return CacheSize(tokens, pages, window, window_pages, min(footprint.state, 1))
-
-    def cost(size: CacheSize) -> int:
-        paged = size.pages * footprint.page + size.window_pages * footprint.window_page
-        return paged + size.states * footprint.state
 
     fitting = bisect_right(range(1, trained + 1), spare // 2, key=lambda n: cost(one_sequence(n)))
     context = options.context or min(trained, options.cache_tokens or max(fitting, _LEAST_CONTEXT))
@@ -83,7 +90,7 @@ def size_cache(options: Options, network: Network, footprint: Footprint) -> Cach
         states = grown(size.states, footprint.state, enough=_ONE_CHAT, most=_MOST_STATES)
         size = size._replace(states=states)
     if not options.cache_tokens:
-        pages = pages_for(_CACHED_CONTEXTS * context)
+        pages = pages_for(_CACHED_CONTEXTS * (context + cross))
         size = size._replace(pages=grown(size.pages, footprint.page, enough=pages, most=pages))
     if window:
         enough, most = _ONE_CHAT * span, _MOST_WINDOWS * span

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,17 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 FLOAT_FORMATS = ("F32", "F16", "BF16")
+
+
+class Update(NamedTuple):
+    """What one adapter adds to a linear layer's output: gain * b @ a @ x."""
+
+    adapter: int
+    a: "Tensor"
+    """(rank, inputs)"""
+    b: "Tensor"
+    """(outputs, rank)"""
+    gain: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +33,8 @@ class Tensor:
     """A matrix is (outputs, inputs), and experts add a first axis. A vector counts as one row."""
     read: Callable[[int, int], Bytes]
     """Rows [start, stop) as stored, shaped (rows, bytes per row)."""
+    updates: tuple[Update, ...] = ()
+    """By rising adapter. They apply to its use as a linear layer, and not as a table."""
 
     @property
     def rows(self) -> int:

@@ -3,7 +3,8 @@
 Each row is computed on its own, so that its bits do not depend on the batch here either.
 """
 
+from tokenmill.backends.reference.encoder import ReferenceEncoder
 from tokenmill.backends.reference.rounding import through_int8
 from tokenmill.backends.reference.runner import ReferenceRunner, scores
 
-__all__ = ["ReferenceRunner", "scores", "through_int8"]
+__all__ = ["ReferenceEncoder", "ReferenceRunner", "scores", "through_int8"]

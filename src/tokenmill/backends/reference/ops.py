@@ -1,176 +1,116 @@
-"""The arithmetic of each op, one row at a time."""
+"""The ops that depend on the batch, or look along a sequence. With them, all the ops."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tokenmill.backends.batch import PAGE_TOKENS, Entry
-from tokenmill.backends.ops import (
-    Activation,
-    Attention,
-    Cache,
-    Convolution,
-    DeltaRule,
-    Linear,
-    Rotary,
-    Routing,
-)
-from tokenmill.backends.reference.rounding import as_cached, through_int8
+from tokenmill.backends.ops import Attention, Bias, Cache, Convolution, DeltaRule, Rotary, Unfolding
+from tokenmill.backends.reference.rounding import as_cached
+from tokenmill.backends.reference.rows import Matrix, Row, RowOps, Rows, Token, softmax
+from tokenmill.backends.survey import Survey
 from tokenmill.backends.tensor import Floats, Tensor
 
 
-class Matrix(NamedTuple):
-    values: Floats
-    quantized: bool
-    """Its inputs are rounded to 8 bits too."""
+@dataclass
+class Memory:
+    """What outlasts a step."""
+
+    matrices: Mapping[Tensor, Matrix]
+    context: int
+    caches: Mapping[Cache, Floats] = field(default_factory=dict)
+    cache_type: str = "f32"
 
 
-class Token(NamedTuple):
-    entry: Entry
-    offset: int
-    expert: int | None = None
+class ReferenceOps(RowOps):
+    """An encoder's input is a single entry, whose floats are its `embeddings`."""
 
-    @property
-    def position(self) -> int:
-        return self.entry.start + self.offset
-
-    def place(self, layer: Attention, positions: range) -> tuple[list[int], list[int]]:
-        """The page and the slot of each position of this token's sequence."""
-        pages = self.entry.window_pages if layer.window else self.entry.pages
-        return [pages[p // PAGE_TOKENS] for p in positions], [p % PAGE_TOKENS for p in positions]
-
-
-class Row(NamedTuple):
-    token: Token
-    x: Floats
-
-
-Rows = list[Row]
-
-
-def _softplus(x: Floats) -> Floats:
-    return np.logaddexp(np.float32(0), x)
-
-
-def _sigmoid(x: Floats) -> Floats:
-    return np.exp(-_softplus(-x))
-
-
-def _softmax(x: Floats) -> Floats:
-    powers: Floats = np.exp(x - x.max(axis=-1, keepdims=True))
-    powers /= powers.sum(axis=-1, keepdims=True)
-    return powers
-
-
-_ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
-    "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: x * np.array([math.erfc(-v / 2**0.5) / 2 for v in x.tolist()], np.float32),
-    "gelu_tanh": lambda x: x * _sigmoid((8 / math.pi) ** 0.5 * (x + 0.044715 * x * x * x)),
-    "sigmoid": _sigmoid,
-    "tanh": np.tanh,
-    "softplus": _softplus,
-    "exp": np.exp,
-}
-
-
-class ReferenceOps:
-    def __init__(
-        self,
-        entries: Sequence[Entry],
-        matrices: Mapping[Tensor, Matrix],
-        caches: Mapping[Cache, Floats],
-        cache_type: str,
-        context: int,
-    ) -> None:
-        self.tokens = [Token(entry, i) for entry in entries for i in range(len(entry.tokens))]
-        self.matrices = matrices
-        self.caches = caches
-        self.cache_type = cache_type
-        self.context = context
+    def __init__(self, entries: Sequence[Entry], memory: Memory, types: Sequence[int] = ()) -> None:
+        super().__init__(entries, memory.matrices)
+        self.caches, self.cache_type = memory.caches, memory.cache_type
+        self.context, self.types = memory.context, types
+        self.survey = Survey()
+        self.hidden_rows: Rows = []
 
     def embed(self, table: Tensor, by_position: bool = False) -> Rows:
+        self.survey.absolute |= by_position
         values = self.matrices[table].values
         return [
             Row(t, values[t.position if by_position else t.entry.tokens[t.offset]])
             for t in self.tokens
         ]
 
-    def normalize(self, x: Rows, eps: float, size: int = 0, centered: bool = False) -> Rows:
-        def normalized(row: Floats) -> Floats:
-            groups = row.reshape(-1, size or row.size)
-            if centered:
-                groups = groups - groups.mean(axis=1, keepdims=True)
-            return np.ravel(groups / np.sqrt(np.mean(groups * groups, axis=1, keepdims=True) + eps))
+    def embed_types(self, table: Tensor) -> Rows:
+        values = self.matrices[table].values
+        return [Row(t, values[self.types[t.offset] if len(self.types) else 0]) for t in self.tokens]
 
-        return _each(x, normalized)
+    def embed_positions(self, table: Tensor, x: Rows) -> Rows:
+        return [Row(token, self.matrices[table].values[token.along(0)]) for token, _ in x]
 
-    def add(self, x: Rows, y: Rows | Tensor | float) -> Rows:
-        return _combined(x, y, np.add)
+    def inputs(self, width: int) -> Rows:
+        self.survey.cross_width = width
+        return _substituted([Row(token, np.zeros(width, np.float32)) for token in self.tokens])
 
-    def multiply(self, x: Rows, y: Rows | Tensor | float) -> Rows:
-        return _combined(x, y, np.multiply)
-
-    def clamp(self, x: Rows, low: float, high: float) -> Rows:
-        return _each(x, lambda row: row.clip(low, high))
-
-    def activate(self, x: Rows, function: Activation) -> Rows:
-        return _each(x, _ACTIVATIONS[function])
-
-    def columns(self, x: Rows, start: int, stop: int) -> Rows:
-        return _each(x, lambda row: row[start:stop])
-
-    def linear(self, x: Rows, layer: Linear, residual: Rows | None = None) -> Rows:
-        values, quantized = self.matrices[layer.weight]
-        bias = layer.bias.floats() if layer.bias else None
-        y = []
-        for token, row in x:
-            matrix = values if token.expert is None else values[token.expert]
-            product = matrix @ (through_int8(row, 32) if quantized else row)
-            y.append(Row(token, product if bias is None else product + bias[token.expert or 0]))
-        return y if residual is None else self.add(y, residual)
-
-    def linears(self, x: Rows, *layers: Linear) -> list[Rows]:
-        return [self.linear(x, layer) for layer in layers]
-
-    def experts(
-        self, x: Rows, scores: Rows, routing: Routing, expert: Callable[[Rows], Rows]
-    ) -> Rows:
-        inputs, weights = [], []
-        for (token, row), (_, score) in zip(x, scores, strict=True):
-            chosen = np.argsort(-score, kind="stable")[: routing.top_k]
-            weight = _softmax(score[chosen]) if routing.among_chosen else _softmax(score)[chosen]
-            weights.append(weight * routing.gains.floats()[0, chosen] if routing.gains else weight)
-            inputs += [Row(token._replace(expert=index), row) for index in chosen.tolist()]
-        outputs = iter(expert(inputs))
-        return [
-            Row(token, np.sum([share * next(outputs).x for share in weight], axis=0))
-            for (token, _), weight in zip(x, weights, strict=True)
-        ]
+    def substitute(self, x: Rows) -> Rows:
+        self.survey.embedding_width = x[0].x.size if x else 0
+        return _substituted(x)
 
     def cache(self, k: Rows, v: Rows, layer: Attention, rotary: Rotary | None) -> None:
+        self.survey.rotaries[layer] = rotary
         size = layer.head_size
         for token, key, value in zip(self.tokens, k, v, strict=True):
             pair = np.stack([_rotated(key, size, rotary), value.x.reshape(-1, size)])
-            place = token.place(layer, range(token.position, token.position + 1))
+            place = _places(_pages(token, layer), range(token.position, token.position + 1))
             self.caches[layer][place] = as_cached(pair, self.cache_type)
 
     def attend(
-        self, q: Rows, layer: Attention, rotary: Rotary | None, sinks: Tensor | None = None
+        self,
+        q: Rows,
+        layer: Attention,
+        rotary: Rotary | None,
+        sinks: Tensor | None = None,
+        bias: Bias | None = None,
     ) -> Rows:
-        size, out = layer.head_size, []
+        self.survey.absolute |= bias is not None
+        out = []
         for query in q:
             end = query.token.position + 1
             seen = range(max(end - (layer.window or end), 0), end)
-            keys, values = self.caches[layer][query.token.place(layer, seen)].swapaxes(0, 1)
-            heads = _rotated(query, size, rotary).reshape(layer.kv_heads, -1, size)
-            logits = np.einsum("hgd,phd->hgp", heads, keys) * layer.scale
-            if sinks:
-                logits = np.dstack([logits, sinks.floats().reshape(layer.kv_heads, -1)])
-            weights = _softmax(logits)[..., : len(seen)]
-            out.append(Row(query.token, np.einsum("hgp,phd->hgd", weights, values).ravel()))
+            pairs = self.caches[layer][_places(_pages(query.token, layer), seen)]
+            out.append(_attended(query, pairs, layer, rotary, bias, seen.start, sinks))
         return out
+
+    def attend_across(self, q: Rows, layer: Attention) -> Rows:
+        out = []
+        for query in q:
+            assert query.token.entry.cross
+            pages, rows = query.token.entry.cross
+            out.append(_attended(query, self.caches[layer][_places(pages, range(rows))], layer))
+        return out
+
+    def attend_all(
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        layer: Attention,
+        rotary: Rotary | None = None,
+        bias: Bias | None = None,
+    ) -> Rows:
+        keys = [_rotated(key, layer.head_size, rotary) for key in k]
+        values = [value.x.reshape(-1, layer.head_size) for value in v]
+        pairs = np.stack([keys, values], axis=1)
+        return [_attended(query, pairs, layer, rotary, bias) for query in q]
+
+    def unfold(self, x: Rows, how: Unfolding) -> Rows:
+        if not (count := how.count(len(x))):
+            return []
+        rows = np.pad([row.x for row in x], [(how.padding, how.padding), (0, 0)])
+        entry = Entry([0] * count, 0, ())
+        return [
+            Row(Token(entry, i), rows[i * how.stride :][: how.size].ravel()) for i in range(count)
+        ]
 
     def convolve(self, x: Rows, weight: Tensor, layer: Convolution) -> Rows:
         taps = weight.floats().T
@@ -204,6 +144,11 @@ class ReferenceOps:
             if len(entry.tokens) - offset <= entry.want.rows
         ]
 
+    def hidden(self, x: Rows) -> Rows:
+        self.survey.hidden_width = x[0].x.size if x else 0
+        self.hidden_rows = [row for row in x if row.token.entry.want.hidden]
+        return [row for row in x if not row.token.entry.want.hidden]
+
     def _recur(
         self, layer: Cache, step: Callable[..., tuple[Floats, Floats]], *inputs: Rows
     ) -> Rows:
@@ -221,25 +166,59 @@ class ReferenceOps:
         return out
 
 
-def _each(x: Rows, function: Callable[[Floats], Floats]) -> Rows:
-    return [Row(token, function(row)) for token, row in x]
-
-
-def _combined(x: Rows, y: Rows | Tensor | float, function: np.ufunc) -> Rows:
-    if isinstance(y, list):
-        others = [row.x for row in y]
-    else:
-        others = [y.floats()[0] if isinstance(y, Tensor) else np.array([y], np.float32)] * len(x)
-    return [
-        Row(token, function(row.reshape(-1, other.size), other).ravel())
-        for (token, row), other in zip(x, others, strict=True)
-    ]
+def turned(heads: Floats, angles: Floats) -> Floats:
+    """`angles` has the cosines, and then the sines."""
+    cos, sin = angles.reshape(2, -1)
+    a, b, rest = np.split(heads, [len(cos), 2 * len(cos)], axis=1)
+    return np.hstack([a * cos - b * sin, b * cos + a * sin, rest])
 
 
 def _rotated(row: Row, head_size: int, rotary: Rotary | None) -> Floats:
     heads = row.x.reshape(-1, head_size)
     if rotary is None:
         return heads
-    cos, sin = rotary.table([row.token.position]).reshape(2, -1)
-    a, b, rest = np.split(heads, [len(cos), 2 * len(cos)], axis=1)
-    return np.hstack([a * cos - b * sin, b * cos + a * sin, rest])
+    axes = (rotary.axes or (0,) * len(rotary.frequencies)) * 2
+    table = rotary.table([row.token.along(axis) for axis in range(max(axes) + 1)])
+    return turned(heads, table[list(axes), np.arange(len(axes))])
+
+
+def _attended(
+    query: Row,
+    pairs: Floats,
+    layer: Attention,
+    rotary: Rotary | None = None,
+    bias: Bias | None = None,
+    start: int = 0,
+    sinks: Tensor | None = None,
+) -> Row:
+    """`pairs` has a key and a value for each place from `start` on."""
+    keys, values = pairs.swapaxes(0, 1)
+    heads = _rotated(query, layer.head_size, rotary).reshape(layer.kv_heads, -1, layer.head_size)
+    logits = np.einsum("hgd,phd->hgp", heads, keys) * layer.scale
+    if bias:
+        distances = np.arange(len(keys)) + (start - query.token.position)
+        columns = distances.clip(-bias.reach, bias.reach) + bias.reach
+        logits += bias.values[:, columns].reshape(logits.shape)
+    if sinks:
+        logits = np.dstack([logits, sinks.floats().reshape(layer.kv_heads, -1)])
+    weights = softmax(logits)[..., : len(keys)]
+    return Row(query.token, np.einsum("hgp,phd->hgd", weights, values).ravel())
+
+
+def _pages(token: Token, layer: Attention) -> Sequence[int]:
+    return token.entry.window_pages if layer.window else token.entry.pages
+
+
+def _places(pages: Sequence[int], positions: range) -> tuple[list[int], list[int]]:
+    """The page and the slot of each position."""
+    return [pages[p // PAGE_TOKENS] for p in positions], [p % PAGE_TOKENS for p in positions]
+
+
+def _substituted(x: Rows) -> Rows:
+    def given(token: Token, row: Floats) -> Floats:
+        for offset, values in token.entry.embeddings:
+            if 0 <= token.offset - offset < len(values):
+                row = values[token.offset - offset]
+        return row
+
+    return [Row(token, given(token, row)) for token, row in x]

@@ -2,15 +2,31 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
-from tokenmill.backends.batch import PAGE_TOKENS, Batch, Scores, Want, check
-from tokenmill.backends.ops import Attention, Cache, Convolution, Network
+from tokenmill.backends import lora
+from tokenmill.backends.batch import (
+    KINDS,
+    PAGE_TOKENS,
+    Batch,
+    Cross,
+    Entry,
+    Kind,
+    Move,
+    Scores,
+    Want,
+    check,
+    check_slot,
+)
+from tokenmill.backends.ops import Attention, Cache, Convolution, CrossNetwork, Network
 from tokenmill.backends.options import Options
-from tokenmill.backends.reference.ops import Matrix, ReferenceOps
+from tokenmill.backends.reference.ops import Memory, ReferenceOps, turned
+from tokenmill.backends.reference.rounding import as_cached
+from tokenmill.backends.reference.rows import matrices_of
 from tokenmill.backends.sizing import Footprint, size_cache
-from tokenmill.backends.tensor import FLOAT_FORMATS, Floats, Tensor
+from tokenmill.backends.tensor import Bytes, Floats
 
 
 class ReferenceRunner:
@@ -18,22 +34,39 @@ class ReferenceRunner:
 
     def __init__(self, network: Network, options: Options) -> None:
         self.network = network
-        self.cache_type = options.cache_type
-        self.vocab_size = network.vocab_size
-        costs: Counter[str] = Counter()
+        self.vocab_size, self.adapters = network.vocab_size, lora.count(network)
+        self._costs: Counter[Kind] = Counter()
         for layer in network.caches:
-            costs[_kind(layer)] += 4 * math.prod(_shape(layer))
+            self._costs[_kind(layer)] += 4 * math.prod(_shape(layer))
         weights = sum(4 * math.prod(matrix.shape) for matrix in network.matrices)
-        size = size_cache(options, network, Footprint(weights, costs.pop("page", 0), **costs))
+        footprint = Footprint(weights, *map(self.slot_bytes, KINDS))
+        size = size_cache(options, network, footprint)
         self.context, self.pages, self.window, self.window_pages, self.states = size
+        self.memory_bytes = footprint.total(size)
         counts = {"page": self.pages, "window_page": self.window_pages, "state": self.states}
         self.cache = {
             layer: np.zeros((counts[_kind(layer)], *_shape(layer)), np.float32)
             for layer in network.caches
         }
-        self.matrices = {m: _matrix(m, options.format_of(m, network)) for m in network.matrices}
+        self.matrices = matrices_of(network, options)
+        self._memory = Memory(self.matrices, self.context, self.cache, options.cache_type)
         self.summary = f"NumPy reference, context {self.context}"
-        self.run(Batch())  # A model refuses what it cannot do in `forward`, and now is the time.
+
+        # One token shows what the model does, and it refuses what it cannot do in `forward`.
+        self._ops = ReferenceOps(
+            [Entry([0], 0, [0], Want(1), [0], cross=Cross([0], 1))], self._memory
+        )
+        self._entries: list[Entry] = []
+        self.cross_context = 0
+        if isinstance(network, CrossNetwork):
+            self.cross_context = network.cross_context
+            network.project(self._ops)
+        network.forward(self._ops)
+        survey = self._survey = self._ops.survey
+        self.embedding_width, self.hidden_width = survey.embedding_width, survey.hidden_width
+        self.cross_width, self.movable = survey.cross_width, survey.movable
+        formats = (options.format_of(matrix, network) for matrix in network.matrices)
+        self.layout = survey.layout(f"reference {options.cache_type}", formats)
 
     def run(self, batch: Batch) -> list[list[Scores]]:
         check(batch, self)
@@ -41,18 +74,61 @@ class ReferenceRunner:
         for layer, pages in self.cache.items():
             for source, target in copies[_kind(layer)]:
                 pages[target] = pages[source]
-        ops = ReferenceOps(batch.entries, self.matrices, self.cache, self.cache_type, self.context)
-        logits = iter(self.network.forward(ops))
+            if isinstance(layer, Attention):
+                self._move(layer, batch.window_moves if layer.window else batch.moves)
+        for values, table in batch.projections:
+            assert isinstance(self.network, CrossNetwork)
+            entry = Entry([0] * len(values), 0, table, embeddings=[(0, values)])
+            self.network.project(ReferenceOps([entry], self._memory))
+        # Each entry becomes an object of its own, by which its hidden states are found.
+        self._entries = [Entry(*entry) for entry in batch.entries]
+        self._ops = ReferenceOps(self._entries, self._memory)
+        logits = iter(self.network.forward(self._ops))
         return [
-            [scores(next(logits).x, entry.want) for _ in range(entry.want.rows)]
-            for entry in batch.entries
+            [] if want.hidden else [scores(next(logits).x, want) for _ in range(want.rows)]
+            for want in (entry.want for entry in batch.entries)
         ]
+
+    def hidden(self, entry: int) -> Floats:
+        rows = [x for token, x in self._ops.hidden_rows if token.entry is self._entries[entry]]
+        return np.array(rows, np.float32).reshape(-1, self.hidden_width)
+
+    def slot_bytes(self, kind: Kind) -> int:
+        return self._costs[kind]
+
+    def read(self, kind: Kind, slot: int, tokens: int = PAGE_TOKENS) -> Bytes:
+        parts = [part.copy() for part in self._parts(kind, slot)]
+        for part in parts if kind != "state" else ():
+            part[tokens:] = 0
+        return np.concatenate([np.zeros(0, np.float32), *map(np.ravel, parts)]).view(np.uint8)
+
+    def write(self, kind: Kind, slot: int, data: Bytes | bytes) -> None:
+        parts = self._parts(kind, slot)
+        if len(data) != self.slot_bytes(kind):
+            raise ValueError(f"a {kind} has {self.slot_bytes(kind)} bytes, and not {len(data)}")
+        values = np.frombuffer(data, np.float32)
+        for part in parts:
+            part[:], values = values[: part.size].reshape(part.shape), values[part.size :]
 
     def close(self) -> None:
         """Gives back the memory. With no pages left, any later batch is refused."""
         self.pages = 0
         self.matrices.clear()
         self.cache.clear()
+
+    def _parts(self, kind: Kind, slot: int) -> list[Floats]:
+        check_slot(kind, slot, self)
+        return [slots[slot] for layer, slots in self.cache.items() if _kind(layer) == kind]
+
+    def _move(self, layer: Attention, moves: Sequence[Move]) -> None:
+        pairs = self.cache[layer].reshape(-1, *_shape(layer)[1:])
+        rotary = self._survey.rotaries.get(layer)
+        for move in moves:
+            for (source, target), turn in zip(move.places(), move.turns, strict=True):
+                pairs[target] = pairs[source]
+                if rotary and turn:
+                    keys = turned(pairs[target, 0], rotary.turns([turn]))
+                    pairs[target, 0] = as_cached(keys, self._memory.cache_type)
 
 
 def scores(logits: Floats, want: Want) -> Scores:
@@ -62,13 +138,7 @@ def scores(logits: Floats, want: Want) -> Scores:
     return Scores(ids.tolist(), logits[ids].tolist(), float(mass), logits.copy)
 
 
-def _matrix(tensor: Tensor, format: str) -> Matrix:
-    values = tensor.converted(format).floats()[:, : tensor.shape[-1]]
-    return Matrix(values.reshape(tensor.shape), format not in FLOAT_FORMATS)
-
-
-def _kind(layer: Cache) -> str:
-    """The field of `Footprint` that the layer counts towards."""
+def _kind(layer: Cache) -> Kind:
     if isinstance(layer, Attention):
         return "window_page" if layer.window else "page"
     return "state"
