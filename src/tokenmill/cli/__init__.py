@@ -8,12 +8,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tokenmill.cli import bench, run, serve
+from tokenmill.cli import bench, cache, run, serve
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.terminal import print_error
 from tokenmill.errors import TokenmillError
 
-_COMMANDS = {"run": run, "serve": serve, "bench": bench}
+_COMMANDS = {"run": run, "serve": serve, "bench": bench, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
