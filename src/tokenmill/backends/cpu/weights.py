@@ -13,7 +13,8 @@ import numpy as np
 from tokenmill import storage
 from tokenmill.backends.cpu import memory, panels
 from tokenmill.backends.cpu.formats import FORMATS
-from tokenmill.backends.ops import Network
+from tokenmill.backends.cpu.lora import AdapterWeights
+from tokenmill.backends.ops import Matrices
 from tokenmill.backends.options import Options
 from tokenmill.backends.tensor import FLOAT_FORMATS, Bytes, Tensor
 
@@ -24,7 +25,7 @@ _PIECE = 2**20
 
 
 class Weights:
-    def __init__(self, network: Network, options: Options, strip: int) -> None:
+    def __init__(self, network: Matrices, options: Options, strip: int) -> None:
         self._options, self._strip = options, strip
         self._offsets: dict[tuple[Tensor, ...], int] = {}
         self._size = 0
@@ -33,7 +34,8 @@ class Weights:
         for format, count in Counter(widened.values()).items():
             log.warning("%s has no kernel: %d tensors are widened to 8 bits.", format, count)
         self.formats |= dict.fromkeys(widened, "Q8_0")
-        self.bytes = sum(map(self.size_of, self.formats))
+        self.adapters = AdapterWeights(network, options.weights == "f32", strip)
+        self.bytes = sum(map(self.size_of, self.formats)) + self.adapters.bytes
 
     def size_of(self, matrix: Tensor) -> int:
         *stack, rows, columns = matrix.shape

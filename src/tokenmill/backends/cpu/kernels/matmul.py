@@ -12,7 +12,7 @@ from tokenmill.backends.cpu.formats import FORMATS
 from tokenmill.backends.cpu.ir import F32, I8, I32, I64, Integer, Pointer, Value, Variable, vector
 from tokenmill.backends.cpu.isa import Amx
 from tokenmill.backends.cpu.jit import Kernel
-from tokenmill.backends.cpu.kernels import unpack
+from tokenmill.backends.cpu.kernels import lora, unpack
 from tokenmill.backends.cpu.kernels.prepare import Input
 from tokenmill.backends.cpu.panels import strip_group_bytes
 from tokenmill.backends.cpu.step import Record
@@ -30,6 +30,7 @@ def matmul(
     has_experts: bool,
     has_bias: bool,
     has_residual: bool,
+    adapter_format: str | None,
     *,
     rows: Pointer,
     weights: Pointer,
@@ -41,6 +42,7 @@ def matmul(
     bias: Pointer,
     residual: Pointer,
     residual_stride: Integer,
+    adapters: Pointer,
 ) -> None:
     """`rows` points to the number of rows or, with experts, to their blocks."""
     isa = k.isa
@@ -63,10 +65,12 @@ def matmul(
             chunk = weights + (packed * groups + group) * tiles.group_bytes
             tiles.run(chunk, k.min(groups - group, 8), form.at(x, first, group), count)
 
+        up = lora.Up(k, adapter_format, adapters, strip) if adapter_format else None
         for token in k.range(0, count):
-            for panel in range(isa.panels):
-                row, column = first + token, (strip * isa.strip + panel * isa.lanes) * 4
-                y = k.load(k.floats, tiles.total(token, panel))
+            row = first + token
+            totals = [k.load(k.floats, tiles.total(token, panel)) for panel in range(isa.panels)]
+            for panel, y in enumerate(up.added(row, totals) if up else totals):
+                column = (strip * isa.strip + panel * isa.lanes) * 4
                 if has_bias:
                     y += k.load(k.floats, bias + (packed * isa.strip + panel * isa.lanes) * 4)
                 if has_residual:

@@ -6,12 +6,13 @@ from itertools import groupby
 
 import numpy as np
 
-from tokenmill.backends.cpu.kernels import embed, experts, matmul, prepare
+from tokenmill.backends.cpu.kernels import embed, experts, lora, matmul, prepare
+from tokenmill.backends.cpu.lora import Uses
 from tokenmill.backends.cpu.panels import round_up
-from tokenmill.backends.cpu.program import Program, Tasks
+from tokenmill.backends.cpu.program import Argument, Program, Tasks
 from tokenmill.backends.cpu.record.elementwise import ElementwiseOps
 from tokenmill.backends.cpu.record.values import Lease, Stored, Value
-from tokenmill.backends.cpu.step import MAX_ROWS, RowList, Step
+from tokenmill.backends.cpu.step import RowList, Step
 from tokenmill.backends.cpu.weights import Weights
 from tokenmill.backends.cpu.work import Work
 from tokenmill.backends.ops import Linear, Routing
@@ -22,7 +23,7 @@ class RoutedRows(RowList):
     """One row for each pair of a token and an expert, sorted by expert."""
 
     def __init__(self, tokens: RowList, count: int, top_k: int) -> None:
-        super().__init__(MAX_ROWS * top_k)
+        super().__init__(tokens.capacity * top_k)
         self.tokens, self.experts, self.top_k = tokens, count, top_k
         self.blocks = matmul.EXPERT_BLOCK.array(self.capacity)
         self.choices = experts.CHOICE.array(self.capacity)
@@ -33,6 +34,8 @@ class MatrixOps(ElementwiseOps):
         super().__init__(program)
         self.step, self.weights, self.work = step, weights, Work()
         self._routed = cache(RoutedRows)
+        self.uses: dict[RowList, Uses] = {}
+        """For the rows that adapted layers run on. The runner writes them before each step."""
 
     def embed(self, table: Tensor, by_position: bool = False) -> Value:
         assert table.rows >= (self.step.context if by_position else self.step.vocab_size)
@@ -117,6 +120,8 @@ class MatrixOps(ElementwiseOps):
         widths = [round_up(layer.weight.shape[-2], isa.strip) for layer in layers]
         out, strips = self.buffers.rows(rows, sum(widths)), sum(widths) // isa.strip
         biases = [_padded(layer.bias.floats(), isa.strip) for layer in layers if layer.bias]
+        matrices = [layer.weight for layer in layers]
+        adapted = any(matrix.updates for matrix in matrices)
         self.program.add(
             f"{'experts' if stack else 'matmul'} {out.width} x {x.width} {format}",
             Tasks(rows.counter("blocks"), strips)
@@ -128,18 +133,44 @@ class MatrixOps(ElementwiseOps):
             bool(stack),
             bool(biases),
             residual is not None,
+            self.weights.adapters.format if adapted else None,
             rows=rows.blocks if stack else rows.counter("rows"),
-            weights=self.weights.place([layer.weight for layer in layers]),
+            weights=self.weights.place(matrices),
             strips=strips,
             groups=-(-x.width // 32),
             x=inputs[form].buffer,
             bias=np.hstack(biases) if biases else 0,
+            adapters=self._down(rows, matrices, form, inputs[form]) if adapted else 0,
             **out.named("out") | (residual or out).named("residual"),
         )
         return [
             out._replace(width=layer.weight.shape[-2], offset=4 * sum(widths[:i]))
             for i, layer in enumerate(layers)
         ]
+
+    def _down(
+        self, rows: RowList, matrices: list[Tensor], form: prepare.Input, x: Lease
+    ) -> list[Argument]:
+        """Take x down to the adapters' ranks. Returns `lora.TABLES`, for the very next op."""
+        adapters = self.weights.adapters
+        packed = adapters.place(matrices, self.program.isa)
+        if rows not in self.uses:
+            self.uses[rows] = Uses(rows.capacity, adapters.count)
+        uses, low = self.uses[rows], self.buffers.rows(rows, packed.width)
+        self.program.add(
+            "adapters",
+            Tasks(uses.count, across=packed.tasks),
+            lora.down,
+            adapters.format,
+            form,
+            uses=uses.records,
+            downs=packed.downs,
+            across=packed.tasks,
+            groups=-(-matrices[0].shape[1] // 32),
+            x=x.buffer,
+            **low.named("low"),
+        )
+        return [packed.ups, adapters.count, uses.lists, low.start, low.stride]
 
     def _count(self, weight: Tensor, rows: RowList) -> None:
         size, products = self.weights.size_of(weight), weight.shape[-2] * weight.shape[-1]

@@ -1,0 +1,106 @@
+"""Adapters: a pass that takes a matmul's input down to their ranks, and the way back up.
+
+The way up is a part of the matmul's store. A row's sums never involve another row, and it takes
+its adapters by rising id, so the batch does not change a bit.
+"""
+
+from tokenmill.backends.cpu.ir import F32, I8, I64, PTR, Integer, Pointer, Value, Variable, vector
+from tokenmill.backends.cpu.jit import Kernel
+from tokenmill.backends.cpu.kernels import unpack
+from tokenmill.backends.cpu.kernels.arithmetic import fold
+from tokenmill.backends.cpu.kernels.prepare import Input
+from tokenmill.backends.cpu.panels import FLOAT_BYTES
+from tokenmill.backends.cpu.step import Record
+
+RANKS = 8
+"""Rows of A in a task. They are packed as [vector of columns][row][lane]."""
+_AHEAD = 2048
+
+USE = Record("row", "adapter", "scale")
+"""One adapter on one row. The scale is a float."""
+DOWN = Record("weights", "gains", "tasks", "offset")
+"""For each adapter: its A for all the layers of a matmul, and where in a row its results go."""
+UP = Record("weights", "rank", "offset")
+"""For each strip and adapter: its B as [rank][strip], and where in a row its inputs are."""
+TABLES = Record("ups", "adapters", "lists", "low", "low_stride")
+"""What a matmul needs. `lists` has 1 + `adapters` words for each row: a count, and so many ids."""
+
+
+def down(
+    k: Kernel,
+    format: str,
+    form: Input,
+    *,
+    uses: Pointer,
+    downs: Pointer,
+    across: Integer,
+    groups: Integer,
+    x: Pointer,
+    low: Pointer,
+    low_stride: Integer,
+) -> None:
+    """low = scale * gain * A @ x. A task is `RANKS` results for one use."""
+    lanes, group_bytes = k.isa.lanes, RANKS * 32 * FLOAT_BYTES[format]
+    for task in k.tasks():
+        use, part = task // across, task % across
+        row, adapter = (USE.read(k, uses, use, field) for field in ("row", "adapter"))
+        with k.when(part < DOWN.read(k, downs, adapter, "tasks")):
+            weights = k.load(PTR, DOWN.at(downs, adapter, "weights")) + part * groups * group_bytes
+            sums = [Variable(k.value(0, k.floats)) for _ in range(RANKS)]
+            for group in k.range(0, groups):
+                at = weights + group * group_bytes
+                for line in range(0, group_bytes, 64):
+                    k.prefetch(at + (_AHEAD + line))
+                for column in range(0, 32, lanes):
+                    inputs = _floats(k, form, form.at(x, row, group), column)
+                    for rank, total in enumerate(sums):
+                        offset = (column * RANKS + rank * lanes) * FLOAT_BYTES[format]
+                        a = unpack.floats(k, format, at + offset, lanes)
+                        total.value = k.isa.fma(a, inputs, total.value)
+            scale = k.load(F32, USE.at(uses, use, "scale"))
+            gains = k.load(PTR, DOWN.at(downs, adapter, "gains")) + part * (4 * RANKS)
+            out = low + row * low_stride + DOWN.read(k, downs, adapter, "offset")
+            for rank, total in enumerate(sums):
+                factor = k.load(F32, gains + 4 * rank) * scale
+                k.store(out + (part * RANKS + rank) * 4, fold(total.value, Value.__add__) * factor)
+
+
+def _floats(k: Kernel, form: Input, group: Value, column: int) -> Value:
+    """One vector of a matmul's input."""
+    if not form.summed:
+        return k.load(k.floats, group + 4 * column)
+    return k.load(vector(I8, k.isa.lanes), group + column).to(F32) * k.load(F32, group + 32)
+
+
+class Up:
+    """One strip's share of B @ low."""
+
+    def __init__(self, k: Kernel, format: str, tables: Value, strip: Value) -> None:
+        self.k, self.format, self.tables = k, format, tables
+        self.adapters = TABLES.read(k, tables, 0, "adapters")
+        self.ups = UP.at(self._pointer("ups"), strip * self.adapters, "weights")
+        self.rank_bytes = k.isa.strip * FLOAT_BYTES[format]
+
+    def added(self, row: Value, totals: list[Value]) -> list[Value]:
+        """A row's outputs for each panel, with what its adapters add to them."""
+        k, sums = self.k, list(map(Variable, totals))
+        listed = self._pointer("lists") + row * (self.adapters + 1) * 8
+        low = self._pointer("low") + row * TABLES.read(k, self.tables, 0, "low_stride")
+        for index in k.range(0, k.load(I64, listed)):
+            adapter = k.load(I64, listed + index * 8 + 8)
+            weights = k.load(PTR, UP.at(self.ups, adapter, "weights"))
+            inputs, ranks = low + UP.read(k, self.ups, adapter, "offset"), self._rank(adapter)
+            for rank in k.range(0, ranks):
+                for line in range(0, self.rank_bytes, 64):  # the next strip's follow this one's
+                    k.prefetch(weights + (rank + ranks) * self.rank_bytes + line, 2)
+                x = k.load(F32, inputs + rank * 4)
+                for panel, total in enumerate(sums):
+                    b = unpack.float_column(k, self.format, weights, rank, panel)
+                    total.value = k.isa.fma(b, x, total.value)
+        return [total.value for total in sums]
+
+    def _rank(self, adapter: Value) -> Value:
+        return UP.read(self.k, self.ups, adapter, "rank")
+
+    def _pointer(self, field: str) -> Value:
+        return self.k.load(PTR, TABLES.at(self.tables, 0, field))
