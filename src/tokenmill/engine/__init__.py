@@ -1,18 +1,42 @@
 """The loop that turns requests into batches, and scores into answers."""
 
-from tokenmill.engine.loop import Engine, Stats, Ticket
-from tokenmill.engine.request import Delta, FinishReason, Logprob, ReasoningBudget, Request, Usage
+from tokenmill.engine.inputs import Adapter, Source, Span
+from tokenmill.engine.loop import Engine, Ticket
+from tokenmill.engine.portable import Piece, Prefix, Session, Tier
+from tokenmill.engine.request import (
+    Delta,
+    FinishReason,
+    Logprob,
+    Progress,
+    ReasoningBudget,
+    Request,
+    RowsRequest,
+    Timings,
+    Usage,
+)
 from tokenmill.engine.sampling import Sampling
+from tokenmill.engine.stats import Histogram, Stats
 
 __all__ = [
+    "Adapter",
     "Delta",
     "Engine",
     "FinishReason",
+    "Histogram",
     "Logprob",
+    "Piece",
+    "Prefix",
+    "Progress",
     "ReasoningBudget",
     "Request",
+    "RowsRequest",
     "Sampling",
+    "Session",
+    "Source",
+    "Span",
     "Stats",
     "Ticket",
+    "Tier",
+    "Timings",
     "Usage",
 ]

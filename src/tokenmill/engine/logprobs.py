@@ -18,7 +18,7 @@ class Scorer:
         self.want = Want(1, max(sampler.top_k, alternatives), sampler.temperature or 1.0)
 
     def for_sampler(self, scores: Scores) -> Scores:
-        _, count, temperature = self._sampler
+        _, count, temperature, _ = self._sampler
         mass = scores.mass if temperature else 0.0
         return Scores(scores.ids[:count], scores.top[:count], mass, scores.logits)
 

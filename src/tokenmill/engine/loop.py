@@ -22,6 +22,7 @@ from tokenmill.engine.resized import Resized
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation import Speculator
+from tokenmill.engine.stats import Stats
 from tokenmill.errors import (
     ContextLengthError,
     EngineError,
@@ -41,24 +42,6 @@ _POLL = 0.05  # seconds between looks for a cancellation, while every choice is 
 class Ticket:
     cancel: Callable[[], None]
     """Ends the request as "cancelled", unless it has ended. For any thread, at any time."""
-
-
-@dataclass(frozen=True, slots=True)
-class Stats:
-    """The state of an engine, and its totals since it started."""
-
-    running: int
-    waiting: int
-    pages_in_use: int
-    """Held by requests. Pages that are only cached do not count."""
-    window_pages_in_use: int
-    states_in_use: int
-    steps: int
-    computed_tokens: int
-    preemptions: int
-    runner_seconds: float
-    step_seconds: float
-    """The runner's time, and all that the engine and its sinks spend around it."""
 
 
 class Engine:

@@ -1,8 +1,30 @@
 """One sequence's place in a cache."""
 
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+Tokens = tuple[int, ...]
+
+
+class Swapped(NamedTuple):
+    """A copy of a private table's pages."""
+
+    layout: str
+    keys: Tokens
+    """Of every token that was computed, those that were shifted out too."""
+    pages: Sequence[bytes | memoryview]
+
+
+def keys_of(tokens: Sequence[int], salts: Mapping[int, int], start: int, end: int) -> Tokens:
+    """What the cache knows tokens by."""
+    if not salts:
+        return tuple(tokens[start:end])
+    return tuple(token + salts.get(at, 0) for at, token in enumerate(tokens[start:end], start))
+
 
 class PageTable:
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], salts: Mapping[int, int] | None = None) -> None:
+        self.salts = salts or {}
         self.tokens = tokens
         """The tokens that are known. A draft is not among them until it is accepted."""
         self.computed = 0
