@@ -5,7 +5,7 @@ from tokenmill.chat.calls import ToolCall, ToolCallDelta
 from tokenmill.chat.format import ChatFormat, Turn
 from tokenmill.chat.options import ChatOptions
 from tokenmill.chat.parser import ReplyParser
-from tokenmill.chat.template import ChatTemplate, check_template
+from tokenmill.chat.template import ChatTemplate, Trusted, check_template
 
 __all__ = [
     "ChatFormat",
@@ -14,6 +14,7 @@ __all__ = [
     "ReplyParser",
     "ToolCall",
     "ToolCallDelta",
+    "Trusted",
     "Turn",
     "check_template",
 ]

@@ -8,6 +8,7 @@ from typing import Any
 from tokenmill.chat.clock import Clock
 from tokenmill.chat.habits import Habits
 from tokenmill.chat.history import adapt
+from tokenmill.chat.media import Markup, for_placeholders, stand_ins, with_parts, wrapped
 from tokenmill.chat.messages import normalize
 from tokenmill.chat.options import ChatOptions, Settings, read_options
 from tokenmill.chat.parser import ReplyParser
@@ -17,6 +18,7 @@ from tokenmill.chat.template import ChatTemplate, Rendered
 from tokenmill.engine import ReasoningBudget
 from tokenmill.engine.grammar import Grammar, Json
 from tokenmill.errors import RequestError
+from tokenmill.media import Part
 from tokenmill.text import StopMatcher, Stops, Tokenizer
 
 
@@ -32,6 +34,8 @@ class Turn:
     splits_reasoning: bool = True
     unused_grammars: Sequence[Grammar] = ()
     """Those that were given, but that the choice of tools leaves out of `grammar`."""
+    media: Sequence[Part] = ()
+    """In `prompt`, the id `~i` stands for item i."""
 
     @property
     def confine_stops(self) -> Callable[[StopMatcher], Stops] | None:
@@ -39,8 +43,10 @@ class Turn:
 
 
 class ChatFormat:
-    def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, source: str | None, tokenizer: Tokenizer, markup: Markup | None = None
+    ) -> None:
+        self._tokenizer, self._markup = tokenizer, markup
         self._template = ChatTemplate(source, tokenizer)
         self._tags = find_tags(source or "", lambda text: len(self._marker(text)) == 1)
         self._clock = Clock()
@@ -50,12 +56,15 @@ class ChatFormat:
         """`answer` is what the content must fit."""
         knows_effort = "reasoning_effort" in (self._template.source or "")
         settings = read_options(options, knows_effort=knows_effort)
-        messages, tools, tags = normalize(given), settings.tools, self._tags
+        media: list[Part] = []
+        messages, tools, tags = normalize(given, media), settings.tools, self._tags
         last, prefill = messages[-1], None
-        if settings.add_generation_prompt and last["role"] == "assistant":
+        if settings.continues and last["role"] == "assistant":
             prefill = None if "tool_calls" in last else messages.pop()
         if not messages:
             raise RequestError("messages must have one before the assistant's, which is continued")
+        if prefill and stand_ins(prefill["content"]):
+            raise RequestError("a final assistant message cannot be continued if it has media")
 
         prompt = self._render(messages, settings)
         phase = self._open_answer(prompt, settings, prefill or {})
@@ -73,7 +82,8 @@ class ChatFormat:
         if in_message:
             if tools.required:
                 raise RequestError("this model cannot call a tool after a final assistant message")
-            return Turn(self._template.tokenize(prompt), answer, unused_grammars=unused)
+            tokens = self._template.tokenize(prompt)
+            return Turn(tokens, answer, unused_grammars=unused, media=media)
 
         grammar, budget = dialect.grammar(tools, answer), None
         markers = (
@@ -112,22 +122,33 @@ class ChatFormat:
             new_parser=new_parser if markers else None,
             splits_reasoning=settings.format in ("auto", "deepseek"),
             unused_grammars=unused,
+            media=media,
         )
 
     def _render(self, messages: list[dict[str, Any]], settings: Settings) -> Rendered:
-        now = self._clock.time_of(messages)
+        now, markup = settings.time or self._clock.time_of(messages), self._markup
+        shown: list[str] = []
 
         def variables(given: Mapping[str, Any]) -> dict[str, Any]:
+            adapted = adapt(given["messages"], given["tools"], self.habits)
+            found = [part for m in adapted["messages"] for part in stand_ins(m["content"])]
+            if found and markup and self.habits.shows_media(markup):
+                adapted["messages"] = [with_parts(m, markup.kind) for m in adapted["messages"]]
+                shown[:] = found
             return {
                 **given["variables"],
-                **adapt(given["messages"], given["tools"], self.habits),
+                **adapted,
                 "add_generation_prompt": settings.add_generation_prompt,
                 "strftime_now": lambda format: now.strftime(format),
             }
 
         tools = [tool.definition for tool in settings.tools.offered]
         given = {"messages": messages, "tools": tools, "variables": settings.variables}
-        return self._template.render(given, variables)
+        prompt = self._template.render(given, variables)
+        prompt.text = wrapped(prompt.text, markup)
+        if markup and shown:
+            prompt.text = for_placeholders(prompt.text, markup, shown)
+        return prompt
 
     def _open_answer(
         self, prompt: Rendered, settings: Settings, prefill: Mapping[str, Any]

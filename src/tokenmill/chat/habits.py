@@ -1,9 +1,10 @@
 """What a template does with each kind of message, found by rendering small conversations."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from tokenmill.chat.dialects import GENERIC, Call, Dialect, find_dialect
+from tokenmill.chat.media import Markup
 from tokenmill.chat.options import switches
 from tokenmill.chat.parser import ReplyParser
 from tokenmill.chat.reasoning import Tags
@@ -37,6 +38,7 @@ class Habits:
     def __init__(self, template: ChatTemplate, tags: Tags | None) -> None:
         self._template, self.tags = template, tags
         self.spoken = find_dialect(template.source or "")
+        self.shows_media = cache(self._shows_media)
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -78,6 +80,9 @@ class Habits:
     @cached_property
     def has_thinking_switch(self) -> bool:
         return len({self._render(_QUESTION, **switches(on)) for on in (True, False)}) > 1
+
+    def _shows_media(self, markup: Markup) -> bool:
+        return markup.placeholder in self._render(_QUESTION | {"content": [{"type": markup.kind}]})
 
     def _in_order(self, *messages: dict[str, Any]) -> bool:
         text = self._render(*messages)

@@ -5,18 +5,21 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from tokenmill.chat.media import compose, read_part
 from tokenmill.errors import RequestError
+from tokenmill.media import Part
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def normalize(messages: object) -> list[dict[str, Any]]:
+def normalize(messages: object, media: list[Part] | None = None) -> list[dict[str, Any]]:
+    """Images and audio go to `media`, and leave stand-ins. Without it they are refused."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [_message(given, f"messages[{index}]", media) for index, given in enumerate(messages)]
 
 
-def _message(given: object, where: str) -> dict[str, Any]:
+def _message(given: object, where: str, media: list[Part] | None) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise RequestError(f"{where} must be an object with a role and content")
     # Clients send null for what is absent, while templates ask whether a key is present.
@@ -26,7 +29,7 @@ def _message(given: object, where: str) -> dict[str, Any]:
     if role == "developer":
         message["role"] = "system"
     content = message.get("content", "" if role == "assistant" else None)
-    message["content"] = _text(content, f"{where}.content")
+    message["content"] = _content(content, f"{where}.content", media)
     # Some clients send the reasoning back under this shorter name.
     if isinstance(message.get("reasoning"), str):
         message.setdefault("reasoning_content", message.pop("reasoning"))
@@ -43,19 +46,26 @@ def _message(given: object, where: str) -> dict[str, Any]:
     return message
 
 
-def _text(content: object, where: str) -> str:
+def _content(content: object, where: str, media: list[Part] | None) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise RequestError(f"{where} must be a string or a list of text parts")
+        raise RequestError(f"{where} must be a string or a list of parts")
+    pieces: list[str | Part] = []
     for index, part in enumerate(content):
         if not isinstance(part, Mapping) or "type" not in part:
             raise RequestError(f"{where}[{index}] must be an object with a type")
-        if part["type"] != "text":
+        if part["type"] == "text":
+            if not isinstance(part.get("text"), str):
+                raise RequestError(f"{where}[{index}].text must be a string")
+            if pieces and isinstance(pieces[-1], str):
+                pieces.append("\n")
+            pieces.append(part["text"])
+        elif media is not None and (found := read_part(part, f"{where}[{index}]")):
+            pieces.append(found)
+        else:
             raise RequestError(f"{where}[{index}]: {part['type']!r:.40} parts are not supported")
-        if not isinstance(part.get("text"), str):
-            raise RequestError(f"{where}[{index}].text must be a string")
-    return "\n".join(part["text"] for part in content)
+    return compose(pieces, [] if media is None else media)
 
 
 def _call(call: object, where: str) -> dict[str, Any]:

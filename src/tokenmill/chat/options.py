@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, TypedDict
 
 from tokenmill.chat.tools import Toolset
@@ -31,6 +32,10 @@ class ChatOptions(TypedDict, total=False):
     chat_template: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    """False answers after a last message of the assistant's, which is otherwise continued."""
+    template_time: float | None
+    """The time that the template sees, in POSIX seconds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +48,9 @@ class Settings:
     variables: dict[str, Any]
     """For the template."""
     add_generation_prompt: bool
+    continues: bool
+    """A final message of the assistant's is the start of the answer."""
+    time: datetime | None
 
 
 def read_options(options: ChatOptions, *, knows_effort: bool) -> Settings:
@@ -74,12 +82,21 @@ def read_options(options: ChatOptions, *, knows_effort: bool) -> Settings:
     tools = Toolset.read(options.get("tools", ()), options.get("tool_choice", "auto"), parallel)
     format = _one_of(options, "reasoning_format", _FORMATS)
     prompt = _flag(options, "add_generation_prompt", True)
-    return Settings(tools, thinking, limit, format, variables, prompt)
+    continues = _flag(options, "continue_final_message", True) and prompt
+    time = _time(options.get("template_time"))
+    return Settings(tools, thinking, limit, format, variables, prompt, continues, time)
 
 
 def switches(thinking: bool) -> dict[str, bool]:
     """Granite's and DeepSeek's templates have a name of their own for it."""
     return {"enable_thinking": thinking, "thinking": thinking}
+
+
+def _time(seconds: Any) -> datetime | None:
+    try:
+        return None if seconds is None else datetime.fromtimestamp(seconds)
+    except (TypeError, ValueError, OverflowError, OSError):
+        raise RequestError(f"template_time must be POSIX seconds, not {seconds!r:.40}") from None
 
 
 def _flag(options: Mapping[str, Any], name: str, default: Any) -> Any:

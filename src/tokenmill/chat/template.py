@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.chat.masks import Masks
+from tokenmill.chat.media import Composed, with_ids
 from tokenmill.chat.messages import normalize
 from tokenmill.errors import RequestError
 from tokenmill.text import Tokenizer, require_unicode
@@ -19,6 +20,12 @@ Variables = Mapping[str, Any]
 
 class RenderError(RequestError):
     """The template refuses these messages or fails on them. It may well take others."""
+
+
+class Trusted(str):
+    """Text whose author has asked for its spellings of control tokens to be those tokens."""
+
+    __slots__ = ()
 
 
 @dataclass(slots=True)
@@ -85,10 +92,10 @@ class ChatTemplate:
         return Rendered(text, light != plain, self._masks)
 
     def render_trusted(self, variables: Variables) -> str:
-        return _render(self._template, {**self._tokenizer.named, **variables})
+        return _render(self._template, {**self._tokenizer.named, **self._shaped(variables)})
 
     def tokenize(self, rendered: Rendered) -> list[int]:
-        parts = self._tokenizer.special.split(rendered.text)
+        parts = with_ids(self._tokenizer.special.split(rendered.text))
         if rendered.masked:
             parts = [self._masks.reveal(p) if isinstance(p, str) else p for p in parts]
         require_unicode("".join(part for part in parts if isinstance(part, str)))
@@ -102,13 +109,33 @@ class ChatTemplate:
     def _masked_template(self) -> "Template":
         return _compile(self.source and self._masks.hide_spellings(self.source))
 
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """SmolVLM's first template drops a content that is a string, without a word."""
+
+        def shows(content: object) -> bool:
+            messages = [{"role": "user", "content": content}]
+            try:
+                text = _render(self._template, {**self._tokenizer.named, "messages": messages})
+            except RenderError:
+                return False
+            return "probe-text" in text
+
+        return not shows("probe-text") and shows(_as_parts("probe-text"))
+
+    def _shaped(self, variables: Variables) -> Variables:
+        if not self._takes_only_parts:
+            return variables
+        messages = [m | {"content": _as_parts(m["content"])} for m in variables["messages"]]
+        return {**variables, "messages": messages}
+
     def _controls(self, text: str) -> list[int]:
         return [token["id"] for _, _, token in self._tokenizer.special.find(text)]
 
     def _assembled(self, text: str, variables: Variables) -> bool:
         """Whether `text` may have a control token that the template does not spell out whole."""
         hidden = _map_strings(self._tokenizer.named, self._masks.hide_spellings)
-        rest = _render(self._masked_template, {**hidden, **variables})
+        rest = _render(self._masked_template, {**hidden, **self._shaped(variables)})
         return bool(self._controls(rest)) or self._masks.reveal(rest) != self._masks.reveal(text)
 
 
@@ -140,14 +167,19 @@ def _render(template: "Template", variables: Variables) -> str:
         raise RenderError(f"the chat template fails on these messages: {error!r}") from error
 
 
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def _checked(text: str) -> str:
-    require_unicode(text)
+    if not isinstance(text, Composed):
+        require_unicode(text)
     return text
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        return change(value)
+        return _checked(value) if isinstance(value, Trusted) else change(value)
     if isinstance(value, Mapping):
         return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
     if isinstance(value, list | tuple):

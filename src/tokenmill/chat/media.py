@@ -1,0 +1,131 @@
+"""Carries images and audio through a chat template.
+
+In a message, each is a lone surrogate in the text, which no user can write. So the code that joins
+and moves messages handles only strings. In the prompt's tokens, item i is the id `~i`.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tokenmill.errors import RequestError
+from tokenmill.media import MARKER, Kind, Part
+from tokenmill.media.parts import MAX_PARTS
+from tokenmill.text import require_unicode
+
+_FIRST = 0xD800  # those of `Masks` are higher
+_STAND_IN = re.compile(f"([{chr(_FIRST)}-{chr(_FIRST + MAX_PARTS - 1)}])")
+_PARTS: dict[str, tuple[Kind, str | None]] = {
+    "image": ("image", None),
+    "audio": ("audio", None),
+    "image_url": ("image", "url"),
+    "input_audio": ("audio", "data"),
+}
+"""By a part's type: its kind, and the key under which OpenAI wraps its content."""
+
+
+class Markup(NamedTuple):
+    """How a model's prompts show a picture or a sound."""
+
+    kind: Kind
+    placeholder: str
+    """The control token that its template writes for one."""
+    before: str = ""
+    after: str = ""
+    """What its template writes around that."""
+
+
+class Composed(str):
+    """Text with stand-ins, whose other characters have been checked."""
+
+    __slots__ = ()
+
+
+def read_part(part: Mapping[str, Any], where: str) -> Part | None:
+    """None if it is not media."""
+    if not isinstance(name := part["type"], str) or name not in _PARTS:
+        return None
+    kind, key = _PARTS[name]
+    source, detail = part.get(name), part.get("detail")
+    if key and isinstance(source, Mapping):
+        source, detail, name = source.get(key), source.get("detail"), f"{name}.{key}"
+    if source is None:
+        raise RequestError(f"{where}.{name} is missing")
+    if detail not in (None, "auto", "low", "high", "original"):
+        raise RequestError(f"{where}: detail must be auto, low or high, not {detail!r:.40}")
+    return Part(source, where, kind, detail == "low")
+
+
+def compose(pieces: Iterable[str | Part], media: list[Part]) -> Composed:
+    """One text. The parts among the pieces are added to `media`."""
+    texts = []
+    for piece in pieces:
+        if isinstance(piece, str):
+            require_unicode(piece)
+            texts.append(piece)
+        elif len(media) < MAX_PARTS:
+            texts.append(chr(_FIRST + len(media)))
+            media.append(piece)
+        else:
+            raise RequestError(f"a prompt may have at most {MAX_PARTS} images or sounds")
+    return Composed("".join(texts))
+
+
+def with_parts(message: dict[str, Any], kind: Kind) -> dict[str, Any]:
+    """As the templates of multimodal models take a message, if it has stand-ins."""
+    if not stand_ins(message["content"]):
+        return message
+    parts = [
+        {"type": "text", "text": piece} if isinstance(piece, str) else {"type": kind}
+        for piece in _split(message["content"])
+    ]
+    return message | {"content": parts}
+
+
+def stand_ins(text: str) -> list[str]:
+    return _STAND_IN.findall(text)
+
+
+def for_placeholders(text: str, markup: Markup, shown: Sequence[str]) -> str:
+    """Put the stand-ins back where a template has written its placeholders."""
+    first, *rest = text.split(markup.placeholder)
+    if len(rest) != len(shown):
+        raise RequestError(
+            f"the chat template shows {len(rest)} of the {len(shown)} {markup.kind} parts: "
+            "it may take them only from the user"
+        )
+    return first + "".join(map(str.__add__, shown, rest))
+
+
+def wrapped(text: str, markup: Markup | None) -> str:
+    """For a template that knows only text: write around each stand-in what the model expects."""
+    if markup is None:
+        return text
+    return _STAND_IN.sub(lambda found: markup.before + found[0] + markup.after, text)
+
+
+def with_ids(parts: Iterable[str | int]) -> list[str | int]:
+    return [p for part in parts for p in (_split(part) if isinstance(part, str) else [part])]
+
+
+def marked(pieces: Iterable[str | int], count: int) -> list[str | int]:
+    """A raw prompt, with an id for each of its markers."""
+    parts: list[str | int] = []
+    found = 0
+    for piece in pieces:
+        first, *rest = piece.split(MARKER) if isinstance(piece, str) else [piece]
+        parts.append(first)
+        for text in rest:
+            parts += [~found, text]
+            found += 1
+    if found != count:
+        raise RequestError(
+            f"the prompt needs one {MARKER} for each item of media: it has {found}, for {count}"
+        )
+    return [part for part in parts if part != ""]
+
+
+def _split(text: str) -> Iterator[str | int]:
+    for index, piece in enumerate(_STAND_IN.split(text)):
+        if piece:
+            yield ~(ord(piece) - _FIRST) if index % 2 else piece

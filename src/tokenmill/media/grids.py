@@ -1,0 +1,71 @@
+"""The sizes at which vision towers see a picture, and its patches as rows of floats."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Size = tuple[int, int]
+"""Width and height."""
+
+_MAX_EDGE = 4096
+
+
+class Colours(NamedTuple):
+    """How a byte of each channel becomes a float."""
+
+    scale: float
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+
+def tiled_sizes(size: Size, longest: int, tile: int) -> tuple[Size, Size]:
+    """SmolVLM scales a picture twice: to the `longest` edge, and then up to whole tiles."""
+
+    def fit(size: Size, long: int) -> tuple[int, bool]:
+        """The other edge, rounded as the model's processor does, and whether that is the width."""
+        aspect, tall = size[0] / size[1], size[1] > size[0]
+        return int(long * aspect if tall else long / aspect), tall
+
+    def arranged(long: int, short: int, tall: bool) -> Size:
+        return (max(short, 1), long) if tall else (long, max(short, 1))
+
+    short, tall = fit(size, longest)
+    first = arranged(longest, short + short % 2, tall)
+    if max(first) > _MAX_EDGE:
+        first = arranged(_MAX_EDGE, *fit(first, _MAX_EDGE))
+    long = math.ceil(max(first) / tile) * tile
+    short, tall = fit(first, long)
+    return first, arranged(long, math.ceil(max(short, 1) / tile) * tile, tall)
+
+
+def size_within(size: Size, unit: int, least: int, most: int) -> Size:
+    """Qwen keeps a picture's shape, in whole units and with `least` to `most` pixels."""
+    area = size[0] * size[1]
+    width, height = (round(edge / unit) for edge in size)
+    if width * height * unit**2 > most:
+        shrink = math.sqrt(area / most)
+        width, height = (max(math.floor(edge / shrink / unit), 1) for edge in size)
+    elif width * height * unit**2 < least:
+        grow = math.sqrt(least / area)
+        width, height = (math.ceil(edge * grow / unit) for edge in size)
+    return width * unit, height * unit
+
+
+def patches(pixels: NDArray[np.uint8], patch: int, colours: Colours) -> NDArray[np.float32]:
+    """From (height, width, 3) to (rows, columns, 3 * patch * patch), channel by channel."""
+    height, width = pixels.shape[0] // patch, pixels.shape[1] // patch
+    cut = pixels.reshape(height, patch, width, patch, 3).transpose(0, 2, 4, 1, 3)
+    values = cut.astype(np.float32, order="C").reshape(height, width, 3, -1)
+    values *= np.float32(colours.scale)
+    values -= np.array(colours.mean, np.float32)[:, None]
+    values /= np.array(colours.deviation, np.float32)[:, None]
+    return values.reshape(height, width, -1)
+
+
+def in_blocks(grid: NDArray[np.generic], side: int) -> NDArray[np.generic]:
+    """From (rows, columns, width) to a list in which each square of `side` is one run."""
+    height, width, depth = grid.shape
+    blocks = grid.reshape(height // side, side, width // side, side, depth)
+    return blocks.transpose(0, 2, 1, 3, 4).reshape(-1, depth)

@@ -1,0 +1,130 @@
+"""Finds out what a part of a prompt is, and gets its content from wherever it is."""
+
+import base64
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from tokenmill.errors import RequestError
+from tokenmill.media import pictures, sounds
+from tokenmill.media.parts import Embedded, Kind, Part
+from tokenmill.media.pictures import Picture
+from tokenmill.media.sounds import Sound
+
+if TYPE_CHECKING:
+    from tokenmill.media.fetch import Fetcher
+
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_WEB_URL = re.compile(r"https?://", re.IGNORECASE)
+_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+
+
+class Reader:
+    """For one request."""
+
+    def __init__(self, allow_private_urls: bool = False) -> None:
+        self._allow_private_urls = allow_private_urls
+
+    def picture(self, source: object) -> Picture:
+        if isinstance(source, Image.Image):
+            return pictures.from_image(source)
+        if hasattr(source, "__array__"):
+            return pictures.from_pixels(np.asarray(source))
+        data = self._bytes(source, "an image is bytes, a Path, a URL, base64 or pixels")
+        if sounds.is_audio(data):
+            raise RequestError("this is audio, where an image is expected")
+        return pictures.from_file(data)
+
+    def sound(self, source: object) -> Sound:
+        if isinstance(source, tuple) and len(source) == 2:
+            return sounds.from_samples(*source)
+        return sounds.from_file(
+            self._bytes(source, "audio is bytes, a Path, a URL, base64 or (samples, rate)")
+        )
+
+    def plain(self, source: object, kind: Kind) -> str | dict[str, Any]:
+        """The same content as JSON, which needs no file or server to be read again."""
+        if isinstance(source, Embedded):
+            rows = base64.b64encode(source.rows.astype("<f4").tobytes()).decode()
+            return {
+                "rows": rows,
+                "width": source.rows.shape[1],
+                "grid": source.grid and [*source.grid],
+            }
+        file = io.BytesIO()
+        if isinstance(source, bytes | bytearray | memoryview | str | os.PathLike):
+            file.write(self._bytes(source, ""))
+        elif kind == "image":
+            self.picture(source).decode().save(file, "PNG", compress_level=1, exif=b"")
+        else:
+            import soundfile
+
+            samples = self.sound(source).decode(sounds.MAX_SECONDS)
+            soundfile.write(file, samples, sounds.RATE, "FLOAT", format="WAV")
+        return f"data:{kind}/*;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+    def _bytes(self, source: object, expected: str) -> bytes:
+        if isinstance(source, bytes | bytearray | memoryview):
+            return bytes(source)
+        if isinstance(source, os.PathLike):
+            try:
+                return Path(source).expanduser().read_bytes()
+            except OSError as error:
+                raise RequestError(f"cannot read {os.fspath(source)}: {error.strerror}") from None
+        if not isinstance(source, str):
+            raise RequestError(f"{expected}, not {type(source).__name__}")
+        text = source.strip()
+        if _WEB_URL.match(text):
+            return self._fetcher.get(text)
+        head = _DATA_URL.match(text)
+        return _from_base64(text[head.end() :] if head else text)
+
+    @cached_property
+    def _fetcher(self) -> "Fetcher":
+        from tokenmill.media.fetch import Fetcher
+
+        return Fetcher(lambda address: True) if self._allow_private_urls else Fetcher()
+
+
+def embedded(source: object) -> Embedded | None:
+    """If it is ready embeddings, as an object or as `Reader.plain` writes them."""
+    match source:
+        case Embedded():
+            return source
+        case {"rows": str(rows), "width": int(width), "grid": grid} if width > 0:
+            if len(data := _from_base64(rows)) % (4 * width):
+                raise RequestError(f"the embeddings are not whole rows of {width} floats")
+            return Embedded(np.frombuffer(data, "<f4").reshape(-1, width), grid)
+    return None
+
+
+@contextmanager
+def naming(part: Part) -> Iterator[None]:
+    """Say which part an error is about."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{part.where}: {error}") from None
+
+
+def _from_base64(text: str) -> bytes:
+    """In either alphabet, in lines or not, and with or without padding."""
+    try:
+        letters = text.encode("ascii").translate(_TO_STANDARD, b" \t\r\n").rstrip(b"=")
+        data = base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
+    except ValueError:
+        data = b""
+    if not data:
+        raise RequestError(
+            "this is not base64, a base64 data: URL or an http(s) URL "
+            "(a string never names a file; in Python, pass a pathlib.Path)"
+        )
+    return data
