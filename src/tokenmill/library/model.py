@@ -10,6 +10,7 @@ from tokenmill.checkpoints import Checkpoint
 from tokenmill.engine import Engine
 from tokenmill.errors import RequestError
 from tokenmill.library.conversation import Chat
+from tokenmill.library.defaults import Defaults
 from tokenmill.library.options import Options, Prompt
 from tokenmill.library.planning import Planner
 from tokenmill.library.results import Answer
@@ -35,7 +36,11 @@ class Model:
         self.end_tokens = checkpoint.end_tokens
         self.special_tokens: Mapping[str, str] = checkpoint.tokenizer.named
         self._tokenizer = checkpoint.tokenizer
-        self._plan = Planner(checkpoint, self.chat_template).plan
+        self.checkpoint = checkpoint
+        self._defaults = Defaults(checkpoint, {})
+        self.defaults = self._defaults.sampling
+        self.parallel = None
+        self._plan = Planner(checkpoint, self.chat_template, self._defaults).plan
         self.engine = Engine(
             runner, checkpoint.tokenizer, checkpoint.end_tokens, speculate=speculate, draft=draft
         )
@@ -74,7 +79,7 @@ class Model:
         self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
     ) -> list[int]:
         """The ids that `generate` would give the model, even if they are too many for it."""
-        return list(self._plan(prompt, parse_special, options).request.prompt)
+        return list(self._plan(prompt, parse_special, options).prompt_ids)
 
     def tokenize(
         self, text: str, *, add_special: bool = False, parse_special: bool = False

@@ -50,7 +50,17 @@ class StructureOptions(TypedDict, total=False):
     grammar_triggers: Sequence[str | Mapping[str, Any]] | None
 
 
-class Options(SamplingOptions, StructureOptions, ChatOptions, total=False):
+class ContextOptions(TypedDict, total=False):
+    cache_prompt: bool | None
+    cache_reuse: int | None
+    context_shift: bool | None
+    n_keep: int | None
+    n_discard: int | None
+    grp_attn_n: int | None
+    grp_attn_w: int | None
+
+
+class Options(SamplingOptions, StructureOptions, ContextOptions, ChatOptions, total=False):
     """The keyword arguments of every call that generates. None stands for the default."""
 
     max_tokens: int | None
@@ -62,3 +72,12 @@ class Options(SamplingOptions, StructureOptions, ChatOptions, total=False):
     prompt_logprobs: int | None
     preserved_tokens: Sequence[str | int] | None
     """Control tokens, by spelling or id, that are to show in the text."""
+    post_sampling_probs: bool | None
+    n_indent: int | None
+    t_max_predict_ms: float | None
+    return_progress: bool | None
+    lora: Mapping[Any, float] | None
+    """Scales, by an adapter's index or name. Those that are left out are off."""
+    cfg_scale: float | None
+    negative_prompt: Prompt | None
+    """Stands in for the prompt. With messages, a text stands in for the system prompt."""

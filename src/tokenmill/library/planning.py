@@ -1,7 +1,7 @@
 """From a prompt and its options to the engine's request, and to how its output is read."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from tokenmill.chat import ChatFormat, ChatOptions, ReplyParser, Turn, check_template
 from tokenmill.checkpoints import Checkpoint
-from tokenmill.engine import Request, Sampling
-from tokenmill.errors import ModelError, RequestError
+from tokenmill.engine import Request
+from tokenmill.errors import RequestError
+from tokenmill.library.defaults import Defaults
 from tokenmill.library.options import Options, SamplingOptions, StructureOptions
 from tokenmill.library.structure import make_grammar
 from tokenmill.text import Tokenizer
@@ -22,24 +23,28 @@ class Plan:
     new_parser: Callable[[], ReplyParser] | None
     schema: Any
     """What `Choice.parsed` reads the text by."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Those in force, with the defaults."""
+
+    @property
+    def prompt_ids(self) -> Sequence[int]:
+        """What the model reads, which for an encoder-decoder is its encoder's input."""
+        source = self.request.source
+        return source.input().tokens if source else self.request.prompt
 
 
 class Planner:
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, chat_template: str | None, defaults: Defaults
+    ) -> None:
         self._tokenizer = checkpoint.tokenizer
         self._own = ChatFormat(chat_template, checkpoint.tokenizer)
         self._formats = lru_cache(8)(partial(_checked_format, checkpoint.tokenizer))
-        recommended: Mapping[str, Any] = checkpoint.sampling
-        try:
-            self._sampling = Sampling(**recommended)
-        except RequestError as error:
-            raise ModelError(f"{checkpoint.name} recommends invalid sampling: {error}") from None
+        self._defaults = defaults
 
     def plan(self, prompt: Any, parse_special: bool, options: Options) -> Plan:
-        if unknown := options.keys() - Options.__optional_keys__:
-            known = ", ".join(Options.__annotations__)
-            raise RequestError(f"unknown option {min(unknown)!r}: the options are {known}")
-        given: dict[str, Any] = {k: value for k, value in options.items() if value is not None}
+        given = self._defaults.under(options, chat=_is_chat(prompt))
+        in_force = self._defaults.sampling | given
         sampling, structure, chat = (
             {name: given.pop(name) for name in group.__optional_keys__ & given.keys()}
             for group in (SamplingOptions, StructureOptions, ChatOptions)
@@ -47,10 +52,12 @@ class Planner:
         if "logit_bias" in sampling:
             sampling["logit_bias"] = self._bias(sampling["logit_bias"])
         turn = self._turn(prompt, parse_special, structure, chat)
+        if (negative := given.get("negative_prompt")) is not None:
+            given["negative_prompt"] = self._negative(negative, prompt, parse_special, chat)
         preserved = self._preserved(given.pop("preserved_tokens", ()))
         request = Request(
             turn.prompt,
-            replace(self._sampling, **sampling),
+            replace(self._defaults.recommended, **sampling),
             starts_text=turn.starts_text,
             grammar=turn.grammar,
             preserved_tokens=(*turn.preserved_tokens, *preserved),
@@ -63,7 +70,18 @@ class Planner:
             if request.ignore_eos and (chat | structure).get(name):
                 raise RequestError(f"ignore_eos cannot be used with {name}")
         only_json = turn.splits_reasoning and not structure.get("grammar_lazy")
-        return Plan(request, turn.new_parser, structure.get("json_schema") if only_json else None)
+        schema = structure.get("json_schema") if only_json else None
+        return Plan(request, turn.new_parser, schema, in_force)
+
+    def _negative(self, negative: Any, prompt: Any, special: bool, chat: Any) -> Sequence[int]:
+        if isinstance(negative, str) and _is_chat(prompt):
+            opened = prompt[0].get("role") in ("system", "developer")
+            negative = [{"role": "system", "content": negative}, *prompt[opened:]]
+        special &= isinstance(negative, str)
+        try:
+            return self._turn(negative, special, {}, chat if _is_chat(negative) else {}).prompt
+        except RequestError as error:
+            raise RequestError(f"negative_prompt: {error}") from None
 
     def _turn(
         self, prompt: Any, parse_special: bool, structure: Mapping[str, Any], chat: Any
@@ -78,7 +96,7 @@ class Planner:
             raise RequestError(f"a prompt is text, token ids or a list of messages, not {kind}")
         elif parse_special:
             raise RequestError("parse_special applies only to a prompt that is text")
-        elif prompt and isinstance(prompt[0], Mapping):
+        elif _is_chat(prompt):
             format = self._custom(chat["chat_template"]) if "chat_template" in chat else self._own
             return format.turn(prompt, chat, grammar)
         if chat:
@@ -109,6 +127,10 @@ class Planner:
             found = self._tokenizer.special.split(token) if isinstance(token, str) else None
             ids += [token] if found is None else [part for part in found if isinstance(part, int)]
         return ids
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 def _checked_format(tokenizer: Tokenizer, source: str) -> ChatFormat:

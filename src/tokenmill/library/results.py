@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from tokenmill import engine
 from tokenmill.chat import ToolCall, ToolCallDelta
-from tokenmill.engine import Logprob
+from tokenmill.engine import Logprob, Progress, Timings
 
 FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
 _T = TypeVar("_T")
@@ -43,6 +43,11 @@ class Delta:
     """With logprobs, that of the end token, if one ended the choice."""
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    end_token: int | None = None
+    timings: Timings | None = None
+    """In the delta that has usage."""
+    progress: Progress | None = None
+    """With `return_progress`, how much of the prompt is read. Such a delta has nothing else."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +62,7 @@ class Choice:
     logprobs: list[Logprob] | None
     end_logprob: Logprob | None
     _schema: Any = field(repr=False, compare=False)
+    end_token: int | None = field(default=None, kw_only=True)
 
     @property
     def parsed(self) -> Any:
@@ -95,10 +101,12 @@ class Answer(Choice):
     usage: Usage
     prompt_logprobs: list[Logprob] | None
     choices: list[Choice] = field(repr=False)
+    timings: Timings | None = field(default=None, kw_only=True, repr=False, compare=False)
 
 
 def merge(deltas: Sequence[Delta]) -> Delta:
-    """Consecutive deltas of one choice as one."""
+    """Consecutive deltas of one choice as one. Progress counts only while there is nothing else."""
+    deltas = [delta for delta in deltas if delta.progress is None] or deltas[-1:]
     first, last = deltas[0], deltas[-1]
     if first is last:
         return first
@@ -120,16 +128,19 @@ def merge(deltas: Sequence[Delta]) -> Delta:
             ToolCallDelta(index, "".join(piece.arguments for piece in own), own[0].id, own[0].name)
             for index, own in pieces.items()
         ],
+        last.end_token,
+        last.timings,
     )
 
 
 def make_answer(deltas: Sequence[Delta], schema: Any) -> Answer:
     """From one delta for each choice, of which the last has the usage."""
-    usage, deltas = deltas[-1].usage, sorted(deltas, key=lambda delta: delta.index)
-    assert usage is not None
-    choices = [Choice(*_fields(delta, schema)) for delta in deltas]
-    whole: tuple[Any, ...] = (usage, deltas[0].prompt_logprobs, choices)
-    return Answer(*_fields(deltas[0], schema), *whole)
+    last, deltas = deltas[-1], sorted(deltas, key=lambda delta: delta.index)
+    assert last.usage is not None
+    choices = [Choice(*_fields(delta, schema), end_token=delta.end_token) for delta in deltas]
+    first = deltas[0]
+    whole: tuple[Any, ...] = (*_fields(first, schema), last.usage, first.prompt_logprobs, choices)
+    return Answer(*whole, end_token=first.end_token, timings=last.timings)
 
 
 def _fields(delta: Delta, schema: Any) -> tuple[Any, ...]:

@@ -68,8 +68,8 @@ class _Inbox:
 
 class _Submitted:
     def __init__(self, model: "Model", plan: Plan) -> None:
-        self.prompt_ids = plan.request.prompt
-        self._model = model  # A model that nobody refers to closes itself.
+        self.prompt_ids, self.options = plan.prompt_ids, plan.options
+        self.model = model  # A model that nobody refers to closes itself.
         self._schema = plan.schema
         self._translate = Translator(plan.new_parser, model._tokenizer)
         self._inbox = _Inbox()
@@ -94,8 +94,8 @@ class _Submitted:
             self._ready.append(self._translate(raw))
         if len(self._ready) > 1:
             by_choice: dict[int, list[Delta]] = {}
-            for delta in self._ready:
-                by_choice.setdefault(delta.index, []).append(delta)
+            for delta in self._ready:  # Progress stays apart, and first.
+                by_choice.setdefault(-1 if delta.progress else delta.index, []).append(delta)
             deltas = sorted(map(merge, by_choice.values()), key=lambda d: d.usage is not None)
             self._ready = deque(deltas)
 
@@ -105,7 +105,7 @@ class _Submitted:
 
     def _take_answer(self) -> Answer:
         self._collect()
-        deltas, self._ready = list(self._ready), deque()
+        deltas, self._ready = [delta for delta in self._ready if not delta.progress], deque()
         if not deltas or deltas[-1].usage is None:
             self._inbox.take()  # It raises the error that ended the request, if one did.
             raise EngineError("this stream has already been read to its end")

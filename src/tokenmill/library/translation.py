@@ -21,6 +21,8 @@ class Translator:
         self._tokens = defaultdict[int, list[int]](list)
 
     def __call__(self, raw: engine.Delta) -> Delta:
+        if raw.progress is not None:
+            return Delta(raw.index, [], "", progress=raw.progress)
         delta = Delta(
             raw.index,
             raw.token_ids,
@@ -31,6 +33,7 @@ class Translator:
             raw.prompt_logprobs,
             raw.stop,
             raw.end_logprob,
+            end_token=raw.end_token,
         )
         if self._parsers is not None:
             parser = self._parsers[raw.index]
@@ -40,7 +43,7 @@ class Translator:
             if raw.finish_reason == "stop" and parser.called:
                 delta.finish_reason = "tool_calls"
         if raw.usage is not None:
-            delta.usage = self.usage(raw.usage)
+            delta.usage, delta.timings = self.usage(raw.usage), raw.timings
         return delta
 
     def usage(self, usage: engine.Usage) -> Usage:
