@@ -6,13 +6,16 @@ import os
 import sys
 from collections.abc import Collection, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tokenmill import storage
 from tokenmill.backends.tensor import Tensor
 from tokenmill.checkpoints.contents import VERSION, Contents
+from tokenmill.checkpoints.facts import Facts, describe
 from tokenmill.checkpoints.files import Stamp, reading, tensor_at
 from tokenmill.checkpoints.locate import Source, locate
+from tokenmill.errors import ModelError
 from tokenmill.text import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -32,14 +35,36 @@ class Checkpoint:
         with reading(f"the tokenizer of {source.name}"):
             self.tokenizer = Tokenizer(contents.vocabulary)
         self.chat_template = contents.chat_template
-        self.end_tokens = contents.end_tokens
+        # A model that fills in code ends its middle with any of these.
+        roles = ("pad", "rep", "sep") if "mid" in contents.fim else ()
+        ends = {id for role, id in contents.fim.items() if role in roles}
+        self.end_tokens = contents.end_tokens | ends
         self.sampling: Mapping[str, float] = contents.sampling
+        self.settings: Mapping[str, Any] = contents.settings
+        self.fim: Mapping[str, int] = contents.fim
+        """The tokens for code completion that it has, of pre, suf, mid, pad, rep and sep."""
+        self.path = source.weights[0] if source.is_gguf else source.weights[0].parent
+        self.metadata: Mapping[str, Any] = contents.metadata
+        self._source, self._places = source, contents.places
         self._weights = [stamps[path.name] for path in source.weights]
+
+    @cached_property
+    def facts(self) -> Facts:
+        return describe(self.path, self.config, self._places, self.metadata)
+
+    @cached_property
+    def projector(self) -> Path | None:
+        """The mmproj file beside a GGUF model. One on the hub is downloaded now."""
+        try:
+            return self._source.projector() if self.is_gguf else None
+        except ModelError as error:
+            log.warning("%s: going without a projector, since %s.", self.name, error)
+            return None
 
     @cached_property
     def fingerprint(self) -> str:
         """Names the weights and how they are read. Lazy, so that a model can be refused unread."""
-        hashes = b"".join(map(_file_hash, self._weights))
+        hashes = b"".join(map(file_hash, self._weights))
         return f"{VERSION[0]}-{hashlib.sha256(hashes).hexdigest()}"
 
 
@@ -49,7 +74,8 @@ def open_checkpoint(name: str | os.PathLike[str], *, families: Collection[str] =
     If `families` lists model types, the safetensors of any other type are not downloaded.
     """
     source = locate(name, families)
-    stamps = {path.name: Stamp.of(path) for path in source.weights + source.settings}
+    folder, files = source.weights[0].parent, source.weights + source.settings
+    stamps = {path.relative_to(folder).as_posix(): Stamp.of(path) for path in files}
     path = storage.cache_path("checkpoints", VERSION, sys.byteorder, stamps)
     stored = storage.remembered(path, lambda: _parse(source).to_bytes())
     contents = Contents.from_bytes(stored)
@@ -63,10 +89,12 @@ def _parse(source: Source) -> Contents:
     from tokenmill.checkpoints.folder import parse_folder
     from tokenmill.checkpoints.gguf_model import parse_gguf
 
-    return parse_gguf(source.weights) if source.is_gguf else parse_folder(source.weights)
+    if source.is_gguf:
+        return parse_gguf(source.weights)
+    return parse_folder(source.weights, source.settings)
 
 
-def _file_hash(stamp: Stamp) -> bytes:
+def file_hash(stamp: Stamp) -> bytes:
     def compute() -> bytes:
         with reading(stamp.path), open(stamp.path, "rb") as file:
             return hashlib.file_digest(file, "sha256").digest()

@@ -12,7 +12,7 @@ from tokenmill.text.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 # Raise the first number whenever the same files would give other contents, vocabulary included.
-VERSION = (4, marshal.version)
+VERSION = (5, marshal.version)
 SUPPRESSED = "list of tokens never to sample (suppress_tokens)"
 
 
@@ -25,6 +25,11 @@ class Contents(NamedTuple):
     sampling: dict[str, float]
     unused: list[str]
     """The parts that were left out, in words for the log."""
+    settings: dict[str, Any]
+    """The JSON files that say how the model is used, by their names in its folder."""
+    metadata: dict[str, Any]
+    """A GGUF file's keys, but for the lists."""
+    fim: dict[str, int]
 
     def to_bytes(self) -> bytes:
         plain = {name: tuple(place) for name, place in self.places.items()}

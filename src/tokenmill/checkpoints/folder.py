@@ -1,13 +1,17 @@
 """Reads a model in transformers' layout: safetensors, and the JSON files beside them."""
 
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenmill.checkpoints import naming
 from tokenmill.checkpoints.contents import SUPPRESSED, Contents, recommended_sampling
+from tokenmill.checkpoints.facts import fill_in_tokens
 from tokenmill.checkpoints.files import Place, read_json, reading
 from tokenmill.checkpoints.safetensors import read_places
 from tokenmill.errors import ModelError
-from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, compile_vocabulary
+from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, compile_vocabulary, ids_by_spelling
 
 
 def read_config(folder: Path, model: str) -> dict[str, Any]:
@@ -23,7 +27,7 @@ def read_config(folder: Path, model: str) -> dict[str, Any]:
     return config
 
 
-def parse_folder(weights: list[Path]) -> Contents:
+def parse_folder(weights: list[Path], others: Sequence[Path] = ()) -> Contents:
     folder = weights[0].parent
     config = read_config(folder, str(folder))
     places: dict[str, Place] = {}
@@ -32,12 +36,24 @@ def parse_folder(weights: list[Path]) -> Contents:
         if repeated := found.keys() & places.keys():
             raise ModelError(f"{path} is damaged: tensor {min(repeated)} is in another shard too")
         places |= found
+    usage: dict[str, Any] = {}
+    for path in others:
+        name = path.relative_to(folder).as_posix()
+        if path.suffix == ".safetensors":
+            for tensor, place in read_places(path).items():
+                places[f"{path.parent.name}.{tensor}"] = place._replace(file=name)
+        elif name in naming.USAGE or path.parent != folder:
+            with reading(path):
+                usage[name] = json.loads(path.read_bytes())
 
     generation = _optional(folder / "generation_config.json")
-    if generation.get("do_sample") is False:
+    # A translation or a summary is wanted at its likeliest, as transformers gives it.
+    if generation.get("do_sample", not config.get("is_encoder_decoder")) is False:
         generation["temperature"] = 0.0
     settings = _optional(folder / "special_tokens_map.json")
     settings |= _optional(folder / "tokenizer_config.json")
+    if type(longest := settings.get("model_max_length")) is int:
+        usage["tokenizer_config.json"] = {"model_max_length": longest}
     with reading(f"the tokenizer of {folder}"):
         vocabulary = _vocabulary(read_json(folder / "tokenizer.json"), settings)
 
@@ -47,6 +63,8 @@ def parse_folder(weights: list[Path]) -> Contents:
         ends += declared if isinstance(declared, list) else [] if declared is None else [declared]
     if any(type(token) is not int for token in ends):
         raise ModelError(f"{folder} is damaged: eos_token_id must be an id or a list of ids")
+    # Transcription follows Whisper's list.
+    suppresses = generation.get("suppress_tokens") and config.get("model_type") != "whisper"
     return Contents(
         config=config,
         places=places,
@@ -56,7 +74,10 @@ def parse_folder(weights: list[Path]) -> Contents:
         sampling=recommended_sampling(
             generation | {"repeat_penalty": generation.get("repetition_penalty")}
         ),
-        unused=[SUPPRESSED] if generation.get("suppress_tokens") else [],
+        unused=[SUPPRESSED] if suppresses else [],
+        settings=usage,
+        metadata={},
+        fim=fill_in_tokens({token["content"]: token["id"] for token in vocabulary.added}),
     )
 
 
@@ -95,12 +116,12 @@ def _vocabulary(spec: dict[str, Any], settings: Json) -> Vocabulary:
     for key in ("additional_special_tokens", "extra_special_tokens"):
         listed = settings.get(key) or []
         special += map(_spelling, listed.values() if isinstance(listed, dict) else listed)
+    ids = ids_by_spelling(spec["model"])
     for spelling in special:
         if spelling in added:
             added[spelling]["special"] = True
-        elif spelling in spec["model"]["vocab"]:
-            id = spec["model"]["vocab"][spelling]
-            added[spelling] = {"id": id, "content": spelling, "special": True}
+        elif spelling and spelling in ids:
+            added[spelling] = {"id": ids[spelling], "content": spelling, "special": True}
     spec["added_tokens"] = list(added.values())
 
     is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")

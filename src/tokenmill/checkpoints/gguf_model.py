@@ -8,7 +8,7 @@ from tokenmill.checkpoints.files import Place, reading
 from tokenmill.checkpoints.gguf_architectures import ARCHITECTURES
 from tokenmill.checkpoints.gguf_header import Metadata, read_header
 from tokenmill.checkpoints.gguf_keys import Keys
-from tokenmill.checkpoints.gguf_tokenizer import end_tokens, read_vocabulary
+from tokenmill.checkpoints.gguf_tokenizer import end_tokens, fim_tokens, read_vocabulary
 from tokenmill.errors import ModelError
 
 _SAMPLING = {
@@ -52,6 +52,9 @@ def parse_gguf(shards: list[Path]) -> Contents:
                 {ours: metadata.get(f"general.sampling.{key}") for ours, key in _SAMPLING.items()}
             ),
             unused=[*unused, *([SUPPRESSED] if suppresses else [])],
+            settings={},
+            metadata={key: value for key, value in metadata.items() if type(value) is not list},
+            fim=fim_tokens(metadata),
         )
 
 

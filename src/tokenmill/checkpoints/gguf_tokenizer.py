@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
+from tokenmill.checkpoints.facts import fill_in_tokens
 from tokenmill.checkpoints.gguf_header import Metadata
 from tokenmill.errors import ModelError
 from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, compile_vocabulary
@@ -59,6 +60,9 @@ _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn
 _CALL_ENDS = ("<|call|>", "<|tool_response>")
 # A chat model's EOS is the end of its turn, and it may still end a document.
 _TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "<|return|>")
+# The older names come first, and so give way.
+_FIM_KEYS = {"prefix": "pre", "suffix": "suf", "middle": "mid"}
+_FIM_KEYS |= {f"fim_{role}": role for role in ("pre", "suf", "mid", "pad", "rep", "sep")}
 
 
 def end_tokens(metadata: Metadata) -> frozenset[int]:
@@ -74,6 +78,15 @@ def end_tokens(metadata: Metadata) -> frozenset[int]:
         if token in spellings or (kind == _CONTROL and token in _TEXT_ENDS)
     }
     return frozenset(id for id in ends if id is not None)
+
+
+def fim_tokens(metadata: Metadata) -> dict[str, int]:
+    tokens = metadata.values_of("tokenizer.ggml.tokens", str)
+    found = fill_in_tokens({token: id for id, token in enumerate(tokens)})
+    for name, role in _FIM_KEYS.items():
+        if (id := _token_id(metadata, name)) is not None:
+            found[role] = id
+    return found
 
 
 def read_vocabulary(metadata: Metadata) -> Vocabulary:

@@ -4,23 +4,45 @@ import json
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from tokenmill import storage
 from tokenmill.checkpoints import naming
 from tokenmill.checkpoints.files import read_json
 from tokenmill.errors import ModelError
 
+T = TypeVar("T")
+Gather = Callable[[Collection[str], Callable[[str], Path]], T]
+"""Given the names of a repository's files, and a way to get one, it gets what it needs."""
 
-def fetch(repo: str, quant: str | None, families: Collection[str]) -> Path:
-    """The model's folder, or its first GGUF file."""
+
+def fetch(
+    repo: str, quant: str | None, families: Collection[str], gather: Gather[Path] | None = None
+) -> Path:
+    """The model's folder, or its first GGUF file; or else what `gather` finds."""
+    return _fetch(repo, gather or partial(_gather, repo, quant), families)
+
+
+def fetch_projector(repo: str, model: str) -> Path | None:
+    """The mmproj file for the GGUF file named `model`, if the repository has one."""
+
+    def gather(files: Collection[str], get: Callable[[str], Path]) -> Path | None:
+        name = naming.choose_projector(model, files)
+        return None if name is None else get(name)
+
+    return _fetch(repo, gather, ())
+
+
+def _fetch(repo: str, gather: Gather[T], families: Collection[str]) -> T:
     caches = [_shared_cache()]
     if os.environ.get("TOKENMILL_CACHE"):
         caches.insert(0, storage.cache_root() / "hub")
     for cache in caches:
         with suppress(ModelError, OSError, KeyError, ValueError):
-            return _cached(repo, quant, cache)
-    return _download(repo, quant, caches[0], families)
+            return _cached(repo, gather, cache)
+    return _download(repo, gather, caches[0], families)
 
 
 def _shared_cache() -> Path:
@@ -39,7 +61,8 @@ def _gather(
         first = None
         names = naming.choose_gguf(repo, files, quant)
     else:
-        first, *_ = (get(name).parent for name in naming.SETTINGS if name in files)
+        settings = [name for name in naming.SETTINGS if name in files] + naming.module_files(files)
+        first, *_ = (get(name).parent for name in settings)
         whole = naming.WEIGHTS in files
         names = [naming.WEIGHTS] if whole else naming.indexed_shards(get(naming.INDEX))
     if missing := [name for name in names if name not in files]:
@@ -50,7 +73,7 @@ def _gather(
     return first or paths[0]
 
 
-def _cached(repo: str, quant: str | None, cache: Path) -> Path:
+def _cached(repo: str, gather: Gather[T], cache: Path) -> T:
     root = cache / f"models--{repo.replace('/', '--')}"
     commit = (root / "refs" / "main").read_text().strip()
     snapshot = root / "snapshots" / commit
@@ -64,14 +87,14 @@ def _cached(repo: str, quant: str | None, cache: Path) -> Path:
         (snapshot / name).stat()  # the client links a file here only once it is whole
         return snapshot / name
 
-    return _gather(repo, quant, files, get)
+    return gather(files, get)
 
 
 def _listing(repo: str, commit: str | None) -> Path:
     return storage.cache_path("listings", 1, repo, commit)
 
 
-def _download(repo: str, quant: str | None, cache: Path, families: Collection[str]) -> Path:
+def _download(repo: str, gather: Gather[T], cache: Path, families: Collection[str]) -> T:
     from huggingface_hub import HfApi, errors
 
     from tokenmill.checkpoints.folder import read_config
@@ -93,7 +116,7 @@ def _download(repo: str, quant: str | None, cache: Path, families: Collection[st
         info = api.model_info(repo, timeout=30)
         files = [file.rfilename for file in info.siblings or []]
         storage.write_whole(_listing(repo, info.sha), [json.dumps({"files": files}).encode()])
-        return _gather(repo, quant, files, get)
+        return gather(files, get)
     except ModelError:
         raise
     except errors.GatedRepoError:

@@ -10,7 +10,7 @@ from tokenmill.checkpoints import hub, naming
 from tokenmill.checkpoints.files import reading
 from tokenmill.errors import ModelError
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w./-]*))?", re.ASCII)
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w./-]*))?", re.ASCII)
 
 
 class Source(NamedTuple):
@@ -18,6 +18,16 @@ class Source(NamedTuple):
     is_gguf: bool
     weights: list[Path]
     settings: list[Path]
+    repo: str | None = None
+
+    def projector(self) -> Path | None:
+        """The mmproj file that goes with a GGUF model."""
+        model = self.weights[0]
+        if self.repo:
+            return hub.fetch_projector(self.repo, model.name)
+        with reading(model.parent):
+            name = naming.choose_projector(model.name, os.listdir(model.parent))
+        return model.with_name(name) if name else None
 
 
 def locate(model: str | os.PathLike[str], families: Collection[str]) -> Source:
@@ -27,10 +37,10 @@ def locate(model: str | os.PathLike[str], families: Collection[str]) -> Source:
         return _local(Path(os.path.abspath(local)))
     if not isinstance(model, str) or (name.lower().endswith(".gguf") and ":" not in name):
         raise ModelError(f"{name} does not exist")
-    if not (hub_id := _HUB_ID.fullmatch(name)):
+    if not (hub_id := HUB_ID.fullmatch(name)):
         raise ModelError(f"{name!r} is not a file, a folder, or a hub id like owner/name[:QUANT]")
     path = hub.fetch(hub_id[1], hub_id[2], families)
-    return _local(path)._replace(name=name.partition("/")[2])
+    return _local(path)._replace(name=name.partition("/")[2], repo=hub_id[1])
 
 
 def _local(path: Path) -> Source:
@@ -48,4 +58,6 @@ def _local(path: Path) -> Source:
     whole = naming.WEIGHTS in files
     weights = [naming.WEIGHTS] if whole else naming.indexed_shards(path / naming.INDEX)
     settings = [path / name for name in naming.SETTINGS if name in files]
+    nested = [file.relative_to(path).as_posix() for file in path.glob("[0-9]*_*/*")]
+    settings += [path / name for name in naming.module_files(nested)]
     return Source(path.name, False, [path / name for name in weights], settings)

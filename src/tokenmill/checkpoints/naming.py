@@ -10,26 +10,63 @@ from tokenmill.errors import ModelError
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 REQUIRED = ("config.json", "tokenizer.json")
+USAGE = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
 SETTINGS = (
     *REQUIRED,
+    *USAGE,
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
 )
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)", re.ASCII)
+_CTRANSLATE2_VOCABULARY = re.compile(r"(shared_|source_)?vocabulary\.(json|txt)")
+_PROJECTOR_FORMATS = ("f16", "bf16", "q8_0", "f32")  # best first
 
 
 def has_safetensors(model: str, files: Collection[str]) -> bool:
     """Whether `files` are a model in transformers' layout. If they are part of one, say so."""
     if WEIGHTS not in files and INDEX not in files:
+        if "model.bin" in files and any(map(_CTRANSLATE2_VOCABULARY.fullmatch, files)):
+            raise ModelError(
+                f"{model} was converted for CTranslate2, whose format is not read: "
+                "name the model that it was converted from, which needs no conversion"
+            )
         return False
     for name in REQUIRED:
         if name not in files:
             raise ModelError(f"{model} has no {name}")
     return True
+
+
+def module_files(files: Collection[str]) -> list[str]:
+    """sentence-transformers keeps each step after the transformer in a numbered folder."""
+    return sorted(filter(_MODULE_FILE.fullmatch, files))
+
+
+def choose_projector(model: str, files: Collection[str]) -> str | None:
+    """The mmproj file that is named after the GGUF file `model`, or else after no model at all."""
+
+    def words(name: str) -> list[str]:
+        return re.split(r"[-. ]", gguf_stem(name).lower())
+
+    ranked = []
+    for name in files:
+        if "mmproj" in name.lower() and name.lower().endswith(".gguf"):
+            own = set(words(name)) - {"mmproj", "model", *_PROJECTOR_FORMATS}
+            formats = [format not in words(name) for format in _PROJECTOR_FORMATS]
+            if own <= set(words(model)):
+                ranked.append((-len(own), formats, name))
+    return min(ranked)[-1] if ranked else None
 
 
 def indexed_shards(index: Path) -> list[str]:

@@ -3,40 +3,22 @@
 from bisect import bisect_left
 from heapq import heapify, heappop, heappush
 
+from tokenmill.text.spelling import Spelling
 from tokenmill.text.vocabulary import ID_BITS, Vocabulary, spelled_bytes
 
 _ID_MASK = (1 << ID_BITS) - 1
 _MERGED_AWAY = -1
-_CACHED_WORDS = 16384
-_CACHED_LENGTH = 64
 
 
-class Bpe:
+class Bpe(Spelling):
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._bytes = vocabulary.token_bytes
-        self._starts = memoryview(vocabulary.token_starts).cast("I")
+        super().__init__(vocabulary)
         self._pairs = memoryview(vocabulary.merge_pairs).cast("Q")
         self._results = memoryview(vocabulary.merge_results).cast("Q")
         self._whole_words = memoryview(vocabulary.whole_words).cast("I")
-        self._cache: dict[str, list[int]] = {}
-        self.size = len(self._starts) - 1
 
-    def token_bytes(self, token: int) -> bytes:
-        if 0 <= token < self.size:
-            return self._bytes[self._starts[token] : self._starts[token + 1]]
-        return b""
-
-    def encode(self, word: str) -> list[int]:
-        """The list may be shared: do not change it."""
-        tokens = self._cache.get(word)
-        if tokens is None:
-            tokens = self._whole(word) or self._merge(self._characters(word))
-            if len(self._cache) >= _CACHED_WORDS:
-                self._cache.clear()
-            if len(word) <= _CACHED_LENGTH:
-                self._cache[word] = tokens
-        return tokens
+    def _spell(self, word: str) -> list[int]:
+        return self._whole(word) or self._merge(self._characters(word))
 
     def _whole(self, word: str) -> list[int]:
         if not self._whole_words:
@@ -46,16 +28,12 @@ class Bpe:
         return [id for id in self._whole_words[at : at + 1] if self.token_bytes(id) == wanted]
 
     def _characters(self, word: str) -> list[int]:
-        vocabulary = self._vocabulary
-        unknown = vocabulary.unknown
         tokens = []
         for character in word:
-            if (token := vocabulary.characters.get(character)) is not None:
+            if (token := self._vocabulary.characters.get(character)) is not None:
                 tokens.append(token)
-            elif all(byte in vocabulary.byte_tokens for byte in character.encode()):
-                tokens += [vocabulary.byte_tokens[byte] for byte in character.encode()]
-            elif unknown is not None and not (vocabulary.fuse_unknown and tokens[-1:] == [unknown]):
-                tokens.append(unknown)
+            else:
+                self._append_unknown(tokens, character)
         return tokens
 
     def _merge(self, tokens: list[int]) -> list[int]:

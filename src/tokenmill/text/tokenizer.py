@@ -1,4 +1,4 @@
-"""Text to token ids and back, for byte-level BPE and for SentencePiece. Safe across threads."""
+"""Text to token ids and back, for BPE, WordPiece and Unigram. Safe across threads."""
 
 import json
 import re
@@ -10,8 +10,11 @@ import tokenizers
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.text.added import AddedTokens
 from tokenmill.text.bpe import Bpe
-from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, steps
+from tokenmill.text.pieces import Unigram, WordPiece
+from tokenmill.text.spelling import Spelling, remember
+from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, spelled_bytes, steps
 
+_SPELLERS: dict[str, type[Spelling]] = {"BPE": Bpe, "WordPiece": WordPiece, "Unigram": Unigram}
 _CHUNK_LENGTH = 4096
 _LONGEST_CHUNK = 1 << 19  # the library's regular expressions panic on a match of some millions
 
@@ -29,10 +32,12 @@ def require_unicode(text: str) -> None:
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._bpe = Bpe(vocabulary)
-        self.vocab_size = self._bpe.size
+        self._speller = _SPELLERS[vocabulary.kind](vocabulary)
+        self.vocab_size = self._speller.size
         self.dummy_space = vocabulary.dummy_space
         self.named = vocabulary.named
+        self.prefix, self.suffix = vocabulary.prefix, vocabulary.suffix
+        self.between, self.typed = vocabulary.between, vocabulary.typed
         word_end = f"(?<=[{re.escape(vocabulary.word_ends)}])" if vocabulary.word_ends else "(?!)"
         self._word_start = re.compile(f"{word_end}(?={SPACE})")
         self._chunk_start = re.compile(f"(?<=[a-z]){word_end}[ {SPACE}](?=[a-z])")
@@ -58,6 +63,11 @@ class Tokenizer:
                 normalized[spelling] = token
         self.special = AddedTokens(special)
         self._raw, self._normalized = AddedTokens(raw), AddedTokens(normalized)
+        # BERT's stages never look across a space. They take a fifth of a small encoder's time.
+        kinds = [step["type"] for step in (*steps(vocabulary.normalizer), *first)]
+        plain = not raw and not normalized
+        self._by_word = plain and kinds == ["BertNormalizer", "BertPreTokenizer"]
+        self._known_words: dict[str, list[int]] = {}
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         """`add_special` adds the BOS, if the model has one and the text does not start with it.
@@ -66,7 +76,11 @@ class Tokenizer:
         """
         require_unicode(text)
         tokens = self._encode(self.special.split(text) if parse_special else [text])
-        return self._with_prefix(tokens) + self._vocabulary.suffix if add_special else tokens
+        return self.framed(tokens) if add_special else tokens
+
+    def framed(self, tokens: list[int]) -> list[int]:
+        """With the special tokens that go around a text."""
+        return self._with_prefix(tokens) + self.suffix
 
     def encode_chat(self, parts: Iterable[str | int]) -> list[int]:
         """Encode a rendered chat, given as control tokens and the plain text between them."""
@@ -75,19 +89,36 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for a control token, and for the ids that pad a model's embeddings."""
-        return self._bpe.token_bytes(token)
+        return self._speller.token_bytes(token)
 
     def spelling(self, token: int) -> bytes:
         """As `token_bytes`, but a control token is spelt out."""
-        return self._bpe.token_bytes(token) or self._spellings.get(token, b"")
+        return self._speller.token_bytes(token) or self._spellings.get(token, b"")
 
     @cached_property
     def _spellings(self) -> dict[int, bytes]:
         return {token["id"]: text.encode() for text, token in self.special.by_spelling.items()}
 
+    def token_id(self, spelling: str) -> int | None:
+        """The token that the vocabulary lists as `spelling`, like "▁the", "Ġthe" or "</s>"."""
+        require_unicode(spelling)
+        vocabulary = self._vocabulary
+        if token := self.special.by_spelling.get(spelling) or self._raw.by_spelling.get(spelling):
+            return int(token["id"])
+        if vocabulary.kind == "WordPiece":
+            spelling = spelling[2:] if spelling.startswith("##") else f" {spelling}"
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+            return vocabulary.byte_tokens.get(int(byte[1], 16))
+        return self._by_bytes.get(spelled_bytes(spelling, vocabulary.byte_level))
+
+    @cached_property
+    def _by_bytes(self) -> dict[bytes, int]:
+        ids = set(range(self.vocab_size)) - set(self._vocabulary.byte_tokens.values())
+        return {spelled: id for id in ids if (spelled := self.token_bytes(id))}
+
     def decode(self, tokens: Iterable[int]) -> str:
         """A whole text, so without its dummy space. Bad bytes become U+FFFD."""
-        text = b"".join(map(self._bpe.token_bytes, tokens)).decode(errors="replace")
+        text = b"".join(map(self._speller.token_bytes, tokens)).decode(errors="replace")
         return text.removeprefix(" ") if self.dummy_space else text
 
     def _with_prefix(self, tokens: list[int]) -> list[int]:
@@ -95,13 +126,29 @@ class Tokenizer:
         return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
 
     def _encode(self, parts: Iterable[str | int]) -> list[int]:
+        if not self._by_word:
+            return self._encode_whole(parts)
+        tokens: list[int] = []
+        known = self._known_words
+        for part in parts:
+            if isinstance(part, int):
+                tokens.append(part)
+                continue
+            for word in part.split(" "):
+                if (found := known.get(word)) is None:
+                    found = self._encode_whole([word])
+                    remember(known, word, found)
+                tokens += found
+        return tokens
+
+    def _encode_whole(self, parts: Iterable[str | int]) -> list[int]:
         tokens: list[int] = []
         for index, part in enumerate(self._split_added(parts)):
             if isinstance(part, int):
                 tokens.append(part)
             else:
                 for word in self._words(part, first=index == 0):
-                    tokens += self._bpe.encode(word)
+                    tokens += self._speller.encode(word)
         return tokens
 
     def _split_added(self, parts: Iterable[str | int]) -> Iterator[str | int]:
@@ -120,7 +167,7 @@ class Tokenizer:
         for chunk in self._chunks(text):
             for word, _ in splitter.pre_tokenize_str(chunk):
                 # SentencePiece leaves the text in one piece, but words cache well.
-                if SPACE in word:
+                if SPACE in word and self._vocabulary.kind != "WordPiece":
                     yield from self._word_start.split(word)
                 else:
                     yield word

@@ -26,6 +26,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Vocabulary(NamedTuple):
     """Plain values only, so that `marshal` can store it."""
 
+    kind: str
+    """BPE, WordPiece or Unigram."""
     normalizer: Json | None
     pre_tokenizer: Json | None
     byte_level: bool
@@ -39,6 +41,10 @@ class Vocabulary(NamedTuple):
     """The spellings of bos_token, eos_token and so on."""
     prefix: list[int]
     suffix: list[int]
+    between: list[int]
+    """What parts the two texts of a pair."""
+    typed: bool
+    """Whether the second text of a pair has a token type of its own."""
     prefix_in_chat: bool
     """Whether a chat gets `prefix` even if its template writes none."""
     token_bytes: bytes
@@ -54,6 +60,14 @@ class Vocabulary(NamedTuple):
     """uint64, beside each pair: rank << ID_BITS | merged id."""
     whole_words: bytes
     """uint32 ids sorted by their bytes, if a word that is a token skips the merges."""
+    pieces: dict[str, int]
+    """For WordPiece and Unigram, by spelling. In WordPiece a space leads a word's first piece."""
+    longest_piece: int
+    longest_word: int
+    """WordPiece gives up on a longer one."""
+    scores: bytes
+    """float64: Unigram's score for each id."""
+    lowest_score: float
 
 
 def spelled_bytes(spelling: str, byte_level: bool) -> bytes:
@@ -83,13 +97,11 @@ def compile_vocabulary(
     prefix_in_chat: bool = False,
 ) -> Vocabulary:
     """`ranks` orders the merges, if not by position. Merges of equal rank go left to right."""
-    model = spec["model"]
-    if (kind := model.get("type", "BPE")) != "BPE":
-        raise ModelError(f"{kind} tokenizers are not supported, only BPE")
-    for option in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"):
-        if model.get(option):
-            raise ModelError(f"tokenizers with {option} are not supported")
-    byte_level, dummy_space = _decoding(spec.get("decoder"))
+    model = _usual_model(spec["model"])
+    kind, scores = model["type"], model.get("scores", [])
+    byte_level, dummy_space = (
+        _decoding(spec.get("decoder")) if kind != "WordPiece" else (False, True)
+    )
 
     added = [token for token in spec.get("added_tokens", []) if token["content"]]
     size = 1 + max([*model["vocab"].values(), *(token["id"] for token in added)])
@@ -113,12 +125,13 @@ def compile_vocabulary(
             content = token["content"]
             pieces[token["id"]] = content.encode() if byte_level else spelled_bytes(content, False)
 
-    pairs, results = _merge_tables(model["merges"], ranks, ids)
+    pairs, results = _merge_tables(model["merges"], ranks, ids) if kind == "BPE" else (b"", b"")
     words = sorted(ids.values(), key=pieces.__getitem__) if model.get("ignore_merges") else []
     joined = b"".join(re.findall(rb"([!-~]) ", b"\n".join(map(pieces.__getitem__, ids.values()))))
-    prefix, suffix = _affixes(spec.get("post_processor"))
+    prefix, between, suffix, typed = _affixes(spec.get("post_processor"))
 
     return Vocabulary(
+        kind=kind,
         normalizer=spec.get("normalizer"),
         pre_tokenizer=spec.get("pre_tokenizer"),
         byte_level=byte_level,
@@ -128,17 +141,53 @@ def compile_vocabulary(
         named=dict(named or {}),
         prefix=prefix,
         suffix=suffix,
+        between=between,
+        typed=typed,
         prefix_in_chat=prefix_in_chat,
         token_bytes=b"".join(pieces),
         token_starts=array("I", accumulate(map(len, pieces), initial=0)).tobytes(),
         characters={spelling: id for spelling, id in ids.items() if len(spelling) == 1},
         byte_tokens=byte_tokens,
-        unknown=model["vocab"].get(model.get("unk_token")),
+        unknown=model.get("unk_id", model["vocab"].get(model.get("unk_token"))),
         fuse_unknown=bool(model.get("fuse_unk")),
         merge_pairs=pairs,
         merge_results=results,
         whole_words=array("I", words).tobytes(),
+        pieces={} if kind == "BPE" else ids,
+        longest_piece=max(map(len, ids), default=1),
+        longest_word=int(model.get("max_input_chars_per_word", 100)),
+        scores=array("d", scores).tobytes(),
+        lowest_score=min(scores, default=0.0),
     )
+
+
+def ids_by_spelling(model: Json) -> Mapping[str, int]:
+    """The vocabulary of a tokenizer.json's model. Unigram's is a list, with scores."""
+    if isinstance(vocab := model["vocab"], list):
+        return {spelling: id for id, (spelling, _) in enumerate(vocab)}
+    return dict(vocab)
+
+
+def _usual_model(model: Json) -> Json:
+    """The model with its type, which old files leave out, and its vocabulary as BPE's is."""
+    vocab = ids_by_spelling(model)
+    guess = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
+    if (kind := model.get("type", guess)) == "Unigram":
+        scores = [float(score) for _, score in model["vocab"]]
+        return {**model, "type": kind, "vocab": vocab, "scores": scores, "fuse_unk": True}
+    if kind == "WordPiece":
+        mark, unknown = model.get("continuing_subword_prefix", "##"), vocab.get(model["unk_token"])
+        vocab = {
+            piece.removeprefix(mark) if piece.startswith(mark) else f" {piece}": id
+            for piece, id in vocab.items()
+        }
+        return {**model, "type": kind, "vocab": vocab, "unk_id": unknown}
+    if kind != "BPE":
+        raise ModelError(f"{kind} tokenizers are not supported, only BPE, WordPiece and Unigram")
+    for option in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"):
+        if model.get(option):
+            raise ModelError(f"tokenizers with {option} are not supported")
+    return {**model, "type": kind}
 
 
 def _merge_tables(
@@ -169,22 +218,38 @@ def _decoding(decoder: Json | None) -> tuple[bool, bool]:
             "only byte-level and SentencePiece ones"
         )
     if "Metaspace" in by_type:
-        return False, by_type["Metaspace"].get("prepend_scheme") != "never"
+        step = by_type["Metaspace"]
+        return False, step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
     return False, bool(by_type.get("Strip", {}).get("start"))
 
 
-def _affixes(post_processor: Json | None) -> tuple[list[int], list[int]]:
-    """The special tokens that go before and after a text."""
+def _affixes(post_processor: Json | None) -> tuple[list[int], list[int], list[int], bool]:
+    """The special tokens before a text, within a pair and after; and whether a pair is typed."""
     prefix: list[int] = []
+    between: list[int] = []
     suffix: list[int] = []
+    typed = False
     for step in steps(post_processor):
         if step["type"] == "TemplateProcessing":
-            side = prefix
-            for item in step["single"]:
-                if "Sequence" in item:
-                    side = suffix
-                else:
-                    side += map(int, step["special_tokens"][item["SpecialToken"]["id"]]["ids"])
+            single, pair = (_runs(step, step.get(key) or []) for key in ("single", "pair"))
+            prefix, suffix = prefix + single[0], suffix + single[-1]
+            between = pair[1] if len(pair) == 3 else []
+            typed = any(item.get("Sequence", {}).get("type_id") for item in step.get("pair") or [])
+        elif step["type"] in ("BertProcessing", "RobertaProcessing"):
+            prefix, suffix = [int(step["cls"][1])], [int(step["sep"][1])]
+            typed = step["type"] == "BertProcessing"
+            between = suffix * (1 if typed else 2)
         elif step["type"] != "ByteLevel":  # which only moves offsets
             raise ModelError(f"the tokenizer's post-processor {step['type']} is not supported")
-    return prefix, suffix
+    return prefix, between, suffix, typed
+
+
+def _runs(step: Json, template: list[Json]) -> list[list[int]]:
+    """The special tokens of a template, cut where a text goes."""
+    runs: list[list[int]] = [[]]
+    for item in template:
+        if "Sequence" in item:
+            runs.append([])
+        else:
+            runs[-1] += map(int, step["special_tokens"][item["SpecialToken"]["id"]]["ids"])
+    return runs
