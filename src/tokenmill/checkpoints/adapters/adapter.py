@@ -1,0 +1,54 @@
+"""An adapter in transformers' terms, as both of its formats are read."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenmill.backends.tensor import Tensor
+from tokenmill.checkpoints.files import Place, Stamp, tensor_at
+from tokenmill.errors import ModelError
+
+MAX_RANK = 1024
+
+
+class Pair(NamedTuple):
+    """Adds gain * b @ a to a layer's weight."""
+
+    a: Tensor
+    b: Tensor
+    gain: float
+
+
+class Adapter(NamedTuple):
+    name: str
+    path: str
+    fingerprint: str
+    """A hash of all that decides what it computes."""
+    layers: Mapping[str, Pair]
+    """By the name of the module."""
+    invocation: tuple[int, ...] = ()
+    """An activated adapter applies from the start of these tokens' last occurrence."""
+    is_gguf: bool = False
+    task_name: str = ""
+    prompt_prefix: str = ""
+
+
+def paired(
+    path: Path, halves: Mapping[tuple[str, str], Place], gain: Callable[[str, int], float]
+) -> dict[str, Pair]:
+    """`halves` are by module and "a" or "b". `gain` takes a module and its rank."""
+    stamp, layers = Stamp.of(path), {}
+    for module in sorted({module for module, _ in halves}):
+        if not all((module, half) in halves for half in "ab"):
+            raise ModelError(f"{path} is damaged: it has only one of the two matrices of {module}")
+        a, b = (tensor_at(f"{module} {half}", halves[module, half], stamp) for half in "ab")
+        if len(a.shape) != 2 or len(b.shape) != 2:
+            raise ModelError(f"{path}: adapters for experts are not supported ({module})")
+        if (rank := a.shape[0]) != b.shape[1]:
+            raise ModelError(f"{path} is damaged: {module} has the ranks {rank} and {b.shape[1]}")
+        if rank > MAX_RANK:
+            raise ModelError(f"{path}: {module} has rank {rank}, and the limit is {MAX_RANK}")
+        layers[module] = Pair(a, b, gain(module, rank))
+    if not layers:
+        raise ModelError(f"{path} holds no LoRA matrices")
+    return layers

@@ -1,0 +1,73 @@
+"""Puts adapters on a checkpoint's tensors, where every architecture passes them to a back end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from tokenmill.backends import lora
+from tokenmill.backends.ops import CrossNetwork, Network
+from tokenmill.backends.tensor import Tensor, Update
+from tokenmill.checkpoints.adapters import value_heads
+from tokenmill.checkpoints.adapters.adapter import Adapter
+from tokenmill.checkpoints.checkpoint import Checkpoint
+from tokenmill.errors import ModelError
+
+Built = TypeVar("Built", bound=Network)
+
+_WRAPPERS = {"model", "language_model", "text_model", "transformer"}
+"""Modules that hold the layers. Which of them a name has depends on the class that saved it."""
+_SYNONYMS = {"block_sparse_moe": "mlp", "router": "gate"}
+_EMBEDDINGS = ("embed_tokens", "wte")
+
+
+def adapted(
+    checkpoint: Checkpoint,
+    adapters: Sequence[Adapter],
+    build: Callable[[Mapping[str, Any], Mapping[str, Tensor]], Built],
+) -> Built:
+    """The network that `build` makes of the checkpoint. An adapter's id is its index."""
+    config = checkpoint.config.get("text_config") or checkpoint.config
+    tensors = dict(checkpoint.tensors)
+    names = {_key(n.removesuffix(".weight")): n for n in tensors if n.endswith(".weight")}
+    for table in map(_key, _EMBEDDINGS):
+        if table in names:
+            names.setdefault(_key("lm_head"), names.pop(table))
+    transposed = config.get("model_type") == "gpt2" and not checkpoint.is_gguf
+
+    for id, adapter in enumerate(adapters):
+        for module, pair in adapter.layers.items():
+            if (name := names.get(_key(module))) is None:
+                continue
+            tensor, shape = tensors[name], (pair.b.shape[0], pair.a.shape[1])
+            needed = tensor.shape[::-1] if transposed and module != "lm_head" else tensor.shape
+            if shape != needed:
+                reason = f"its {module} has the shape {shape}, and the model's {needed}"
+                raise _misfit(adapter, checkpoint, reason)
+            if adapter.is_gguf != checkpoint.is_gguf:
+                pair = value_heads.reordered(pair, module, config, checkpoint.is_gguf)
+            tensors[name] = replace(tensor, updates=(*tensor.updates, Update(id, *pair)))
+
+    network = build(checkpoint.config, tensors)
+    if adapters and isinstance(network, CrossNetwork):
+        raise ModelError(f"{checkpoint.name} has an encoder, and such models take no adapters")
+    _check_all_used(checkpoint, adapters, network)
+    return network
+
+
+def _check_all_used(checkpoint: Checkpoint, adapters: Sequence[Adapter], network: Network) -> None:
+    used = {(update.adapter, update.a.name) for update in lora.updates(network)}
+    for id, adapter in enumerate(adapters):
+        unused = [name for name, pair in adapter.layers.items() if (id, pair.a.name) not in used]
+        # Training on text leaves zeros in the layers of an image encoder, which add nothing.
+        trained = [module for module in unused if adapter.layers[module].b.floats().any()]
+        if trained or len(unused) == len(adapter.layers):
+            reason = f"{(trained or unused)[0]} is not a linear layer of its text decoder"
+            raise _misfit(adapter, checkpoint, reason)
+
+
+def _key(module: str) -> tuple[str, ...]:
+    return tuple(_SYNONYMS.get(part, part) for part in module.split(".") if part not in _WRAPPERS)
+
+
+def _misfit(adapter: Adapter, checkpoint: Checkpoint, reason: str) -> ModelError:
+    return ModelError(f"the adapter {adapter.path} does not fit {checkpoint.name}: {reason}")

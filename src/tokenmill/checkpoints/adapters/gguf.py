@@ -1,0 +1,62 @@
+"""Reads an adapter as llama.cpp's converter saves it, and undoes what that did to its outputs."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenmill.checkpoints import gguf_tensors
+from tokenmill.checkpoints.adapters.adapter import Adapter, paired
+from tokenmill.checkpoints.checkpoint import file_hash
+from tokenmill.checkpoints.files import Stamp, reading
+from tokenmill.checkpoints.gguf_architectures import ARCHITECTURES, Architecture
+from tokenmill.checkpoints.gguf_header import Metadata, read_header
+from tokenmill.errors import ModelError
+
+_HALF = re.compile(r"((?!token_embd).+\.weight)\.lora_([ab])")
+
+
+def read_gguf(path: Path, config: Mapping[str, Any]) -> Adapter:
+    """`config` is the model's, since the file does not say how large a head is."""
+    metadata, places = read_header(path)
+    with reading(path):
+        architecture = _architecture(path, metadata, config)
+        head = config.get("head_dim")
+        if architecture.paired and not head:
+            head = config.get("hidden_size", 0) // config.get("num_attention_heads", 1)
+        halves = {}
+        for name, place in places.items():
+            if not (half := _HALF.fullmatch(name)):
+                raise ModelError(
+                    f"{path}: only LoRA of linear layers is supported, and not the tensor {name}"
+                )
+            own = architecture._replace(paired=architecture.paired and half[2] == "b")
+            try:
+                ours, place = gguf_tensors.restated(path, own, {"head_dim": head}, half[1], place)
+            except (ValueError, ZeroDivisionError) as error:
+                raise ModelError(f"{path} does not fit the model: {error}") from None
+            halves[ours.removesuffix(".weight"), half[2]] = place
+        alpha = metadata.value("adapter.lora.alpha", float, 0.0)
+        return Adapter(
+            path.stem,
+            str(path),
+            file_hash(Stamp.of(path)).hex(),
+            paired(path, halves, lambda module, rank: alpha / rank if alpha else 1.0),
+            tuple(metadata.values_of("adapter.alora.invocation_tokens", int, [])),
+            is_gguf=True,
+            task_name=metadata.value("adapter.lora.task_name", str, ""),
+            prompt_prefix=metadata.value("adapter.lora.prompt_prefix", str, ""),
+        )
+
+
+def _architecture(path: Path, metadata: Metadata, config: Mapping[str, Any]) -> Architecture:
+    if (kind := metadata.value("general.type", str, "model")) != "adapter":
+        raise ModelError(f"{path} is not an adapter: its type is {kind!r}")
+    if (kind := metadata.value("adapter.type", str)) != "lora":
+        raise ModelError(f"{path}: adapters of the type {kind!r} are not supported")
+    name, family = metadata.value("general.architecture", str), config.get("model_type")
+    # A family with no architecture of its own, such as Mistral, is converted to another's.
+    fitting = [key for key, known in ARCHITECTURES.items() if known.model_type == family]
+    if name not in (fitting or ARCHITECTURES):
+        raise ModelError(f"{path} does not fit the model: it is for {name!r}, not {family!r}")
+    return ARCHITECTURES[name]
