@@ -1,8 +1,7 @@
 """Puts adapters on a checkpoint's tensors, where every architecture passes them to a back end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
 
 from tokenmill.backends import lora
 from tokenmill.backends.ops import CrossNetwork, Network
@@ -12,20 +11,14 @@ from tokenmill.checkpoints.adapters.adapter import Adapter
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.errors import ModelError
 
-Built = TypeVar("Built", bound=Network)
-
 _WRAPPERS = {"model", "language_model", "text_model", "transformer"}
 """Modules that hold the layers. Which of them a name has depends on the class that saved it."""
 _SYNONYMS = {"block_sparse_moe": "mlp", "router": "gate"}
 _EMBEDDINGS = ("embed_tokens", "wte")
 
 
-def adapted(
-    checkpoint: Checkpoint,
-    adapters: Sequence[Adapter],
-    build: Callable[[Mapping[str, Any], Mapping[str, Tensor]], Built],
-) -> Built:
-    """The network that `build` makes of the checkpoint. An adapter's id is its index."""
+def attached(checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> dict[str, Tensor]:
+    """The tensors to build a network of, for `check_fit`. An adapter's id is its index."""
     config = checkpoint.config.get("text_config") or checkpoint.config
     tensors = dict(checkpoint.tensors)
     names = {_key(n.removesuffix(".weight")): n for n in tensors if n.endswith(".weight")}
@@ -46,15 +39,13 @@ def adapted(
             if adapter.is_gguf != checkpoint.is_gguf:
                 pair = value_heads.reordered(pair, module, config, checkpoint.is_gguf)
             tensors[name] = replace(tensor, updates=(*tensor.updates, Update(id, *pair)))
-
-    network = build(checkpoint.config, tensors)
-    if adapters and isinstance(network, CrossNetwork):
-        raise ModelError(f"{checkpoint.name} has an encoder, and such models take no adapters")
-    _check_all_used(checkpoint, adapters, network)
-    return network
+    return tensors
 
 
-def _check_all_used(checkpoint: Checkpoint, adapters: Sequence[Adapter], network: Network) -> None:
+def check_fit(checkpoint: Checkpoint, adapters: Sequence[Adapter], network: Network | None) -> None:
+    """The decoder that was built of `attached` tensors must use all of every adapter."""
+    if network is None or isinstance(network, CrossNetwork):
+        raise ModelError(f"{checkpoint.name} takes no adapters: only plain decoders do")
     used = {(update.adapter, update.a.name) for update in lora.updates(network)}
     for id, adapter in enumerate(adapters):
         unused = [name for name, pair in adapter.layers.items() if (id, pair.a.name) not in used]
