@@ -7,17 +7,23 @@ from typing import Any
 
 from tokenmill.backends.ops import Network
 from tokenmill.backends.tensor import Tensor
+from tokenmill.checkpoints import Checkpoint
 from tokenmill.errors import ModelError
 from tokenmill.models.config import Config
-from tokenmill.models.decoder import Decoder
+from tokenmill.models.decoder import CrossDecoder, Decoder
+from tokenmill.models.encoder import TextEncoder
+from tokenmill.models.encoder_families import ENCODERS, PAIRS
 from tokenmill.models.families import TEXT_FAMILIES, WRAPPERS
+from tokenmill.models.family import Family
+from tokenmill.models.networks import Networks
+from tokenmill.models.readout import POOLINGS, read_readout
 from tokenmill.models.source import Source
 
-__all__ = ["FAMILIES", "build"]
+__all__ = ["FAMILIES", "POOLINGS", "Networks", "assemble", "build"]
 
 log = logging.getLogger(__name__)
 
-FAMILIES = sorted([*TEXT_FAMILIES, *WRAPPERS])
+FAMILIES = sorted([*TEXT_FAMILIES, *WRAPPERS, *ENCODERS, *PAIRS])
 """Every `model_type` that is accepted."""
 
 _HARMLESS_VALUES = {
@@ -38,9 +44,65 @@ _OWNERS = {
 }
 """Options of the shared blocks that transformers reads only in some families. 1 is neutral."""
 
+_SEARCH_OPTIONS = ("num_beams", "min_length", "no_repeat_ngram_size")
+
+
+def assemble(
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, Tensor] | None = None,
+    *,
+    pooling: str | None = None,
+    context: int | None = None,
+) -> Networks:
+    """All the networks of a checkpoint, over its own tensors unless others are given.
+
+    `pooling` and `context` are the user's. With a `pooling`, T5 and BART are their encoders alone.
+    """
+    config, name = checkpoint.config, str(checkpoint.config.get("model_type"))
+    tensors = checkpoint.tensors if tensors is None else tensors
+
+    def source_of(family: Family) -> Source:
+        return Source(family, family.config(config), tensors)
+
+    if name in PAIRS and not pooling and any("decoder." in tensor for tensor in tensors):
+        encoder = TextEncoder(source_of(PAIRS[name].encoder), context)
+        crossing = CrossDecoder(source_of(PAIRS[name].decoder), encoder.context)
+        return Networks(crossing, encoder, _opening(checkpoint, crossing.vocab_size))
+
+    causal = name not in ENCODERS and name not in PAIRS
+    if causal:
+        source = _decoder_source(config, tensors)
+    else:
+        source = source_of(ENCODERS.get(name) or PAIRS[name].encoder)
+    readout = read_readout(checkpoint, source, pooling, causal=causal)
+    readout.longest = context or readout.longest
+    if causal:
+        decoder = Decoder(source, needs_head=not readout.intended)
+        _warn_of_unused(source)
+        return Networks(decoder, readout=readout, generates=decoder.head is not None)
+    trained = source.config.size("max_position_embeddings")
+    context = context or min(readout.longest or trained, trained)
+    return Networks(None, TextEncoder(source, context, readout.ranks), (), readout, False)
+
 
 def build(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Network:
-    """The network that a config describes, over tensors under transformers' names."""
+    """The decoder that a config describes, over tensors under transformers' names."""
+    source = _decoder_source(config, tensors)
+    network = Decoder(source)
+    _warn_of_unused(source)
+    return network
+
+
+def _opening(checkpoint: Checkpoint, vocab_size: int) -> list[int]:
+    generation = Config(checkpoint.settings.get("generation_config.json", {}))
+    given = Config({**checkpoint.config, **generation.values})
+    if unused := [key for key in _SEARCH_OPTIONS if given.get(key) not in (None, 0, 1)]:
+        log.warning("%s: not using its %s.", checkpoint.name, ", ".join(unused))
+    keys = ["decoder_start_token_id", *(["forced_bos_token_id"] * ("forced_bos_token_id" in given))]
+    return [given.size(key, least=0, most=vocab_size - 1) for key in keys]
+
+
+def _decoder_source(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Source:
     given = _text_config(config)
     name = str(given.get("model_type"))
     if name not in TEXT_FAMILIES:
@@ -59,11 +121,12 @@ def build(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Network:
                 "supported: use the unquantized model, or a GGUF file"
             )
     family = TEXT_FAMILIES[name]
-    source = Source(family, family.config(given), tensors)
-    network = Decoder(source)
+    return Source(family, family.config(given), tensors)
+
+
+def _warn_of_unused(source: Source) -> None:
     if parts := sorted(set(map(_part_of, source.weights.unused))):
         log.warning("Loading as a text model, without these parts: %s.", ", ".join(parts))
-    return network
 
 
 def _unsupported(what: str) -> ModelError:

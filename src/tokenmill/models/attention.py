@@ -1,8 +1,8 @@
-"""Self-attention, over the layer's own cache or an earlier layer's."""
+"""Attention: over a layer's cache, over a whole input, or across to an encoder's output."""
 
 from collections.abc import Callable, Sequence
 
-from tokenmill.backends.ops import Attention, Cache, Linear, Ops, Rows
+from tokenmill.backends.ops import Attention, Bias, Cache, Linear, Ops, Rotary, Rows
 from tokenmill.errors import ModelError
 from tokenmill.models.config import Config
 from tokenmill.models.family import FULL, SLIDING
@@ -10,8 +10,13 @@ from tokenmill.models.source import Norm, Source
 
 
 class SelfAttention:
-    def __init__(self, source: Source, layer: int, kind: str, shared: Attention | None) -> None:
+    """Causal, over the layer's own cache or an earlier layer's."""
+
+    def __init__(
+        self, source: Source, layer: int, kind: str, shared: Attention | None, bias: Bias | None
+    ) -> None:
         family, weights = source.family, source.weights
+        self.bias = bias
         at = f"model.layers.{layer}.self_attn"
         self.layer = shared or _cache(source, layer, kind)
         self.caches: Sequence[Cache] = [] if shared else [self.layer]
@@ -30,7 +35,7 @@ class SelfAttention:
         if shared:
             weights.skip(f"{at}.k_", f"{at}.v_")
         self.sinks = weights.take(f"{at}.sinks", heads) if family.sinks else None
-        self.out = weights.linear(f"{at}.o_proj", source.width, heads * size)
+        self.out = _output(source, at, self.layer)
 
     def __call__(self, ops: Ops[Rows], x: Rows, keep: Callable[[Rows], Rows]) -> Rows:
         """The input of `out`, for the rows that `keep` picks."""
@@ -46,10 +51,65 @@ class SelfAttention:
             k, v = normalized("k", rows.pop("k")), normalized("v", rows.pop("v"))
             ops.cache(k, v, self.layer, rotary)
             del k, v
-        y = ops.attend(normalized("q", keep(rows.pop("q"))), self.layer, rotary, self.sinks)
+        y = ops.attend(
+            normalized("q", keep(rows.pop("q"))),
+            self.layer,
+            rotary,
+            self.sinks,
+            *([self.bias] if self.bias else []),
+        )
         if "gate" in rows:
             return ops.multiply(y, ops.activate(keep(rows["gate"]), "sigmoid"))
         return y
+
+
+class WholeAttention:
+    """Each row sees every row of its input, so nothing is cached."""
+
+    caches: Sequence[Cache] = ()
+
+    def __init__(
+        self, source: Source, layer: int, rotary: Rotary | None, bias: Bias | None
+    ) -> None:
+        at = f"model.layers.{layer}.self_attn"
+        self.layer, self.rotary, self.bias = (
+            _cache(source, layer, FULL)._replace(layer=0),
+            rotary,
+            bias,
+        )
+        self.q, self.k, self.v = _projections(source, at, self.layer, "qkv").values()
+        self.out = _output(source, at, self.layer)
+
+    def __call__(self, ops: Ops[Rows], x: Rows, keep: Callable[[Rows], Rows]) -> Rows:
+        if keep is every_row:
+            q, k, v = ops.linears(x, self.q, self.k, self.v)
+        else:
+            q, (k, v) = ops.linear(keep(x), self.q), ops.linears(x, self.k, self.v)
+        del x
+        return ops.attend_all(q, k, v, self.layer, self.rotary, self.bias)
+
+
+class CrossAttention:
+    def __init__(self, source: Source, layer: int) -> None:
+        at = f"model.layers.{layer}.cross_attn"
+        self.layer = _cache(source, layer, FULL)
+        self.q, self.k, self.v = _projections(source, at, self.layer, "qkv").values()
+        self.out = _output(source, at, self.layer)
+
+    def project(self, ops: Ops[Rows], encoded: Rows) -> None:
+        k, v = ops.linears(encoded, self.k, self.v)
+        ops.cache(k, v, self.layer, None)
+
+    def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows) -> Rows:
+        return ops.linear(ops.attend_across(ops.linear(x, self.q), self.layer), self.out, residual)
+
+
+def every_row(x: Rows) -> Rows:
+    return x
+
+
+def _output(source: Source, at: str, layer: Attention) -> Linear:
+    return source.weights.linear(f"{at}.o_proj", source.width, layer.heads * layer.head_size)
 
 
 def _values_are_keys(config: Config, kind: str) -> bool:

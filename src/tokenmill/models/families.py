@@ -94,7 +94,12 @@ _GEMMA4 = Family(
     layer_gains=True,
 )
 _QWEN3_5 = Family(
-    {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25},
+    {
+        "max_position_embeddings": 32768,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+    },
     layer_type=_qwen3_5_layer,
     norm="rms plus one",
     head_norms="qk",
@@ -259,6 +264,8 @@ WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
+    "smolvlm": "llama",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",

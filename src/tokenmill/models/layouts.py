@@ -41,9 +41,24 @@ def _runs(layer: Linear, low: int, high: int, period: int) -> Linear:
         picked: Bytes = weight.read(first, int(rows[-1]) + 1)[rows - first]
         return picked
 
+    name = f"{weight.name}[{low}:{high} of {period}]"
+    updates = tuple(
+        u._replace(b=_runs(Linear(u.b), low, high, period).weight) for u in weight.updates
+    )
     return Linear(
-        Tensor(f"{weight.name}[{low}:{high} of {period}]", weight.format, (*kept, inputs), read),
+        Tensor(name, weight.format, (*kept, inputs), read, updates),
         bias and derived(bias, lambda values: values.reshape(-1, period)[:, low:high], kept),
+    )
+
+
+def rows_from(table: Tensor, first: int) -> Tensor:
+    if not first:
+        return table
+    return Tensor(
+        f"{table.name}[{first}:]",
+        table.format,
+        (table.rows - first, table.shape[-1]),
+        lambda start, stop: table.read(first + start, first + stop),
     )
 
 
@@ -69,7 +84,9 @@ def transposed(tensor: Tensor) -> Tensor:
         columns = [_matrix(tensor, i)[:, a:b] for i, a, b in _pieces(start, stop, outputs)]
         return np.ascontiguousarray(np.hstack(columns).T).view(np.uint8)
 
-    return Tensor(f"{tensor.name}.T", tensor.format, (*experts, outputs, inputs), read)
+    return Tensor(
+        f"{tensor.name}.T", tensor.format, (*experts, outputs, inputs), read, tensor.updates
+    )
 
 
 @lru_cache(maxsize=1)  # Any one column needs the whole matrix, and they are asked for in order.

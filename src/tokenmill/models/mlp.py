@@ -36,6 +36,7 @@ def dense(source: Source, at: str, inner: int) -> Mlp:
     if f"{at}.gate_up_proj.weight" in weights:
         inputs = weights.parts(f"{at}.gate_up_proj", width, inner, inner)
     else:
-        parts = ["up"] if source.family.mlp == "plain" else ["gate", "up"]
+        plain = source.family.mlp == "plain" or source.config.get("ungated")
+        parts = ["up"] if plain else ["gate", "up"]
         inputs = [weights.linear(f"{at}.{part}_proj", inner, width) for part in parts]
     return Mlp(source, inputs, weights.linear(f"{at}.down_proj", width, inner))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import Rotary
+from tokenmill.backends.ops import AXES, Rotary
 from tokenmill.errors import ModelError
 from tokenmill.models.config import Config
 from tokenmill.models.family import FULL, SLIDING
@@ -38,6 +38,7 @@ class Rope:
         self.plain[turned:] = 0
         if "rope_divisors" in settings:
             self.plain /= _per_pair(settings, "rope_divisors", pairs)
+        self.axes = _axes(settings, pairs)
         self._by_context: dict[int, Rotary] = {}
         self.rotary(1)  # Bad settings are refused before any weight is read.
 
@@ -45,7 +46,7 @@ class Rope:
         """The factors are fixed by the context's size, never by a sequence's length."""
         if context not in self._by_context:
             frequencies, gain = self.scaling(self.settings, self.plain, context)
-            self._by_context[context] = Rotary(frequencies.astype(np.float32), gain)
+            self._by_context[context] = Rotary(frequencies.astype(np.float32), gain, self.axes)
         return self._by_context[context]
 
 
@@ -66,9 +67,18 @@ def _settings(config: Config, layer_type: str) -> Config:
 
     parameters, scaling = section("rope_parameters"), section("rope_scaling")
     if scaling:  # It replaces any other scaling whole.
-        unscaled = "rope_theta", "partial_rotary_factor", "rope_divisors"
+        unscaled = "rope_theta", "partial_rotary_factor", "rope_divisors", "mrope_section"
         parameters = {key: parameters[key] for key in unscaled if key in parameters}
     return Config(top | parameters | scaling)
+
+
+def _axes(settings: Config, pairs: int) -> tuple[int, ...]:
+    """In Qwen3.5 the pairs follow time, height and width in turn, until a section is used up."""
+    if "mrope_section" not in settings:
+        return ()
+    sections = settings.items("mrope_section", AXES)
+    sizes = [Config({"mrope_section": size}).size("mrope_section", least=0) for size in sections]
+    return tuple(i % AXES if i // AXES < sizes[i % AXES] else 0 for i in range(pairs))
 
 
 def _linear(settings: Config, plain: Frequencies, context: int) -> tuple[Frequencies, float]:

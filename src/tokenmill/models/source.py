@@ -15,6 +15,7 @@ from tokenmill.models.weights import Weights
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "relu": "relu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
@@ -57,6 +58,12 @@ class Source:
         if kind == "rms plus one":
             gain = layouts.derived(gain, lambda values: values + 1)
         return Norm(self.eps, gain, head_size)
+
+    def embedding_norm(self) -> Norm | None:
+        return self.norm("model.embed_norm") if self.family.norms_after else None
+
+    def final_norm(self) -> Norm | None:
+        return None if self.family.norms_after else self.norm("model.norm")
 
 
 def scaled(ops: Ops[Rows], x: Rows, factor: float) -> Rows:

@@ -10,8 +10,9 @@ from tokenmill.models import layouts
 
 _WRAPPED = {
     r"^language_model\.lm_head": "lm_head",
-    r"^(model\.)?language_model\.(model\.)?": "model.",
+    r"^(model\.)?(language|text)_model\.(model\.)?": "model.",
 }
+_BARE = {r"^(?=layers\.|embed_tokens\.|norm\.)": "model."}  # as a model without a head is saved
 
 
 class Weights:
@@ -19,7 +20,7 @@ class Weights:
         self, tensors: Mapping[str, Tensor], names: Mapping[str, str], transposed: bool
     ) -> None:
         self.tensors = dict(tensors)
-        for pattern, usual in {**_WRAPPED, **names}.items():
+        for pattern, usual in {**_WRAPPED, **names, **_BARE}.items():
             rename = re.compile(pattern).sub
             self.tensors = {rename(usual, name): t for name, t in self.tensors.items()}
         self.transposed = transposed

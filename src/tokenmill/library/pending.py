@@ -1,0 +1,54 @@
+"""Embeddings or scores on their way from the engine's thread to a caller, who blocks or awaits."""
+
+import weakref
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from tokenmill.engine import RowsRequest
+from tokenmill.errors import TokenmillError
+
+if TYPE_CHECKING:
+    from tokenmill.library.model import Model
+
+T = TypeVar("T")
+
+
+class Pending(Generic[T]):
+    """Closing it, dropping it, or cancelling the task that awaits it cancels the work."""
+
+    def __init__(
+        self, model: "Model", request: RowsRequest, finish: Callable[[list[Any]], T]
+    ) -> None:
+        self._model = model  # A model that nobody refers to closes itself.
+        self._finish = finish
+        self._future: Future[list[Any]] = Future()
+        self._future.set_running_or_notify_cancel()
+        ticket = model.engine.submit_rows(request, partial(_deliver, self._future))
+        self._cancel = weakref.finalize(self, ticket.cancel)
+
+    def close(self) -> None:
+        """From any thread. A caller who still waits gets an EngineError."""
+        self._cancel()
+
+    def result(self) -> T:
+        try:
+            return self._finish(self._future.result())
+        finally:
+            self.close()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio  # Slow to import, and a caller that awaits has it already.
+
+        try:
+            return self._finish((yield from asyncio.wrap_future(self._future).__await__()))
+        finally:
+            self.close()
+
+
+def _deliver(future: Future[list[Any]], item: list[Any] | TokenmillError) -> None:
+    if isinstance(item, TokenmillError):
+        future.set_exception(item)
+    else:
+        future.set_result(item)

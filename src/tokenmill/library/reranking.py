@@ -1,0 +1,171 @@
+"""`Model.rerank`: how well each document answers a query."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, TypedDict, Unpack
+
+import numpy as np
+
+from tokenmill.backends.encoder import Input
+from tokenmill.backends.tensor import Floats
+from tokenmill.engine import RowsRequest
+from tokenmill.errors import RequestError
+from tokenmill.library.encoder_inputs import InputLengthError, as_list, check_options, encode_up_to
+from tokenmill.library.pending import Pending
+from tokenmill.models import heads
+from tokenmill.text import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.library.model import Model
+
+# The words that Qwen3-Reranker was trained on. Its files do not hold them.
+_QUESTION = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
+    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+_BLANK = re.compile(r"\{(instruction|query|document)\}")
+
+
+class RerankOptions(TypedDict, total=False):
+    top_n: int | None
+    truncate: bool | None
+    instruction: str | None
+    raw_scores: bool | None
+    lora: Mapping[int | str, float] | None
+
+
+_KINDS: dict[str, tuple[type, ...]] = {
+    "top_n": (int,),
+    "truncate": (bool,),
+    "instruction": (str,),
+    "raw_scores": (bool,),
+    "lora": (Mapping,),
+}
+
+
+class Ranked(NamedTuple):
+    index: int  # type: ignore[assignment]  # It hides tuple's method, which nobody needs here.
+    score: float
+
+
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    results: list[Ranked]
+    """The best `top_n` documents, best first; of equals, the earlier."""
+    scores: list[float]
+    """Of all the documents, in their order."""
+    prompt_tokens: int
+
+
+def start(
+    model: "Model", query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
+) -> Pending[Ranking]:
+    check_options(options, _KINDS)
+    readout, tokenizer = model.networks.readout, model.checkpoint.tokenizer
+    if readout is None or not readout.ranks:
+        advice = ', unless loaded with pooling="rank"' if model.networks.embeds else ""
+        advice = advice if model.networks.generates else ""
+        raise RequestError(f"{model.name} is not a reranker{advice}")
+    if not isinstance(query, str) or not query:
+        raise RequestError("the query must be a text that is not empty")
+    documents = as_list(documents, "the documents must be a list of texts")
+    if not documents or not all(isinstance(document, str) for document in documents):
+        raise RequestError("the documents must be a list of texts that is not empty")
+    top_n, raw = options.get("top_n"), options.get("raw_scores")
+    if top_n is not None and top_n < 0:
+        raise RequestError(f"top_n must be at least 0, not {top_n}")
+    squashes = readout.squashes if raw is None else not raw
+
+    limit = min(model.ctx_size, readout.longest or model.ctx_size)
+    own = model.checkpoint.metadata.get("tokenizer.chat_template.rerank")
+    instruction, truncate = options.get("instruction"), bool(options.get("truncate"))
+    if readout.judges and (instruction is not None or not own):
+        own = _QUESTION
+    elif instruction is not None:
+        raise RequestError(f"{model.name} takes no instruction")
+    if isinstance(own, str):
+        usual = readout.default_prompt or _INSTRUCTION
+        words = {"query": query, "instruction": usual if instruction is None else instruction}
+        inputs = _questions(tokenizer, own, words, documents, limit, truncate)
+    else:
+        typed = tokenizer.typed and getattr(model.networks.encoder, "type_count", 1) > 1
+        query = readout.default_prompt + query
+        inputs = _pairs(tokenizer, query, documents, limit, truncate, typed)
+
+    def reduce(index: int, rows: Floats) -> float:
+        row = rows[-1]  # An encoder gives its first alone.
+        for step in readout.steps:
+            row = step(row)
+        return float(row[0])
+
+    def finish(logits: list[float]) -> Ranking:
+        scores = heads.sigmoid(np.array(logits)).tolist() if squashes else logits
+        order = sorted(range(len(logits)), key=lambda index: -logits[index])[:top_n]
+        results = [Ranked(index, scores[index]) for index in order]
+        return Ranking(results, scores, sum(given.rows for given in inputs))
+
+    lora = model.scales_for(options.get("lora"))
+    return Pending(model, RowsRequest(inputs, reduce, last_only=True, lora=lora), finish)
+
+
+def _pairs(
+    tokenizer: Tokenizer,
+    query: str,
+    documents: Sequence[str],
+    limit: int,
+    truncate: bool,
+    typed: bool,
+) -> list[Input]:
+    prefix, between, suffix = tokenizer.prefix, tokenizer.between, tokenizer.suffix
+    room = limit - len(prefix) - len(between) - len(suffix)
+    asked, inputs = encode_up_to(tokenizer, query, limit), []
+    for index, document in enumerate(documents):
+        first, second = asked, encode_up_to(tokenizer, document, limit)
+        if (over := len(first) + len(second) - room) > 0:
+            if not truncate or room < 2:
+                raise InputLengthError(f"document {index} with the query", limit + over, limit)
+            # The longer gives way until they are level, and keeps the odd token, as in training.
+            shorter = min(len(first), len(second), room // 2)
+            kept = shorter if len(first) <= len(second) else room - shorter
+            first, second = first[:kept], second[: room - kept]
+        first, second = prefix + first + between, second + suffix
+        types = [0] * len(first) + [1] * len(second) if typed else []
+        inputs.append(Input(first + second, types=types))
+    return inputs
+
+
+def _questions(
+    tokenizer: Tokenizer,
+    template: str,
+    words: Mapping[str, str],
+    documents: Sequence[str],
+    limit: int,
+    truncate: bool,
+) -> list[Input]:
+    """The template is parted at its control tokens first, so a caller's text cannot add any."""
+
+    def encoded(parts: Sequence[str | int], document: str) -> list[int]:
+        blanks, tokens = {**words, "document": document}, []
+        for part in parts:
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                filled = _BLANK.sub(lambda blank: blanks[blank[1]], part)
+                tokens += encode_up_to(tokenizer, filled, limit)
+        return tokens
+
+    parts = tokenizer.special.split(template)
+    end = max((i + 1 for i, part in enumerate(parts) if "{document}" in str(part)), default=0)
+    tail, inputs = encoded(parts[end:], ""), []
+    room = limit - len(tail)
+    fits = len(encoded(parts[:end], "")) <= room
+    for index, document in enumerate(documents):
+        body = encoded(parts[:end], document)
+        if len(body) > room and not (truncate and fits):
+            raise InputLengthError(f"document {index} with the query", len(body + tail), limit)
+        inputs.append(Input(body[:room] + tail))
+    return inputs
