@@ -5,17 +5,21 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from tokenmill import backends, models
-from tokenmill.backends.batch import Runner
 from tokenmill.chat import check_template
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
-from tokenmill.errors import ModelError
-from tokenmill.library.model import Model
+from tokenmill.errors import ModelError, RequestError
+from tokenmill.library.adapters import Adapter, Lora, open_adapters
+from tokenmill.library.describing import Projector
+from tokenmill.library.model import Model, Replica
+from tokenmill.library.options import WEIGHTS, Options
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS = ("auto", "q8", "q4", "f16", "f32")
+MAX_REPLICAS = 256
 
 
 def load(
@@ -25,48 +29,137 @@ def load(
     ctx_size: int | None = None,
     threads: int | None = None,
     device: str = "auto",
+    replicas: int = 1,
+    numa: str | None = None,
+    memory: int | None = None,
     kv_type: str = "auto",
+    disk_cache: bool | int = True,
+    parallel: int | None = None,
     draft: str | os.PathLike[str] | None = None,
     speculate: bool = True,
+    lora: Lora | None = None,
+    mmproj: Projector = None,
+    allow_private_urls: bool = False,
+    pooling: str | None = None,
     chat_template: str | None = None,
+    name: str | None = None,
+    defaults: Options | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Model:
     """Load a Hugging Face id, `repo:QUANT`, a folder or a GGUF file.
 
     `chat_template` is Jinja source, to be used in place of the model's own.
+    `defaults` are options for every request that does not give them itself.
     `on_progress` gets the bytes done and their total while weights are packed, on a first load.
     """
-    if weights not in _WEIGHTS:
-        raise ModelError(f"weights must be one of {', '.join(_WEIGHTS)}, not {weights!r}")
+    # Whatever can be refused is refused before a download.
+    if not isinstance(weights, str) or weights not in WEIGHTS:
+        raise ModelError(f"weights must be one of {', '.join(WEIGHTS)}, not {weights!r}")
     if chat_template is not None:
         check_template(chat_template)
-    # Made first, so that a bad option is refused before a download.
     options = backends.Options(
-        kv_type=kv_type, context=ctx_size, threads=threads, device=device, progress=on_progress
+        weights=WEIGHTS[weights],
+        kv_type=kv_type,
+        context=ctx_size,
+        threads=threads,
+        memory=memory,
+        progress=on_progress,
+        **({"numa": numa} if numa else {}),
     )
+    places = _places(options, device, replicas)
+
+    target = open_checkpoint(model, families=models.FAMILIES)
+    networks, adapters = _assemble(target, lora, pooling, ctx_size)
+    drafter = None if draft is None else open_checkpoint(draft, families=models.FAMILIES)
+    if drafter is not None:
+        if networks.encoder or not networks.generates:
+            raise ModelError(f"{target.name} takes no draft model, since it is no plain decoder")
+        _check_vocabulary(drafter, target)
+    drafting = drafter and models.build(drafter.config, drafter.tensors)
 
     with ExitStack() as on_failure:
 
-        def start(checkpoint: Checkpoint) -> Runner:
-            network = models.build(checkpoint.config, checkpoint.tensors)
-            format = "stored" if weights == "auto" and checkpoint.is_gguf else weights
-            own = replace(options, weights=format, fingerprint=lambda: checkpoint.fingerprint)
-            runner = backends.start(network, own)
-            on_failure.callback(runner.close)
-            log.info("%s: %s", checkpoint.name, runner.summary)
-            return runner
+        def start(how: Any, network: Any, checkpoint: Any, place: backends.Options) -> Any:
+            if network is None:
+                return None
+            started = how(network, _options_for(checkpoint, place))
+            on_failure.callback(started.close)
+            log.info("%s: %s", checkpoint.name, started.summary)
+            return started
 
-        target = open_checkpoint(model, families=models.FAMILIES)
-        drafter = None if draft is None else open_checkpoint(draft, families=models.FAMILIES)
-        if drafter is not None:
-            _check_vocabulary(drafter, target)
-        runner = start(target)
-        draft_runner = None if drafter is None else start(drafter)
-        loaded = Model(
-            target, runner, draft=draft_runner, speculate=speculate, chat_template=chat_template
+        first, *others = (
+            Replica(
+                start(backends.start, networks.decoder, target, place),
+                start(backends.start, drafting, drafter, place),
+                start(backends.start_encoder, networks.encoder, target, place),
+            )
+            for place in places
         )
+        loaded = Model(
+            target,
+            first.runner,
+            draft=first.draft,
+            encoder=first.encoder,
+            others=others,
+            networks=networks,
+            adapters=adapters,
+            speculate=speculate,
+            chat_template=chat_template,
+            defaults=defaults,
+            parallel=parallel,
+            weights=options.weights,
+            mmproj=mmproj,
+        )
+        on_failure.pop_all()  # The model has them now.
+        on_failure.callback(loaded.close)
+        loaded.name = name or loaded.name
+        if defaults and "completion" in loaded.capabilities:
+            _check_defaults(loaded)
         on_failure.pop_all()
         return loaded
+
+
+def _places(options: backends.Options, device: str, replicas: int) -> list[backends.Options]:
+    """The options of each replica on each device."""
+    if type(replicas) is not int or not 1 <= replicas <= MAX_REPLICAS:
+        raise ModelError(f"replicas must be a whole number from 1 to {MAX_REPLICAS}: {replicas!r}")
+    kind, _, cards = str(device).partition(":")
+    devices = [f"{kind}:{card.strip()}" for card in cards.split(",")] if cards else [device]
+    if len(set(devices)) < len(devices):
+        raise ModelError(f"device {device!r} names a card twice: for that, use replicas")
+    return [
+        replace(options, device=each, **({"replica": (index, replicas)} if replicas > 1 else {}))
+        for each in devices
+        for index in range(replicas)
+    ]
+
+
+def _options_for(checkpoint: Checkpoint, place: backends.Options) -> backends.Options:
+    format = "stored" if place.weights == "auto" and checkpoint.is_gguf else place.weights
+    return replace(place, weights=format, fingerprint=lambda: checkpoint.fingerprint)
+
+
+def _assemble(
+    checkpoint: Checkpoint, lora: Lora | None, pooling: str | None, context: int | None
+) -> tuple[models.Networks, tuple[Adapter, ...]]:
+    assemble = partial(models.assemble, checkpoint, pooling=pooling, context=context)
+    if not lora:
+        return assemble(), ()
+    from tokenmill.checkpoints.adapters import attached, check_fit
+
+    opened, shown = open_adapters(lora, checkpoint)
+    networks = assemble(attached(checkpoint, opened))
+    check_fit(checkpoint, opened, networks.decoder)
+    return networks, shown
+
+
+def _check_defaults(model: Model) -> None:
+    prompt: Any = [{"role": "user", "content": "Hi"}] if model.chat_template else [0]
+    try:
+        request = model._plan(prompt, False, {}).request
+        model.engine.check(replace(request, prompt=request.prompt[:1]))
+    except RequestError as error:
+        raise ModelError(f"a default is not valid: {error}") from None
 
 
 def _check_vocabulary(drafter: Checkpoint, target: Checkpoint) -> None:

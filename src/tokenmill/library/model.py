@@ -1,20 +1,38 @@
 """A loaded model: it turns text, ids or messages into requests to its engine."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from numbers import Integral
-from typing import Self, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 from tokenmill.backends.batch import Runner
+from tokenmill.backends.encoder import Encoder
 from tokenmill.checkpoints import Checkpoint
-from tokenmill.engine import Engine
+from tokenmill.engine import Engine, Stats
 from tokenmill.errors import RequestError
+from tokenmill.library import embedding, infilling, reranking
+from tokenmill.library.adapters import Adapter, rescaled
 from tokenmill.library.conversation import Chat
 from tokenmill.library.defaults import Defaults
+from tokenmill.library.describing import Info, Projector, info_of
+from tokenmill.library.embedding import Embeddings, EmbedOptions, Inputs
 from tokenmill.library.options import Options, Prompt
-from tokenmill.library.planning import Planner
+from tokenmill.library.pending import Pending
+from tokenmill.library.planning import Plan, Planner
+from tokenmill.library.replicas import Replicas
+from tokenmill.library.reranking import Ranking, RerankOptions
 from tokenmill.library.results import Answer
 from tokenmill.library.streams import AsyncStream, Stream
+from tokenmill.models import Networks
+
+
+class Replica(NamedTuple):
+    """What one engine runs."""
+
+    runner: Runner | None
+    draft: Runner | None = None
+    encoder: Encoder | None = None
 
 
 class Model:
@@ -23,29 +41,71 @@ class Model:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        runner: Runner,
+        runner: Runner | None,
         *,
         draft: Runner | None = None,
+        encoder: Encoder | None = None,
+        others: Sequence[Replica] = (),
+        networks: Networks | None = None,
+        adapters: tuple[Adapter, ...] = (),
         speculate: bool = True,
         chat_template: str | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        parallel: int | None = None,
+        weights: str = "auto",
+        mmproj: Projector = None,
     ) -> None:
-        self.name = checkpoint.name
-        self.runner = runner
-        self.ctx_size = runner.context
+        main = runner or encoder
+        assert main is not None
+        self.name, self.checkpoint, self.runner = checkpoint.name, checkpoint, runner
+        self.networks = networks or Networks(None)
+        self.adapters, self.parallel, self.speculates = adapters, parallel, speculate
+        self.ctx_size = main.context
+        self.vocab_size = runner.vocab_size if runner else self.networks.vocab_size
         self.chat_template = chat_template or checkpoint.chat_template
         self.end_tokens = checkpoint.end_tokens
         self.special_tokens: Mapping[str, str] = checkpoint.tokenizer.named
         self._tokenizer = checkpoint.tokenizer
-        self.checkpoint = checkpoint
-        self._defaults = Defaults(checkpoint, {})
-        self.defaults = self._defaults.sampling
-        self.parallel = None
-        self._plan = Planner(checkpoint, self.chat_template, self._defaults).plan
-        self.engine = Engine(
-            runner, checkpoint.tokenizer, checkpoint.end_tokens, speculate=speculate, draft=draft
-        )
+        self._described = weights, mmproj, chat_template
+        known = Defaults(checkpoint, defaults or {})
+        self.defaults: Mapping[str, Any] = known.sampling | known.given
+        self._planner = Planner(checkpoint, self.networks, self.chat_template, known)
+
+        self._replicas = [Replica(runner, draft, encoder), *others]
+        self.engines = [
+            Engine(
+                replica.runner,
+                checkpoint.tokenizer,
+                checkpoint.end_tokens,
+                speculate=speculate,
+                draft=replica.draft,
+                # ENGINE
+            )
+            for replica in self._replicas
+        ]
+        self.engine: Engine | Replicas = Replicas(self.engines) if others else self.engines[0]
         # The engine's thread keeps the engine alive, so a forgotten model must close it.
         self._close = weakref.finalize(self, self.engine.close)
+
+    @cached_property
+    def info(self) -> Info:
+        return info_of(self.checkpoint, *self._described)
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        return self.info.capabilities
+
+    @property
+    def alive(self) -> bool:
+        return self.engine.alive
+
+    @property
+    def memory_bytes(self) -> int:
+        """The most that the weights and the caches can take."""
+        return sum(part.memory_bytes for replica in self._replicas for part in replica if part)
+
+    def stats(self) -> Stats:
+        return self.engine.stats()
 
     def generate(
         self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
@@ -74,6 +134,40 @@ class Model:
         # A missing template or a bad option is refused now, not after the first message is typed.
         chat._plan([*chat.messages, {"role": "user", "content": "Hi"}], {})
         return chat
+
+    def infill(
+        self, prefix: str, suffix: str, *, extra: infilling.Files = (), **options: Unpack[Options]
+    ) -> Answer:
+        """Write the code between two texts. `extra` maps other files' names to their texts."""
+        return infilling.stream(self, prefix, suffix, extra=extra, **options).answer()
+
+    def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Embeddings:
+        """A vector for a text or a list of token ids, or for each of a list of those."""
+        return self.aembed(inputs, **options).result()
+
+    def aembed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Pending[Embeddings]:
+        """`embed`, to be awaited. The work starts, or is refused, at this call."""
+        return embedding.start(self, inputs, **options)
+
+    def rerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
+    ) -> Ranking:
+        """Score how well each document answers the query."""
+        return self.arerank(query, documents, **options).result()
+
+    def arerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
+    ) -> Pending[Ranking]:
+        """`rerank`, to be awaited. The work starts, or is refused, at this call."""
+        return reranking.start(self, query, documents, **options)
+
+    def set_adapter_scales(self, scales: Mapping[Any, float]) -> None:
+        """For later requests with no `lora` of their own. Adapters that are left out are off."""
+        self.adapters = rescaled(self.adapters, scales)
+
+    def scales_for(self, lora: Mapping[Any, float] | None) -> Mapping[Any, float]:
+        """The scales of a request whose `lora` option is this."""
+        return {a.id: a.scale for a in self.adapters if a.scale} if lora is None else lora
 
     def prompt_tokens(
         self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
@@ -114,8 +208,13 @@ class Model:
     def __repr__(self) -> str:
         return f"<tokenmill.Model {self.name}>"
 
+    def _plan(self, prompt: Prompt, parse_special: bool, options: Options) -> Plan:
+        if self.adapters:
+            options = options | {"lora": self.scales_for(options.get("lora"))}
+        return self._planner.plan(prompt, parse_special, options)
+
     def _checked(self, token: object) -> int:
-        size = self.runner.vocab_size
+        size = self.vocab_size
         if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < size:
             raise RequestError(
                 f"token id {token!r:.40} is outside the vocabulary (0 to {size - 1})"

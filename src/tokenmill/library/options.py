@@ -8,6 +8,14 @@ from tokenmill.chat import ChatOptions
 Message = Mapping[str, Any]
 Prompt = str | Sequence[int] | Sequence[Message]
 
+WEIGHTS = {name: name for name in ("auto", "q8", "q4", "f16", "f32")} | {
+    # CTranslate2's compute types. Activations have the type that suits the device.
+    "int8": "q8",
+    "int8_float16": "q8",
+    "float16": "f16",
+    "float32": "f32",
+}
+
 
 class SamplingOptions(TypedDict, total=False):
     temperature: float | None

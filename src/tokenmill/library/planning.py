@@ -9,11 +9,13 @@ import numpy as np
 
 from tokenmill.chat import ChatFormat, ChatOptions, ReplyParser, Turn, check_template
 from tokenmill.checkpoints import Checkpoint
-from tokenmill.engine import Request
+from tokenmill.engine import Request, Source
 from tokenmill.errors import RequestError
 from tokenmill.library.defaults import Defaults
+from tokenmill.library.encoder_inputs import source_ids
 from tokenmill.library.options import Options, SamplingOptions, StructureOptions
 from tokenmill.library.structure import make_grammar
+from tokenmill.models import Networks
 from tokenmill.text import Tokenizer
 
 
@@ -35,14 +37,19 @@ class Plan:
 
 class Planner:
     def __init__(
-        self, checkpoint: Checkpoint, chat_template: str | None, defaults: Defaults
+        self, checkpoint: Checkpoint, networks: Networks, template: str | None, defaults: Defaults
     ) -> None:
+        self._name, self._networks = checkpoint.name, networks
         self._tokenizer = checkpoint.tokenizer
-        self._own = ChatFormat(chat_template, checkpoint.tokenizer)
+        self._own = ChatFormat(template, checkpoint.tokenizer)
         self._formats = lru_cache(8)(partial(_checked_format, checkpoint.tokenizer))
         self._defaults = defaults
 
     def plan(self, prompt: Any, parse_special: bool, options: Options) -> Plan:
+        encoder = self._networks.encoder
+        if not self._networks.generates or (encoder and not encoder.vocab_size):
+            use = "transcribe" if self._networks.generates else "embed or rerank"
+            raise RequestError(f"{self._name} does not continue a text: use it to {use}")
         given = self._defaults.under(options, chat=_is_chat(prompt))
         in_force = self._defaults.sampling | given
         sampling, structure, chat = (
@@ -55,10 +62,15 @@ class Planner:
         if (negative := given.get("negative_prompt")) is not None:
             given["negative_prompt"] = self._negative(negative, prompt, parse_special, chat)
         preserved = self._preserved(given.pop("preserved_tokens", ()))
+        if encoder:
+            read = source_ids(
+                self._tokenizer, turn.prompt, False, encoder.vocab_size, encoder.context
+            )
+            given["source"] = Source.of(read)
         request = Request(
-            turn.prompt,
+            self._networks.opening if encoder else turn.prompt,
             replace(self._defaults.recommended, **sampling),
-            starts_text=turn.starts_text,
+            starts_text=turn.starts_text or encoder is not None,
             grammar=turn.grammar,
             preserved_tokens=(*turn.preserved_tokens, *preserved),
             reasoning_budget=turn.budget,
@@ -89,7 +101,10 @@ class Planner:
         grammar = make_grammar(structure)
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
-        if isinstance(prompt, str):
+        if (encoder := self._networks.encoder) and not _is_chat(prompt):
+            limits = encoder.vocab_size, encoder.context
+            prompt = source_ids(self._tokenizer, prompt, parse_special, *limits)
+        elif isinstance(prompt, str):
             prompt = self._tokenizer.encode(prompt, add_special=True, parse_special=parse_special)
         elif not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
             kind = type(prompt).__name__
