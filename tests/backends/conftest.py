@@ -1,8 +1,14 @@
+import numpy as np
 import pytest
 
 from tests.backends import emulation
 from tokenmill.backends.cpu import isa
 from tokenmill.backends.cpu.ir import Code
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 @pytest.fixture(params=["amx", "avxvnni"])

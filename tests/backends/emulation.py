@@ -10,7 +10,7 @@ import threading
 import numpy as np
 
 from tokenmill.backends.cpu import isa
-from tokenmill.backends.cpu.ir import I8, I32, I64, PTR, Code
+from tokenmill.backends.cpu.ir import I8, I16, I32, I64, PTR, Code
 
 real_call = Code.call
 
@@ -20,6 +20,15 @@ def dot_of_fours(total, a, b):
     for i in range(4):
         total += products.pick(range(i, len(products), 4))
     return total
+
+
+def dot_of_twos(total, a, b):
+    products = a.view(I16).to(I32) * b.view(I16).to(I32)
+    return (
+        total
+        + products.pick(range(0, len(products), 2))
+        + products.pick(range(1, len(products), 2))
+    )
 
 
 def lookup(table, codes):
@@ -72,6 +81,8 @@ TILE_OPS = {
 def call(k, name, result, *arguments):
     if "vpdpbusd" in name:
         return dot_of_fours(*arguments)
+    if "vpdpwssd" in name:
+        return dot_of_twos(*arguments)
     if "pshuf.b" in name:
         return lookup(*arguments)
     if name in TILE_OPS:

@@ -5,7 +5,7 @@ import numpy as np
 
 from tokenmill import backends
 from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Want
-from tokenmill.backends.ops import Attention
+from tokenmill.backends.ops import Attention, Linear, Rotary
 from tokenmill.backends.tensor import Tensor
 
 # Where a block has its half-precision scales: random bytes there could be NaN.
@@ -68,3 +68,16 @@ def outputs(runner, tokens, chunks=None, first_page=0):
         [scores] = runner.run(Batch([entry]))
         rows += [row.logits() for row in scores]
     return np.stack(rows)
+
+
+def copying(rng, width, *outputs):
+    """Layers whose outputs each copy one input, so that every back end rounds the same numbers."""
+    return [Linear(floats(np.eye(width)[rng.integers(width, size=n)])) for n in outputs]
+
+
+def rope(pairs, axes=()):
+    return Rotary((1e4 ** -(np.arange(pairs) / pairs)).astype(np.float32), 1.1, axes)
+
+
+def assert_close(got, want, tolerance=2e-5):
+    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max())

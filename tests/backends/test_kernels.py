@@ -23,11 +23,6 @@ from tokenmill.backends.ops import (
 ALL_FORMATS = ["F32", "F16", "BF16", *FORMATS]
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def awkward_width(format):
     return (
         512

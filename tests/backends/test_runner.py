@@ -20,11 +20,13 @@ from tokenmill.backends.cpu.kernels import (
     attention,
     embed,
     experts,
+    lora,
     matmul,
     pages,
     prepare,
     recurrent,
     scores,
+    unmasked,
 )
 from tokenmill.backends.cpu.kernels.formula import Term
 from tokenmill.backends.ops import DeltaRule, Linear
@@ -150,6 +152,7 @@ def test_kernels_compile_for_other_machines_and_call_no_library(monkeypatch, nam
     isa = instruction_sets.SETS[name]
     monkeypatch.setattr(llvm, "get_process_triple", lambda: triple)
     heads = pages.Heads(3, 2, 64, "f16", window=100)
+    shape = unmasked.Shape(4, 2, 72, isa.has_pairs)
     forms = {
         format: prepare.Input.of(format, isa, 256) for format in ("Q8_0", "Q6_K", "IQ4_XS", "F16")
     }
@@ -157,15 +160,20 @@ def test_kernels_compile_for_other_machines_and_call_no_library(monkeypatch, nam
     for function in ("silu", "gelu", "softplus"):
         term = Term(function, (term,))
     for kernel, *constants in [
-        *[(matmul.matmul, *pair, True, True, True) for pair in forms.items()],
+        *[(matmul.matmul, *pair, True, True, True, "F16") for pair in forms.items()],
         (prepare.evaluate, term, 300, 300, forms["Q6_K"]),
         (experts.route, 128, 8, True),
         (recurrent.convolve, 300, 4),
         (recurrent.delta_rule, DeltaRule(0, 2, 4, 128, 128)),
-        (pages.store, heads, 32),
-        (attention.attend, heads, 32, 0.125),
+        (pages.store, heads, (0, 1) * 16),
+        (lora.down, "F16", forms["Q8_0"]),
+        (pages.move, heads, 32),
+        (unmasked.pack, shape, (0,) * 36),
+        (unmasked.attend, shape, (0,) * 36, 0.125, 128),
+        (embed.gather, 300, 3),
+        (attention.attend, heads, (0,) * 32, 0.125, 128),
         (attention.merge, heads, True),
-        (embed.embed, "F16", "source"),
+        (embed.embed, "F16"),
         (scores.top_k, 1000),
     ]:
         code = jit.build("kernel", kernel, isa, *constants)

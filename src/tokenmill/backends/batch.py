@@ -1,7 +1,7 @@
 """What one step computes, and what comes back: the contract between the engine and a back end."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -253,10 +253,12 @@ def check_positions(positions: Sequence[Sequence[int]], rows: int, context: int)
         raise ValueError("a position is outside the context")
 
 
-def check_slot(kind: Kind, slot: int, runner: Runner) -> None:
+def check_slot(kind: Kind, slot: int, runner: Runner, data: Sized | None = None) -> None:
     count = {"page": runner.pages, "window_page": runner.window_pages, "state": runner.states}[kind]
     if not (runner.pages and 0 <= slot < count):
         raise ValueError(f"{kind} {slot} is outside the cache")
+    if data is not None and len(data) != runner.slot_bytes(kind):
+        raise ValueError(f"a {kind} has {runner.slot_bytes(kind)} bytes, and not {len(data)}")
 
 
 def _check_extras(entry: Entry, runner: Runner) -> None:

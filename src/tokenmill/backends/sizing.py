@@ -48,12 +48,28 @@ class CacheSize(NamedTuple):
     states: int = 0
 
 
+def _room(options: Options, weights: int) -> tuple[int, int]:
+    """The bytes that there are, and those that are left beside the weights."""
+    memory = host.usable_memory()
+    if options.memory and options.memory < memory - _OVERHEAD:
+        return options.memory, options.memory - weights
+    return memory, memory - weights - _OVERHEAD
+
+
+def check_weights(options: Options, weights: int) -> None:
+    """For a model that has no cache."""
+    memory, spare = _room(options, weights)
+    if spare < 0:
+        raise ModelError(
+            f"the model needs {(memory - spare) / 1e9:.2f} GB of memory, but there is "
+            f"{memory / 1e9:.2f} GB. Choose fewer bits per weight"
+        )
+
+
 def size_cache(options: Options, network: Network, footprint: Footprint) -> CacheSize:
     """Says how much memory is needed, if not even one sequence fits."""
-    memory, trained = host.usable_memory(), network.trained_context
-    spare, cost = memory - footprint.weights - _OVERHEAD, footprint.caches
-    if options.memory and options.memory - footprint.weights < spare:
-        memory, spare = options.memory, options.memory - footprint.weights
+    memory, spare = _room(options, footprint.weights)
+    trained, cost = network.trained_context, footprint.caches
     cross = network.cross_context if isinstance(network, CrossNetwork) else 0
     window = max((c.window for c in network.caches if isinstance(c, Attention)), default=0)
     span = pages_for(window - 1) + 1  # the most pages that one token sees

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tokenmill.backends.batch import KINDS, PAGE_TOKENS
 from tokenmill.backends.cpu import memory
 from tokenmill.backends.cpu.kernels import recurrent
 from tokenmill.backends.cpu.kernels.pages import Heads
 from tokenmill.backends.ops import Attention, Cache, Rotary
+from tokenmill.backends.tensor import Bytes
 
 
 class Slots:
@@ -15,6 +17,7 @@ class Slots:
 
     def __init__(self) -> None:
         self.bytes = 0
+        self.heads: dict[Attention, Heads] = {}
         self._offsets: dict[Cache, int] = {}
 
     def add(self, layer: Cache, size: int) -> None:
@@ -27,6 +30,12 @@ class Slots:
     def start_of(self, layer: Cache) -> np.ndarray:
         return self.storage[0, self._offsets[layer] :]
 
+    def read(self, slot: int, tokens: int) -> Bytes:
+        data: Bytes = self.storage[slot].copy()
+        for layer, heads in self.heads.items() if tokens < PAGE_TOKENS else ():
+            heads.clear(data[self._offsets[layer] :], tokens)
+        return data
+
     def copy(self, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:
             self.storage[target] = self.storage[source]
@@ -34,17 +43,20 @@ class Slots:
 
 class Caches:
     def __init__(self, layers: Sequence[Cache], type: str) -> None:
-        self._type = type
+        self.type = type
         self.pages, self.window_pages, self.states = Slots(), Slots(), Slots()
+        self.kinds = dict(zip(KINDS, (self.pages, self.window_pages, self.states), strict=True))
         for layer in dict.fromkeys(layers):
             if isinstance(layer, Attention):
-                self.slots_of(layer).add(layer, layer.kv_heads * self.heads(layer).head_bytes)
+                slots, queries = self.slots_of(layer), layer.heads // layer.kv_heads
+                heads = Heads(queries, layer.kv_heads, layer.head_size, type, layer.window)
+                slots.heads[layer] = heads
+                slots.add(layer, layer.kv_heads * heads.head_bytes)
             else:
                 self.states.add(layer, recurrent.state_bytes(layer))
 
     def heads(self, layer: Attention) -> Heads:
-        queries = layer.heads // layer.kv_heads
-        return Heads(queries, layer.kv_heads, layer.head_size, self._type, layer.window)
+        return self.slots_of(layer).heads[layer]
 
     def slots_of(self, layer: Attention) -> Slots:
         return self.window_pages if layer.window else self.pages

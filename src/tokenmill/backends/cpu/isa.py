@@ -34,6 +34,8 @@ class Isa:
     signed_bias = 0
     """What `operands` adds to signed weights."""
     register_class = "v"
+    has_pairs = False
+    """It has `dot_of_pairs`, which is then faster than multiplying floats."""
 
     def __repr__(self) -> str:
         return self.name
@@ -73,6 +75,10 @@ class Isa:
         return [weights]
 
     def dot(self, total: Value | None, weights: list[Value], x: Value, peak: int | None) -> Value:
+        raise NotImplementedError
+
+    def dot_of_pairs(self, a: Value, b: Value, total: Value) -> Value:
+        """Adds to each 32-bit lane the two products of its signed halves."""
         raise NotImplementedError
 
     def span(self, peak: int | None) -> int:
@@ -125,7 +131,7 @@ class Plain(Isa):
 class Avx2(Isa):
     """`pmaddubsw` adds two products in 16 bits, and saturates if both bytes use their range."""
 
-    name, lanes = "avx2", 8
+    name, lanes, has_pairs = "avx2", 8, True
     features: tuple[str, ...] = ("avx2", "fma", "f16c")
 
     def lookup(self, table: Sequence[int], codes: Value) -> Value:
@@ -144,6 +150,9 @@ class Avx2(Isa):
         pairs = x.k.call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), weights[0], x)
         term = self.exact(pairs) if peak is None else pairs
         return term if total is None else total + term
+
+    def dot_of_pairs(self, a: Value, b: Value, total: Value) -> Value:
+        return total + a.k.call("llvm.x86.avx2.pmadd.wd", total.type, a.view(I16), b.view(I16))
 
     def span(self, peak: int | None) -> int:
         return 8 if peak is None else max(n for n in (1, 2, 4, 8) if n * 2 * peak * 127 < 2**15)
@@ -169,6 +178,9 @@ class AvxVnni(Avx2):
         total = x.k.value(0, ints) if total is None else total
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
         return x.k.call(name, ints, total, weights[0].view(I32), x.view(I32))
+
+    def dot_of_pairs(self, a: Value, b: Value, total: Value) -> Value:
+        return a.k.call(f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}", total.type, total, a, b)
 
     def span(self, peak: int | None) -> int:
         return 8

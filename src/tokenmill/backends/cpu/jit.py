@@ -50,7 +50,7 @@ def load(source: Source, isa: Isa, *constants: Hashable) -> int:
     key = (source, isa, constants)
     with _lock:
         if key not in _loaded:
-            identity = (_version(), source.__module__, source.__name__, isa, isa.target())
+            identity = (version(), source.__module__, source.__name__, isa, isa.target())
             path = storage.cache_path("kernels", identity, constants)
             name = f"{source.__name__}_{path.name}"
             code = storage.remembered(path, lambda: build(name, source, isa, *constants))
@@ -95,7 +95,7 @@ def _linker() -> Any:
 
 
 @cache
-def _version() -> str:
+def version() -> str:
     """Changes with anything that could change the generated code."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
     backends = Path(__file__).parent.parent

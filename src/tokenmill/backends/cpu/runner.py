@@ -1,22 +1,36 @@
 """Runs a model on the CPU: records its program once, then feeds it batches."""
 
 from collections import Counter
+from collections.abc import Sequence
 from time import perf_counter
 
 import numpy as np
 
 from tokenmill.backends import host
-from tokenmill.backends.batch import MAX_TOP_K, Batch, Scores, check
-from tokenmill.backends.cpu import isa
-from tokenmill.backends.cpu.cache import Caches
+from tokenmill.backends.batch import (
+    KINDS,
+    MAX_TOP_K,
+    PAGE_TOKENS,
+    Batch,
+    Entry,
+    Kind,
+    Move,
+    Scores,
+    check,
+    check_slot,
+)
+from tokenmill.backends.cpu import isa, jit
+from tokenmill.backends.cpu.cache import Caches, Slots
 from tokenmill.backends.cpu.kernels.scores import RESULT_WORDS
+from tokenmill.backends.cpu.moves import Mover
 from tokenmill.backends.cpu.program import Program
 from tokenmill.backends.cpu.record.recorder import Recorder
-from tokenmill.backends.cpu.step import MAX_ROWS, Step
+from tokenmill.backends.cpu.step import MAX_ROWS, RowList, Step
 from tokenmill.backends.cpu.weights import Weights
-from tokenmill.backends.ops import Attention, Network
+from tokenmill.backends.ops import Attention, CrossNetwork, Network
 from tokenmill.backends.options import Options
 from tokenmill.backends.sizing import Footprint, size_cache
+from tokenmill.backends.tensor import Bytes, Floats
 
 
 class CpuRunner:
@@ -30,61 +44,113 @@ class CpuRunner:
         """If set, each step adds its clock ticks for each kind of op."""
         self.kernel_seconds = 0.0
         self.weights = Weights(network, options, self.isa.strip)
+        self.adapters = self.weights.adapters.count
         self.caches = Caches(network.caches, options.cache_type)
-        kinds = self.caches.pages, self.caches.window_pages, self.caches.states
-        size = size_cache(
-            options, network, Footprint(self.weights.bytes, *(s.bytes for s in kinds))
-        )
+        footprint = Footprint(self.weights.bytes, *map(self.slot_bytes, KINDS))
+        size = size_cache(options, network, footprint)
         self.context, self.pages, self.window, self.window_pages, self.states = size
-        for slots, count in zip(kinds, (self.pages, self.window_pages, self.states), strict=True):
-            slots.allocate(count)
+        self.memory_bytes = footprint.total(size)
+        for kind, count in zip(KINDS, (self.pages, self.window_pages, self.states), strict=True):
+            self.caches.kinds[kind].allocate(count)
         self.summary = (
             f"{self.isa.name}, {self.threads} threads, {self.weights.bytes / 1e6:.0f} MB of "
             f"weights, context {self.context}, {options.cache_type} cache"
         )
-
-        self._step, self._program = Step(self.context, self.vocab_size), Program(self.isa)
-        self._ids = np.zeros((MAX_ROWS, RESULT_WORDS), np.int32)
-        self._values = self._ids.view(np.float32)[:, MAX_TOP_K:]
-        ops = Recorder(self._program, self._step, self.weights, self.caches)
-        self._logits = ops.finish(network.forward(ops), self._ids)
-        self._angles, self.work = list(ops.angles.values()), ops.work
         kv_heads = [layer.kv_heads for layer in network.caches if isinstance(layer, Attention)]
         self._busy_blocks = -(-8 * self.threads // min(kv_heads, default=1))
-        self.weights.load()
-        self._program.link()
+        self._movers: dict[Slots, Mover] = {}
+        self._entries: list[Entry] = []
+        self._projector: Recorder | None = None
+        self._record(network)
+        survey = self._ops.survey
+        self.embedding_width, self.hidden_width = survey.embedding_width, survey.hidden_width
+        self.movable, self.work = survey.movable, self._ops.work
+        name = f"cpu {self.isa.name} {options.cache_type}"
+        self.layout = survey.layout(name, [jit.version()], self.weights.formats.values())
 
     def run(self, batch: Batch) -> list[list[Scores]]:
         check(batch, self)
         self.caches.pages.copy(batch.copies)
         self.caches.window_pages.copy(batch.window_copies)
-        for entry in batch.entries:
-            for angles in self._angles:
-                angles.reach(entry.start + len(entry.tokens))
-        self._step.write(batch.entries, self._busy_blocks)
-        if self.window:
-            self._step.write_windows(batch.entries)
-        if self.states:
-            self._step.write_states(batch.entries)
-        started = perf_counter()
-        if self.profile is None:
-            self._program.run(self.threads)
-        else:
-            self.profile += self._program.profile(self.threads)
-        self.kernel_seconds += perf_counter() - started
+        if batch.moves or batch.window_moves:
+            self._move(self.caches.pages, batch.moves)
+            self._move(self.caches.window_pages, batch.window_moves)
+        for values, pages in batch.projections:
+            self._project(values, pages)
+        self._entries = batch.entries
+        self._ops.write(batch.entries, self._busy_blocks)
+        self._run(self._ops.program)
 
         results, row = [], 0
         for entry in batch.entries:
-            count, top_k = entry.want.rows, min(entry.want.top_k, self.vocab_size)
+            count, top_k, _, hidden = entry.want
+            count, top_k = 0 if hidden else count, min(top_k, self.vocab_size)
             results.append([self._scores(r, top_k) for r in range(row, row + count)])
             row += count
         return results
 
+    def hidden(self, entry: int) -> Floats:
+        counts = [e.want.rows * e.want.hidden for e in self._entries]
+        start, exposed = sum(counts[:entry]), self._ops.exposed
+        assert exposed
+        return exposed.floats[start : start + counts[entry]].copy()
+
+    def slot_bytes(self, kind: Kind) -> int:
+        return self.caches.kinds[kind].bytes
+
+    def read(self, kind: Kind, slot: int, tokens: int = PAGE_TOKENS) -> Bytes:
+        check_slot(kind, slot, self)
+        return self.caches.kinds[kind].read(slot, tokens)
+
+    def write(self, kind: Kind, slot: int, data: Bytes | bytes) -> None:
+        check_slot(kind, slot, self, data)
+        self.caches.kinds[kind].storage[slot] = np.frombuffer(data, np.uint8)
+
     def close(self) -> None:
         """Gives back the memory. With no pages left, any later batch is refused."""
         if self.pages:
-            self.pages = 0
-            del self._program, self._logits, self._angles, self.weights, self.caches
+            self.pages, self._projector = 0, None
+            del self._ops, self._logits, self._movers, self.weights, self.caches
+
+    def _record(self, network: Network) -> None:
+        def recorder(context: int) -> Recorder:
+            step = Step(context, self.vocab_size, RowList(), cross_context=self.cross_context)
+            return Recorder(Program(self.isa), step, self.weights, self.caches)
+
+        self.cross_context = self.cross_width = 0
+        if isinstance(network, CrossNetwork):
+            self.cross_context = network.cross_context
+            self._projector = recorder(self.cross_context)
+            network.project(self._projector)
+            assert self._projector.given
+            self.cross_width = self._projector.given.width
+        self._ids = np.zeros((MAX_ROWS, RESULT_WORDS), np.int32)
+        self._values = self._ids.view(np.float32)[:, MAX_TOP_K:]
+        self._ops = recorder(self.context)
+        self._logits = self._ops.finish(network.forward(self._ops), self._ids)
+        self.weights.load()
+        for ops in filter(None, (self._ops, self._projector)):
+            ops.program.link()
+
+    def _run(self, program: Program) -> None:
+        started = perf_counter()
+        if self.profile is None:
+            program.run(self.threads)
+        else:
+            self.profile += program.profile(self.threads)
+        self.kernel_seconds += perf_counter() - started
+
+    def _move(self, slots: Slots, moves: Sequence[Move]) -> None:
+        if slots not in self._movers:  # compiled when first needed, as most runs never move a key
+            self._movers[slots] = Mover(Program(self.isa), slots, self._ops.survey.rotaries)
+        self._movers[slots].run(moves, self.threads)
+
+    def _project(self, values: Floats, pages: Sequence[int]) -> None:
+        assert self._projector
+        for start in range(0, len(values), MAX_ROWS):
+            rows = values[start : start + MAX_ROWS]
+            self._projector.write([Entry([0] * len(rows), start, pages, embeddings=[(0, rows)])], 0)
+            self._run(self._projector.program)
 
     def _scores(self, row: int, top_k: int) -> Scores:
         values = self._values[row]

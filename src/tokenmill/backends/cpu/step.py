@@ -1,11 +1,12 @@
 """A batch as the kernels read it: records of 64-bit integers, written before each step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tokenmill.backends.batch import Entry, pages_for
 from tokenmill.backends.cpu.ir import I64, Code, Value
+from tokenmill.backends.ops import AXES
 
 MAX_ROWS = 256
 SEGMENT = 256
@@ -52,6 +53,8 @@ class RowList:
         self.header = HEADER.array(1)
         self.rows = ROW.array(capacity)
         self.blocks = BLOCK.array(capacity)
+        self.positions = np.zeros(1 + AXES * capacity, np.int64)
+        """If its first word is 1, RoPE's positions follow. Otherwise they are those of `rows`."""
 
     def counter(self, field: str) -> int:
         return int(self.header.ctypes.data + HEADER.offset(field))
@@ -77,11 +80,39 @@ class RowList:
         self.blocks[: len(blocks)] = blocks
         self.header[:] = count, block_count, splits, block_count * splits
 
+    def write_sources(self, sources: Sequence[int]) -> None:
+        """For rows that are only picked from others, and do not attend."""
+        self.header[0] = len(sources)
+        if sources:
+            self.rows[: len(sources) * len(ROW.fields) : len(ROW.fields)] = sources
+
+    def write_positions(self, runs: Iterable[tuple[Entry, int]]) -> None:
+        """The rows are so many of the last tokens of each entry."""
+        axes, row = self.positions[1:].reshape(-1, AXES), 0
+        for entry, count in runs:
+            given = entry.positions or [range(entry.start, entry.start + len(entry.tokens))]
+            for axis, positions in enumerate(given):
+                axes[row : row + count, axis:].T[:] = positions[len(positions) - count :]
+            row += count
+        self.positions[0] = 1
+
 
 class Step:
-    def __init__(self, context: int, vocab_size: int) -> None:
-        self.context, self.vocab_size = context, vocab_size
-        self.all, self.wanted = RowList(), RowList()
+    def __init__(
+        self,
+        context: int,
+        vocab_size: int,
+        rows: RowList,
+        type_count: int = 1,
+        cross_context: int = 0,
+    ) -> None:
+        self.context, self.vocab_size, self.type_count = context, vocab_size, type_count
+        self.all, self.wanted = rows, RowList()
+        self.scored, self.exposed = RowList(), RowList()
+        """The wanted rows that want scores, and those that want hidden states."""
+        self.across = {self.all: RowList(), self.wanted: RowList()}
+        """The same rows, each as if it were the last of its encoder's output."""
+        self.cross_tables = np.zeros(MAX_ROWS * pages_for(cross_context), np.int32)
         self.tables = np.zeros(MAX_ROWS * pages_for(context), np.int32)
         self.window_tables = np.zeros(len(self.tables), np.int32)
         self.run_count, self.runs = np.zeros(1, np.int64), RUN.array(MAX_ROWS)
@@ -93,17 +124,47 @@ class Step:
         runs, wanted = [], []
         tables: list[int] = []
         wants: list[float] = []
+        scored: list[int] = []
+        exposed: list[int] = []
         row = 0
-        for tokens, start, pages, (count, top_k, temperature, _), *_ in entries:
+        for tokens, start, pages, (count, top_k, temperature, hidden), *_ in entries:
             row, end = row + len(tokens), start + len(tokens)
             runs.append((tokens, start, len(tables)))
             wanted.append((range(row - count, row), end - count, len(tables)))
-            wants += (min(top_k, self.vocab_size), temperature and max(temperature, 1e-30)) * count
+            first = len(scored) + len(exposed)
+            if hidden:
+                exposed += range(first, first + count)
+            else:
+                scored += range(first, first + count)
+                temperature = temperature and max(temperature, 1e-30)
+                wants += (min(top_k, self.vocab_size), temperature) * count
             tables += pages[: pages_for(end)]
         self.all.write(runs, busy_blocks)
         self.wanted.write(wanted, busy_blocks)
+        self.scored.write_sources(scored)
+        self.exposed.write_sources(exposed)
         self.tables[: len(tables)] = tables
         self.wants[: len(wants)] = wants
+
+    def runs_of(self, rows: RowList, entries: list[Entry]) -> list[tuple[Entry, int]]:
+        """Each entry, and how many of its last tokens are among `rows`."""
+        if rows is self.all:
+            return [(entry, len(entry.tokens)) for entry in entries]
+        left_out = {self.scored: True, self.exposed: False}.get(rows)
+        return [(e, 0 if e.want.hidden == left_out else e.want.rows) for e in entries]
+
+    def write_cross(self, entries: list[Entry], busy_blocks: int) -> None:
+        """Causal attention from the last position sees them all, so no other kernel is needed."""
+        tables: list[int] = []
+        runs = []
+        for entry in entries:
+            assert entry.cross
+            runs.append(((0,), entry.cross.rows - 1, len(tables)))
+            tables += entry.cross.pages[: pages_for(entry.cross.rows)]
+        self.cross_tables[: len(tables)] = tables
+        for rows, across in self.across.items():
+            counts = zip(runs, self.runs_of(rows, entries), strict=True)
+            across.write((run for run, (_, count) in counts for _ in range(count)), busy_blocks)
 
     def write_windows(self, entries: list[Entry]) -> None:
         """The tables lie at the same offsets as those of the other pages."""

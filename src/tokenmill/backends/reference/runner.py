@@ -97,17 +97,16 @@ class ReferenceRunner:
         return self._costs[kind]
 
     def read(self, kind: Kind, slot: int, tokens: int = PAGE_TOKENS) -> Bytes:
+        check_slot(kind, slot, self)
         parts = [part.copy() for part in self._parts(kind, slot)]
         for part in parts if kind != "state" else ():
             part[tokens:] = 0
         return np.concatenate([np.zeros(0, np.float32), *map(np.ravel, parts)]).view(np.uint8)
 
     def write(self, kind: Kind, slot: int, data: Bytes | bytes) -> None:
-        parts = self._parts(kind, slot)
-        if len(data) != self.slot_bytes(kind):
-            raise ValueError(f"a {kind} has {self.slot_bytes(kind)} bytes, and not {len(data)}")
+        check_slot(kind, slot, self, data)
         values = np.frombuffer(data, np.float32)
-        for part in parts:
+        for part in self._parts(kind, slot):
             part[:], values = values[: part.size].reshape(part.shape), values[part.size :]
 
     def close(self) -> None:
@@ -117,7 +116,6 @@ class ReferenceRunner:
         self.cache.clear()
 
     def _parts(self, kind: Kind, slot: int) -> list[Floats]:
-        check_slot(kind, slot, self)
         return [slots[slot] for layer, slots in self.cache.items() if _kind(layer) == kind]
 
     def _move(self, layer: Attention, moves: Sequence[Move]) -> None:

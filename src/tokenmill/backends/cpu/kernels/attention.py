@@ -16,8 +16,10 @@ from typing import NamedTuple
 from tokenmill.backends.batch import PAGE_TOKENS
 from tokenmill.backends.cpu.ir import F32, I32, Integer, Pointer, Value, Variable, vector
 from tokenmill.backends.cpu.jit import Kernel
+from tokenmill.backends.cpu.kernels import bias as biases
 from tokenmill.backends.cpu.kernels.arithmetic import LOG2_E, exp2, fold, lane_numbers
-from tokenmill.backends.cpu.kernels.pages import Heads, page_id, rotated
+from tokenmill.backends.cpu.kernels.pages import Heads, page_id
+from tokenmill.backends.cpu.kernels.rotation import Pairs, angles_of, rotated
 from tokenmill.backends.cpu.step import BLOCK, BLOCK_TOKENS, HEADER, ROW, SEGMENT
 
 _PAGES = SEGMENT // PAGE_TOKENS
@@ -44,11 +46,13 @@ class _Scratch:
 def attend(
     k: Kernel,
     heads: Heads,
-    pairs: int,
+    pairs: Pairs,
     scale: float,
+    reach: int | None,
     *,
     header: Pointer,
     rows: Pointer,
+    positions: Pointer,
     blocks: Pointer,
     tables: Pointer,
     angles: Pointer,
@@ -56,6 +60,7 @@ def attend(
     q_stride: Integer,
     cache: Pointer,
     page_bytes: Integer,
+    bias: Pointer,
     partials: Pointer,
 ) -> None:
     """A task is one key-value head, one block of tokens, and all its segments or one."""
@@ -80,7 +85,8 @@ def attend(
             for row in k.range(0, tokens * heads.queries):
                 token, number = row // heads.queries, head * heads.queries + row % heads.queries
                 source = q + (first + token) * q_stride + number * (4 * heads.size)
-                query = rotated(k, source, heads.size, pairs, angles, position + token)
+                turn = angles_of(k, pairs, angles, rows, positions, first + token)
+                query = rotated(k.load(vector(F32, heads.size), source), turn)
                 k.store(
                     k.scratch + _Scratch.QUERIES + row * (4 * heads.size), query * (scale * LOG2_E)
                 )
@@ -98,7 +104,9 @@ def attend(
                     k.store(k.scratch + _Scratch.PAGES + i * 8, page)
                 seen = position + 1 - segment * SEGMENT
                 for row, size in _tiles(k, heads, tokens * heads.queries):
-                    _Tile(k, heads, row, size, seen, partial + row * partial_bytes(heads)).run()
+                    own = partial + row * partial_bytes(heads)
+                    added = None if reach is None else (bias, reach, head * heads.queries)
+                    _Tile(k, heads, row, size, seen, own, added).run()
 
 
 def merge(
@@ -185,6 +193,8 @@ class _Tile(NamedTuple):
     seen: Value
     """Positions from the segment's start that the block's first token can see."""
     partial: Value
+    bias: tuple[Value, int, Value] | None
+    """Its table, its reach, and the first of these queries' heads."""
 
     def run(self) -> None:
         visible = self.visible(self.k.value(self.size - 1))
@@ -304,6 +314,13 @@ class _Tile(NamedTuple):
             sees = (positions < visible.to(I32)) & (positions >= hidden.to(I32))
             return k.select(sees, x, otherwise)
 
+        if self.bias:
+            (table, reach, head), query = self.bias, self.first + row
+            head, place = head + query % heads.queries, self.seen + query // heads.queries - 1
+            for index in k.range(*pages):
+                at, distance = self.scores(row, index * PAGE_TOKENS), index * PAGE_TOKENS - place
+                added = biases.read(k, table, reach, head, distance, PAGE_TOKENS)
+                k.store(at, k.load(page_floats, at) + added)
         edges = [(visible // PAGE_TOKENS, pages[1])]
         if heads.window:
             edges.append((pages[0], (hidden + (PAGE_TOKENS - 1)) // PAGE_TOKENS))

@@ -1,19 +1,18 @@
-"""Fetches rows of a packed matrix: the embeddings."""
+"""Fetches rows by their numbers: of a packed matrix, or of activations."""
 
 from tokenmill.backends.cpu.formats import FORMATS
-from tokenmill.backends.cpu.ir import F32, I8, I32, Integer, Pointer, Value, vector
+from tokenmill.backends.cpu.ir import F32, I8, I32, I64, Integer, Pointer, Value, vector
 from tokenmill.backends.cpu.jit import Kernel
 from tokenmill.backends.cpu.kernels import unpack
 from tokenmill.backends.cpu.panels import FLOAT_BYTES, strip_group_bytes
-from tokenmill.backends.cpu.step import ROW
 
 
 def embed(
     k: Kernel,
     format: str,
-    field: str,
     *,
-    rows: Pointer,
+    ids: Pointer,
+    ids_stride: Integer,
     table: Pointer,
     groups: Integer,
     out: Pointer,
@@ -22,7 +21,7 @@ def embed(
     """Reads each token's lane of the packed matrix, so that tied embeddings need no copy."""
     group_bytes = strip_group_bytes(format, k.isa.strip)
     for row in k.tasks():
-        token = ROW.read(k, rows, row, field)
+        token = k.load(I64, ids + row * ids_stride)
         strip, place = table + token // k.isa.strip * groups * group_bytes, token % k.isa.strip
         target = out + row * out_stride
         if format in FLOAT_BYTES:
@@ -47,3 +46,24 @@ def _dequantize(k: Kernel, chunk: unpack.Chunk, group: Value, step: int, place: 
     if chunk.format.minimum:
         weights += chunk.factor(group, step, panel, minimum=True)[lane]
     return weights
+
+
+def gather(
+    k: Kernel,
+    width: int,
+    count: int,
+    *,
+    sources: Pointer,
+    x: Pointer,
+    x_stride: Integer,
+    out: Pointer,
+    out_stride: Integer,
+) -> None:
+    """A task is a row: `count` rows of x side by side, or zeros where the source is -1."""
+    for row in k.tasks():
+        for part in k.range(0, count):
+            source = k.load(I64, sources + (row * count + part) * 8)
+            for at in k.range(0, 4 * width, 4 * k.isa.lanes):
+                values = k.load(k.floats, x + k.max(source, 0) * x_stride + at)
+                target = out + row * out_stride + part * (4 * width) + at
+                k.store(target, k.select(source < 0, 0.0, values))

@@ -109,6 +109,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": lambda k, x, y: x + y,
     "multiply": lambda k, x, y: x * y,
     "clamp": lambda k, x, low, high: k.min(k.max(x, low), high),
+    "choose": lambda k, condition, yes, no: k.select(condition > 0, yes, no),
+    "relu": lambda k, x: k.select(x < 0, 0.0, x),
     "silu": lambda k, x: x / (_exp(k, x, -1.0) + 1.0),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,

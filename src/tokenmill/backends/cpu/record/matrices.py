@@ -1,4 +1,4 @@
-"""The ops that read packed weights: embeddings, linear layers and experts."""
+"""The ops that read packed weights: linear layers and experts."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from tokenmill.backends.cpu.kernels import embed, experts, lora, matmul, prepare
+from tokenmill.backends.cpu.kernels import experts, lora, matmul, prepare
 from tokenmill.backends.cpu.lora import Uses
 from tokenmill.backends.cpu.panels import round_up
 from tokenmill.backends.cpu.program import Argument, Program, Tasks
@@ -36,22 +36,6 @@ class MatrixOps(ElementwiseOps):
         self._routed = cache(RoutedRows)
         self.uses: dict[RowList, Uses] = {}
         """For the rows that adapted layers run on. The runner writes them before each step."""
-
-    def embed(self, table: Tensor, by_position: bool = False) -> Value:
-        assert table.rows >= (self.step.context if by_position else self.step.vocab_size)
-        out = self.buffers.rows(self.step.all, table.shape[1])
-        self.program.add(
-            "embed",
-            Tasks(out.rows.counter("rows")),
-            embed.embed,
-            self.weights.formats[table],
-            "position" if by_position else "source",
-            rows=out.rows.rows,
-            table=self.weights.place([table]),
-            groups=-(-out.width // 32),
-            **out.named("out"),
-        )
-        return out
 
     def linear(self, x: Value, layer: Linear, residual: Value | None = None) -> Value:
         if residual is None:

@@ -2,62 +2,113 @@
 
 import numpy as np
 
-from tokenmill.backends.batch import PAGE_TOKENS
-from tokenmill.backends.cpu.cache import Angles, Caches
+from tokenmill.backends.batch import PAGE_TOKENS, Entry
+from tokenmill.backends.cpu.cache import Caches
 from tokenmill.backends.cpu.kernels import attention, pages, recurrent, scores
 from tokenmill.backends.cpu.kernels.arithmetic import LOG2_E
 from tokenmill.backends.cpu.panels import CHUNK
 from tokenmill.backends.cpu.pool import SCRATCH_BYTES
 from tokenmill.backends.cpu.program import Argument, Program, Tasks
-from tokenmill.backends.cpu.record.matrices import MatrixOps
-from tokenmill.backends.cpu.record.values import Value
-from tokenmill.backends.cpu.step import MAX_PARTIALS, MAX_ROWS, Step
+from tokenmill.backends.cpu.record.encoding import EncodingOps, pairs_of
+from tokenmill.backends.cpu.record.values import Stored, Value
+from tokenmill.backends.cpu.step import MAX_PARTIALS, RowList, Step
 from tokenmill.backends.cpu.weights import Weights
-from tokenmill.backends.ops import Attention, Convolution, DeltaRule, Rotary
+from tokenmill.backends.ops import Attention, Bias, Convolution, DeltaRule, Rotary
 from tokenmill.backends.tensor import Tensor
 from tokenmill.errors import ModelError
 
 
-class Recorder(MatrixOps):
+class Recorder(EncodingOps):
     def __init__(self, program: Program, step: Step, weights: Weights, caches: Caches) -> None:
-        super().__init__(program, step, weights)
-        self.caches, self.context = caches, step.context
-        self.angles: dict[Rotary, Angles] = {}
+        super().__init__(program, step, weights, exact=caches.type == "f32")
+        self.caches = caches
+        self.exposed: Stored | None = None
+        """Where the hidden states will be."""
+        self._crosses = self._unusual = False
+
+    def write(self, entries: list[Entry], busy_blocks: int) -> None:
+        """Put a step's entries where the recorded program reads them."""
+        step, unusual = self.step, False
+        for entry in entries:
+            unusual = unusual or bool(entry.positions or entry.embeddings)
+            for angles in self.angles.values():
+                angles.reach(entry.start + len(entry.tokens))
+        step.write(entries, busy_blocks)
+        if self.caches.window_pages.bytes:
+            step.write_windows(entries)
+        if self.caches.states.bytes:
+            step.write_states(entries)
+        if self._crosses:
+            step.write_cross(entries, busy_blocks)
+        for rows, uses in self.uses.items():
+            uses.write(step.runs_of(rows, entries))
+        if unusual or self._unusual:  # the first usual step undoes the last unusual one
+            self._write_unusual(entries)
+            self._unusual = unusual
 
     def cache(self, k: Value, v: Value, layer: Attention, rotary: Rotary | None) -> None:
         self._expect_all_rows(layer.kv_heads * layer.head_size, k, v)
+        self.survey.rotaries[layer] = rotary
         k, v = self.stored(k), self.stored(v)
         self.program.add(
             "cache keys and values",
             Tasks(k.rows.counter("rows")),
             pages.store,
             self.caches.heads(layer),
-            _pairs(layer, rotary),
-            rows=k.rows.rows,
-            **k.named("keys") | v.named("values") | self._paging(layer, rotary),
+            pairs_of(layer, rotary),
+            **k.named("keys") | v.named("values"),
+            **self._turning(k.rows, rotary) | self._paging(layer),
         )
 
     def attend(
-        self, q: Value, layer: Attention, rotary: Rotary | None, sinks: Tensor | None = None
+        self,
+        q: Value,
+        layer: Attention,
+        rotary: Rotary | None,
+        sinks: Tensor | None = None,
+        bias: Bias | None = None,
     ) -> Value:
+        heads = self.caches.heads(layer)
+        position_bytes = heads.groups * heads.head_bytes // PAGE_TOKENS
+        self.work.add_attention(layer, position_bytes, q.rows is self.step.all)
+        self.survey.absolute |= bias is not None
+        return self._attend(q, q.rows, layer, self._paging(layer), rotary, sinks, bias)
+
+    def attend_across(self, q: Value, layer: Attention) -> Value:
+        assert not layer.window and len(self.step.cross_tables)
+        self._crosses = True
+        paging = self._paging(layer) | {"tables": self.step.cross_tables}
+        return self._attend(q, self.step.across[q.rows], layer, paging)
+
+    def _attend(
+        self,
+        q: Value,
+        rows: RowList,
+        layer: Attention,
+        paging: dict[str, Argument],
+        rotary: Rotary | None = None,
+        sinks: Tensor | None = None,
+        bias: Bias | None = None,
+    ) -> Value:
+        assert q.rows in self.step.across, "only all rows, or the wanted ones, can attend"
         q, heads = self.stored(q), self.caches.heads(layer)
         assert q.width == layer.heads * layer.head_size
         assert sinks is None or sinks.shape == (layer.heads,)
         if attention.scratch_bytes(heads) > SCRATCH_BYTES:
             raise ModelError(f"{heads.queries} heads of size {heads.size} are too large a group")
-        position_bytes = heads.groups * heads.head_bytes // PAGE_TOKENS
-        self.work.add_attention(layer, position_bytes, q.rows is self.step.all)
         partials = self.buffers.lease(MAX_PARTIALS * layer.heads * attention.partial_bytes(heads))
-        shared = {"header": q.rows.header, "rows": q.rows.rows, "partials": partials.buffer}
+        shared = {"header": rows.header, "rows": rows.rows, "partials": partials.buffer}
         self.program.add(
             "attention",
-            Tasks(q.rows.counter("attention_tasks"), across=heads.groups),
+            Tasks(rows.counter("attention_tasks"), across=heads.groups),
             attention.attend,
             heads,
-            _pairs(layer, rotary),
+            pairs_of(layer, rotary),
             layer.scale,
-            blocks=q.rows.blocks,
-            **q.named("q") | self._paging(layer, rotary) | shared,
+            bias.reach if bias else None,
+            blocks=rows.blocks,
+            bias=self._bias_table(bias, layer.heads) if bias else 0,
+            **q.named("q") | self._turning(rows, rotary) | paging | shared,
         )
         out = self.buffers.rows(q.rows, q.width)
         self.program.add(
@@ -111,25 +162,42 @@ class Recorder(MatrixOps):
         self._expect_all_rows(x.width, x)
         return self.picked(x, self.step.wanted)
 
+    def hidden(self, x: Value) -> Value:
+        assert x.rows is self.step.wanted
+        self.survey.hidden_width = x.width
+        self.exposed = self.stored(self.picked(x, self.step.exposed))
+        return self.picked(x, self.step.scored)
+
     def finish(self, logits: Value, results: np.ndarray) -> np.ndarray:
         """Have the best tokens put in `results`. Returns where the logits will be."""
         x = self.stored(logits)
         tasks = Tasks(x.rows.counter("rows"))
         arguments = x.named("x") | {"wants": self.step.wants, "out": results}
         self.program.add("top k", tasks, scores.top_k, x.width, **arguments)
-        rows = x.lease.buffer.view(np.float32).reshape(MAX_ROWS, -1)
-        return rows[:, x.offset // 4 :][:, : x.width]
+        return x.floats
+
+    def _write_unusual(self, entries: list[Entry]) -> None:
+        step, is_given, row = self.step, self.is_given.floats, 0
+        is_given[:] = step.all.positions[0] = step.wanted.positions[0] = 0
+        for entry in entries:
+            for offset, values in entry.embeddings:
+                assert self.given
+                rows = slice(row + offset, row + offset + len(values))
+                self.given.floats[rows], is_given[rows] = values, 1
+            row += len(entry.tokens)
+        if given := [axis for entry in entries for axis in entry.positions]:
+            for angles in self.angles.values():
+                angles.reach(max(map(max, given)) + 1)
+            for listed in step.all, step.wanted:
+                listed.write_positions(step.runs_of(listed, entries))
 
     def _expect_all_rows(self, width: int, *values: Value) -> None:
         assert all(x.rows is self.step.all and x.width == width for x in values)
 
-    def _paging(self, layer: Attention, rotary: Rotary | None) -> dict[str, Argument]:
-        if rotary and rotary not in self.angles:
-            self.angles[rotary] = Angles(rotary, self.context)
+    def _paging(self, layer: Attention) -> dict[str, Argument]:
         slots = self.caches.slots_of(layer)
         return {
             "tables": self.step.window_tables if layer.window else self.step.tables,
-            "angles": self.angles[rotary].table if rotary else 0,
             "cache": slots.start_of(layer),
             "page_bytes": slots.bytes,
         }
@@ -141,9 +209,3 @@ class Recorder(MatrixOps):
             "states": self.caches.states.start_of(layer),
             "slot_bytes": self.caches.states.bytes,
         }
-
-
-def _pairs(layer: Attention, rotary: Rotary | None) -> int:
-    pairs = len(rotary.frequencies) if rotary else 0
-    assert 2 * pairs <= layer.head_size
-    return pairs

@@ -12,7 +12,7 @@ from tokenmill.backends.cpu import memory
 from tokenmill.backends.cpu.panels import round_up
 from tokenmill.backends.cpu.program import Argument
 from tokenmill.backends.cpu.step import RowList
-from tokenmill.backends.tensor import Bytes
+from tokenmill.backends.tensor import Bytes, Floats
 
 
 class Lease:
@@ -34,6 +34,11 @@ class Stored(NamedTuple):
     @property
     def start(self) -> Bytes:
         return self.lease.buffer[self.offset :]
+
+    @property
+    def floats(self) -> Floats:
+        rows = self.lease.buffer.view(np.float32).reshape(self.rows.capacity, -1)
+        return rows[:, self.offset // 4 :][:, : self.width]
 
     def named(self, name: str) -> dict[str, Argument]:
         return {name: self.start, f"{name}_stride": self.stride}
@@ -68,6 +73,15 @@ class Buffers:
         return lease
 
     def rows(self, rows: RowList, width: int) -> Stored:
-        # An odd number of cache lines, so that a column's rows do not share one cache set.
-        stride = 4 * (round_up(width, 32) + 48)
+        stride = _stride(width)
         return Stored(rows, width, self.lease(rows.capacity * stride), stride)
+
+    def own_rows(self, rows: RowList, width: int) -> Stored:
+        """Zeros that no op writes, for Python to fill before a step."""
+        stride = _stride(width)
+        return Stored(rows, width, Lease(memory.allocate(rows.capacity * stride)), stride)
+
+
+def _stride(width: int) -> int:
+    """An odd number of cache lines, so that a column's rows do not share one cache set."""
+    return 4 * (round_up(width, 32) + 48)
