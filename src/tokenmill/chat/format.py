@@ -8,7 +8,7 @@ from typing import Any
 from tokenmill.chat.clock import Clock
 from tokenmill.chat.habits import Habits
 from tokenmill.chat.history import adapt
-from tokenmill.chat.media import Markup, for_placeholders, stand_ins, with_parts, wrapped
+from tokenmill.chat.media import for_placeholders, stand_ins, with_parts, wrapped
 from tokenmill.chat.messages import normalize
 from tokenmill.chat.options import ChatOptions, Settings, read_options
 from tokenmill.chat.parser import ReplyParser
@@ -18,7 +18,7 @@ from tokenmill.chat.template import ChatTemplate, Rendered
 from tokenmill.engine import ReasoningBudget
 from tokenmill.engine.grammar import Grammar, Json
 from tokenmill.errors import RequestError
-from tokenmill.media import Part
+from tokenmill.media import Markup, Part
 from tokenmill.text import StopMatcher, Stops, Tokenizer
 
 

@@ -4,12 +4,12 @@ from functools import cache, cached_property
 from typing import Any
 
 from tokenmill.chat.dialects import GENERIC, Call, Dialect, find_dialect
-from tokenmill.chat.media import Markup
 from tokenmill.chat.options import switches
 from tokenmill.chat.parser import ReplyParser
 from tokenmill.chat.reasoning import Tags
 from tokenmill.chat.template import ChatTemplate, RenderError
 from tokenmill.chat.tools import Tool
+from tokenmill.media import Markup
 
 _PROPERTIES = {"probe_key": {"type": "string", "description": "A key."}}
 _SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": ["probe_key"]}

@@ -6,10 +6,10 @@ and moves messages handles only strings. In the prompt's tokens, item i is the i
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill.media import MARKER, Kind, Part
+from tokenmill.media import MARKER, Kind, Markup, Part
 from tokenmill.media.parts import MAX_PARTS
 from tokenmill.text import require_unicode
 
@@ -24,17 +24,6 @@ _PARTS: dict[str, tuple[Kind, str | None]] = {
 """By a part's type: its kind, and the key under which OpenAI wraps its content."""
 
 
-class Markup(NamedTuple):
-    """How a model's prompts show a picture or a sound."""
-
-    kind: Kind
-    placeholder: str
-    """The control token that its template writes for one."""
-    before: str = ""
-    after: str = ""
-    """What its template writes around that."""
-
-
 class Composed(str):
     """Text with stand-ins, whose other characters have been checked."""
 
@@ -47,8 +36,8 @@ def read_part(part: Mapping[str, Any], where: str) -> Part | None:
         return None
     kind, key = _PARTS[name]
     source, detail = part.get(name), part.get("detail")
-    if key and isinstance(source, Mapping):
-        source, detail, name = source.get(key), source.get("detail"), f"{name}.{key}"
+    if key and isinstance(wrapper := source, Mapping):
+        source, detail, name = wrapper.get(key), wrapper.get("detail"), f"{name}.{key}"
     if source is None:
         raise RequestError(f"{where}.{name} is missing")
     if detail not in (None, "auto", "low", "high", "original"):

@@ -3,6 +3,6 @@
 Pillow, soundfile and the network libraries are imported only when something needs them.
 """
 
-from tokenmill.media.parts import MARKER, Embedded, Kind, Medium, Part
+from tokenmill.media.parts import MARKER, Embedded, Kind, Markup, Medium, Part
 
-__all__ = ["MARKER", "Embedded", "Kind", "Medium", "Part"]
+__all__ = ["MARKER", "Embedded", "Kind", "Markup", "Medium", "Part"]

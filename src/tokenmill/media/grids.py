@@ -1,7 +1,7 @@
 """The sizes at which vision towers see a picture, and its patches as rows of floats."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +64,7 @@ def patches(pixels: NDArray[np.uint8], patch: int, colours: Colours) -> NDArray[
     return values.reshape(height, width, -1)
 
 
-def in_blocks(grid: NDArray[np.generic], side: int) -> NDArray[np.generic]:
+def in_blocks(grid: NDArray[Any], side: int) -> NDArray[Any]:
     """From (rows, columns, width) to a list in which each square of `side` is one run."""
     height, width, depth = grid.shape
     blocks = grid.reshape(height // side, side, width // side, side, depth)

@@ -52,9 +52,20 @@ class Part(NamedTuple):
     where: str
     """Its place in the request, for error messages."""
     kind: Kind | None = None
-    """None if only its content tells."""
+    """None in a raw prompt, where it is whatever the model takes, and has nothing around it."""
     small: bool = False
     """OpenAI's `detail: low`: a picture is seen at 512 by 512 pixels at most."""
+
+
+class Markup(NamedTuple):
+    """How a model's prompts show a picture or a sound."""
+
+    kind: Kind
+    placeholder: str
+    """The control token that its template writes for one."""
+    before: str = ""
+    after: str = ""
+    """What its template writes around that."""
 
 
 def finite(values: object, what: str) -> NDArray[np.float32]:

@@ -4,7 +4,7 @@ import base64
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from tokenmill.errors import RequestError
+from tokenmill.errors import ContextLengthError, RequestError
 from tokenmill.media import pictures, sounds
 from tokenmill.media.parts import Embedded, Kind, Part
 from tokenmill.media.pictures import Picture
@@ -52,7 +52,8 @@ class Reader:
 
     def plain(self, source: object, kind: Kind) -> str | dict[str, Any]:
         """The same content as JSON, which needs no file or server to be read again."""
-        if isinstance(source, Embedded):
+        if isinstance(source, Embedded | Mapping):
+            source = embedded(source)
             rows = base64.b64encode(source.rows.astype("<f4").tobytes()).decode()
             return {
                 "rows": rows,
@@ -67,7 +68,7 @@ class Reader:
         else:
             import soundfile
 
-            samples = self.sound(source).decode(sounds.MAX_SECONDS)
+            samples = self.sound(source).decode()
             soundfile.write(file, samples, sounds.RATE, "FLOAT", format="WAV")
         return f"data:{kind}/*;base64,{base64.b64encode(file.getvalue()).decode()}"
 
@@ -94,8 +95,8 @@ class Reader:
         return Fetcher(lambda address: True) if self._allow_private_urls else Fetcher()
 
 
-def embedded(source: object) -> Embedded | None:
-    """If it is ready embeddings, as an object or as `Reader.plain` writes them."""
+def embedded(source: object) -> Embedded:
+    """Given as an object, or as `Reader.plain` writes them."""
     match source:
         case Embedded():
             return source
@@ -103,7 +104,7 @@ def embedded(source: object) -> Embedded | None:
             if len(data := _from_base64(rows)) % (4 * width):
                 raise RequestError(f"the embeddings are not whole rows of {width} floats")
             return Embedded(np.frombuffer(data, "<f4").reshape(-1, width), grid)
-    return None
+    raise RequestError("an object must be embeddings, with rows, width and grid")
 
 
 @contextmanager
@@ -111,6 +112,8 @@ def naming(part: Part) -> Iterator[None]:
     """Say which part an error is about."""
     try:
         yield
+    except ContextLengthError:
+        raise
     except RequestError as error:
         raise RequestError(f"{part.where}: {error}") from None
 

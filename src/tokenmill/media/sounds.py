@@ -28,8 +28,7 @@ _MAGIC = re.compile(rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3|\xff[\xe2\xe3\xf2\
 
 class Sound(NamedTuple):
     key: bytes
-    decode: Callable[[float], Samples]
-    """Takes the most seconds that it may last."""
+    decode: Callable[[], Samples]
 
 
 def is_audio(data: bytes) -> bool:
@@ -39,7 +38,7 @@ def is_audio(data: bytes) -> bool:
 def from_file(data: bytes) -> Sound:
     if not is_audio(data):
         raise RequestError("this is not WAV, MP3, FLAC or Ogg audio")
-    return Sound(hashlib.sha256(data).digest(), lambda seconds: _decode(data, seconds))
+    return Sound(hashlib.sha256(data).digest(), lambda: _decode(data))
 
 
 def from_samples(samples: object, rate: object) -> Sound:
@@ -57,38 +56,38 @@ def from_samples(samples: object, rate: object) -> Sound:
     hashed = hashlib.sha256(repr((int(rate), frames.shape)).encode())
     hashed.update(values.data)
 
-    def decode(seconds: float) -> Samples:
-        _check(len(frames), frames.shape[1], int(rate), seconds)
+    def decode() -> Samples:
+        _check(len(frames), frames.shape[1], int(rate))
         blocks = (frames[at : at + _BLOCK] for at in range(0, len(frames), _BLOCK))
         return _joined(blocks, int(rate))
 
     return Sound(hashed.digest(), decode)
 
 
-def _decode(data: bytes, seconds: float) -> Samples:
+def _decode(data: bytes) -> Samples:
     import soundfile
 
     def blocks() -> Iterator[Samples]:
         count, size = 0, _BLOCK // file.channels
         while len(block := file.read(size, "float32", always_2d=True)):
-            _check(count := count + len(block), file.channels, file.samplerate, seconds)
+            _check(count := count + len(block), file.channels, file.samplerate)
             yield block
 
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             # A file that was written as a stream may not know its length.
             declared = file.frames if file.frames < 1 << 62 else 0
-            _check(declared, file.channels, file.samplerate, seconds)
+            _check(declared, file.channels, file.samplerate)
             return _joined(blocks(), file.samplerate)
     except soundfile.LibsndfileError as error:
         raise RequestError(f"the audio is damaged: {error.error_string}") from None
 
 
-def _check(frames: int, channels: int, rate: int, seconds: float) -> None:
+def _check(frames: int, channels: int, rate: int) -> None:
     if not MIN_RATE <= rate <= MAX_RATE:
         raise RequestError(f"a sample rate must be from {MIN_RATE} to {MAX_RATE}, not {rate}")
-    if frames > seconds * rate:
-        raise RequestError(f"the audio may last {seconds:g} seconds, not {frames / rate:.1f}")
+    if frames > MAX_SECONDS * rate:
+        raise RequestError(f"the audio may last {MAX_SECONDS} seconds, not {frames / rate:.0f}")
     if frames * channels > MAX_VALUES:
         raise RequestError(f"the audio may have {MAX_VALUES} samples in all of its channels")
 

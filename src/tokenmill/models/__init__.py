@@ -18,12 +18,13 @@ from tokenmill.models.family import Family
 from tokenmill.models.networks import Networks
 from tokenmill.models.readout import POOLINGS, read_readout
 from tokenmill.models.source import Source
+from tokenmill.models.whisper import WHISPER, SpeechEncoder
 
 __all__ = ["FAMILIES", "POOLINGS", "Networks", "assemble", "build"]
 
 log = logging.getLogger(__name__)
 
-FAMILIES = sorted([*TEXT_FAMILIES, *WRAPPERS, *ENCODERS, *PAIRS])
+FAMILIES = sorted([*TEXT_FAMILIES, *WRAPPERS, *ENCODERS, *PAIRS, "whisper"])
 """Every `model_type` that is accepted."""
 
 _HARMLESS_VALUES = {
@@ -43,6 +44,11 @@ _OWNERS = {
     "final_logit_softcapping": "gemma",
 }
 """Options of the shared blocks that transformers reads only in some families. 1 is neutral."""
+
+_TOWER = re.compile(
+    r"(model\.)?(vision_model|connector|visual|audio_tower|multi_modal_projector\.linear)\."
+)
+"""Tensors that `towers` reads."""
 
 _SEARCH_OPTIONS = ("num_beams", "min_length", "no_repeat_ngram_size")
 
@@ -68,6 +74,11 @@ def assemble(
         encoder = TextEncoder(source_of(PAIRS[name].encoder), context)
         crossing = CrossDecoder(source_of(PAIRS[name].decoder), encoder.context)
         return Networks(crossing, encoder, _opening(checkpoint, crossing.vocab_size))
+
+    if name == "whisper":
+        hearing = SpeechEncoder(source_of(WHISPER.encoder))
+        writing = CrossDecoder(source_of(WHISPER.decoder), hearing.output_rows)
+        return Networks(writing, hearing)
 
     causal = name not in ENCODERS and name not in PAIRS
     if causal:
@@ -125,7 +136,8 @@ def _decoder_source(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) ->
 
 
 def _warn_of_unused(source: Source) -> None:
-    if parts := sorted(set(map(_part_of, source.weights.unused))):
+    unused = (name for name in source.weights.unused if not _TOWER.match(name))
+    if parts := sorted(set(map(_part_of, unused))):
         log.warning("Loading as a text model, without these parts: %s.", ", ".join(parts))
 
 

@@ -52,6 +52,8 @@ def _always(config: Config, layer: int) -> bool:
     return True
 
 
+# The config of Qwen2-Audio leaves these out.
+_QWEN2_SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096}
 _GEMMA = {
     "hidden_size": 2304,
@@ -108,7 +110,7 @@ _QWEN3_5 = Family(
 
 TEXT_FAMILIES = {
     "llama": Family(),
-    "qwen2": Family(_QWEN, layer_type=_qwen_layer),
+    "qwen2": Family({**_QWEN2_SIZES, **_QWEN}, layer_type=_qwen_layer),
     "qwen3": Family({**_QWEN, "head_dim": 128}, layer_type=_qwen_layer, head_norms="qk"),
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
@@ -266,6 +268,7 @@ WRAPPERS = {
     "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
     "smolvlm": "llama",
+    "qwen2_audio": "qwen2",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",

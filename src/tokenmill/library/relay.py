@@ -1,0 +1,49 @@
+"""Runs requests one after another, where each depends on the answers before it."""
+
+import threading
+from collections.abc import Callable, Generator
+from queue import SimpleQueue
+from typing import Any
+
+from tokenmill.engine import Delta, Engine, Request
+from tokenmill.errors import EngineError, TokenmillError
+
+Script = Generator[Request, list[int], Any]
+"""Yields requests, is sent the tokens of each one's answer, and returns the result."""
+
+
+class Relay:
+    """It has a thread of its own, so the script's work takes no time from a step."""
+
+    def __init__(
+        self, engine: Engine, script: Script, deliver: Callable[[list[Any] | TokenmillError], None]
+    ) -> None:
+        self._engine, self._script, self._deliver = engine, script, deliver
+        self._inbox = SimpleQueue[Delta | TokenmillError]()
+        threading.Thread(target=self._run, name="tokenmill-relay", daemon=True).start()
+
+    def cancel(self) -> None:
+        self._inbox.put(EngineError("the request was cancelled"))
+
+    def _run(self) -> None:
+        try:
+            request = next(self._script)
+            while True:
+                request = self._script.send(self._answer(request))
+        except StopIteration as end:
+            self._deliver([end.value])
+        except TokenmillError as error:
+            self._deliver(error)
+        except Exception as error:  # or else the caller would wait for ever
+            self._deliver(EngineError(f"the request failed: {error!r}"))
+            raise
+
+    def _answer(self, request: Request) -> list[int]:
+        ticket = self._engine.submit(request, self._inbox.put)
+        tokens: list[int] = []
+        while isinstance(item := self._inbox.get(), Delta):
+            tokens += item.token_ids
+            if item.usage:
+                return tokens
+        ticket.cancel()
+        raise item

@@ -1,0 +1,55 @@
+"""What was said and when, as a record and as subtitles."""
+
+import html
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tokenmill.media.languages import NAMES
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    start: float
+    end: float
+    """In seconds."""
+    text: str
+    """As the model wrote it, so mostly with a space before it."""
+    tokens: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    text: str
+    language: str
+    """The code of the language that is spoken."""
+    duration: float
+    segments: Sequence[Segment]
+    """Without timestamps, there is one for each 30 seconds."""
+    prompt_tokens: int
+    """The rows of the encoder's output: 1500 for each window."""
+    completion_tokens: int
+
+    @property
+    def language_name(self) -> str:
+        return NAMES[self.language]
+
+    def srt(self) -> str:
+        cues = enumerate(self._cues(","), 1)
+        return "".join(
+            f"{n}\n{times}\n{text.replace('-->', '->')}\n\n" for n, (times, text) in cues
+        )
+
+    def vtt(self) -> str:
+        cues = (f"{times}\n{html.escape(text, quote=False)}\n\n" for times, text in self._cues("."))
+        return "WEBVTT\n\n" + "".join(cues)
+
+    def _cues(self, point: str) -> Iterator[tuple[str, str]]:
+        """Each has one line, since a blank one would end it."""
+        for segment in self.segments:
+            if text := " ".join(segment.text.split()):
+                yield f"{_clock(segment.start, point)} --> {_clock(segment.end, point)}", text
+
+
+def _clock(time: float, point: str) -> str:
+    seconds, thousandths = divmod(round(time * 1000), 1000)
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{point}{thousandths:03}"

@@ -1,0 +1,22 @@
+"""Towers: the networks that turn a picture or a sound into rows for a decoder's prompt."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tokenmill.backends.tensor import Tensor
+from tokenmill.models.config import Config
+from tokenmill.models.towers.base import Layout, Stretch, Tower
+from tokenmill.models.towers.qwen_audio import QwenAudio
+from tokenmill.models.towers.qwen_vision import QwenVision
+from tokenmill.models.towers.smolvlm import SmolVlm
+
+__all__ = ["TOWERS", "Layout", "Stretch", "Tower"]
+
+TOWERS: dict[str, Callable[[Config, Config, Mapping[str, Tensor]], Tower[Any]]] = {
+    "idefics3": SmolVlm,
+    "smolvlm": SmolVlm,
+    "qwen3_5": QwenVision,
+    "qwen3_5_moe": QwenVision,
+    "qwen2_audio": QwenAudio,
+}
+"""By `model_type`. Each takes the model's config, its processor's settings and its tensors."""

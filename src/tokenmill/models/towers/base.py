@@ -1,0 +1,80 @@
+"""What every tower has: a network, and a way to lay its input out in a prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from PIL import Image
+
+from tokenmill.backends.encoder import Input
+from tokenmill.backends.ops import Ops, Rows
+from tokenmill.backends.tensor import Tensor
+from tokenmill.errors import ModelError
+from tokenmill.media import Markup
+from tokenmill.media.grids import Colours
+from tokenmill.models.config import Config
+from tokenmill.models.weights import Weights
+
+Content = TypeVar("Content")
+
+SMALL_EDGE = 512
+
+
+class Stretch(NamedTuple):
+    """The rows that one run of the network gives."""
+
+    length: int
+    input: Callable[[], Input]
+    grid: tuple[int, int] | None = None
+    """Their height and width, if the decoder's positions follow those."""
+
+
+class Layout(NamedTuple):
+    pieces: Sequence[str | Stretch]
+    """The text between the stretches may spell control tokens."""
+    prepare: Callable[[], object]
+    """Does the work that the inputs share, once. It fails if the content is damaged."""
+
+
+class Tower(ABC, Generic[Content]):
+    vocab_size, type_count = 0, 1
+    vocab_matrices: Sequence[Tensor] = ()
+    input_width: int
+    output_width: int
+    context: int
+    markup: Markup
+    has_grid = False
+    """Whether its decoder's positions follow the height and width of a picture."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.matrices: Sequence[Tensor] = weights.matrices
+        self.exact_matrices: Sequence[Tensor] = weights.exact
+
+    @abstractmethod
+    def forward(self, ops: Ops[Rows]) -> Rows: ...
+
+    @abstractmethod
+    def lay_out(self, content: Content, small: bool) -> Layout:
+        """`small` asks to see a picture at no more than SMALL_EDGE squared."""
+
+
+def colours(settings: Config, mean: Sequence[float], deviation: Sequence[float]) -> Colours:
+    """As an image processor's settings have them, with the family's defaults."""
+    scale = settings.number("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    if not settings.get("do_normalize", True):
+        return Colours(scale, (0,), (1,))
+    mean, deviation = settings.get("image_mean", mean), settings.get("image_std", deviation)
+    for values in mean, deviation:
+        match values:
+            case [float() | int(), float() | int(), float() | int()]:
+                continue
+        raise ModelError(f"image_mean and image_std must be three numbers, not {values!r:.60}")
+    if not min(deviation) > 0:
+        raise ModelError("image_std must be above 0")
+    return Colours(scale, tuple(mean), tuple(deviation))
+
+
+def resampling(settings: Config, usual: Image.Resampling) -> Image.Resampling:
+    if not settings.get("do_resize", True):
+        raise ModelError("an image processor with do_resize set to false is not supported")
+    return Image.Resampling(settings.size("resample", usual.value, least=0, most=5))

@@ -1,0 +1,71 @@
+"""Qwen2-Audio hears through Whisper's encoder, whose rows it averages in pairs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from tokenmill.backends.encoder import Input
+from tokenmill.backends.ops import Ops, Rows, Unfolding
+from tokenmill.backends.tensor import Tensor
+from tokenmill.errors import RequestError
+from tokenmill.media import Markup
+from tokenmill.media.mel import HOP, log_mel
+from tokenmill.media.sounds import Samples
+from tokenmill.models.config import Config
+from tokenmill.models.source import Source
+from tokenmill.models.towers.base import Layout, Stretch, Tower
+from tokenmill.models.whisper import FRAMES_PER_ROW, WHISPER, SpeechEncoder, speech_input
+
+_FAMILY = replace(
+    WHISPER.encoder,
+    defaults={
+        **WHISPER.encoder.defaults,
+        "hidden_size": 1280,
+        "intermediate_size": 5120,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 20,
+        "num_mel_bins": 128,
+        "max_position_embeddings": 1500,
+    },
+    names={
+        r"^(model\.)?audio_tower": "encoder",
+        r"^(model\.)?multi_modal_projector\.linear": "projection",
+        **WHISPER.encoder.names,
+    },
+)
+
+
+class QwenAudio(Tower[Samples]):
+    markup = Markup("audio", "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>")
+
+    def __init__(self, config: Config, settings: Config, tensors: Mapping[str, Tensor]) -> None:
+        own = {name: t for name, t in tensors.items() if "language_model" not in name}
+        source = Source(_FAMILY, _FAMILY.config(config.section("audio_config")), own)
+        super().__init__(source.weights)
+        self.encoder, self.width = SpeechEncoder(source), source.width
+        self.context, self.input_width = self.encoder.context, self.encoder.input_width
+        self.encoder.stack.norm = None  # it comes after the average
+        self.norm = source.norm("model.norm")
+        self.output_width = Config(config.section("text_config")).size("hidden_size", 4096)
+        self.projection = source.weights.linear("projection", self.output_width, self.width)
+
+    def forward(self, ops: Ops[Rows]) -> Rows:
+        pairs, width = ops.unfold(self.encoder.forward(ops), Unfolding(2, 2)), self.width
+        x = ops.add(ops.columns(pairs, 0, width), ops.columns(pairs, width, 2 * width))
+        return ops.linear(self.norm(ops, ops.multiply(x, 0.5)), self.projection)
+
+    def lay_out(self, content: Samples, small: bool) -> Layout:
+        """Audio that is longer than the encoder's window takes one stretch after another."""
+        stretches = []
+        for start in range(0, len(content), self.context * HOP):
+            window = content[start : start + self.context * HOP]
+            rows = -(-len(window) // (FRAMES_PER_ROW * HOP))
+            if rows >= 2:
+                stretches.append(Stretch(rows // 2, partial(self._input, window, rows)))
+        if not stretches:
+            raise RequestError("the audio is too short to be heard")
+        return Layout(stretches, lambda: None)
+
+    def _input(self, window: Samples, rows: int) -> Input:
+        # The model masks the silence that fills a window, which is the same as leaving it out.
+        return speech_input(log_mel(window, self.encoder.bins, self.context), FRAMES_PER_ROW * rows)

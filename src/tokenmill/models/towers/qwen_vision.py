@@ -1,0 +1,145 @@
+"""Qwen3.5 sees a picture whole and in its own shape, with RoPE over its height and width."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+
+import numpy as np
+from PIL import Image
+
+from tokenmill.backends.encoder import Input
+from tokenmill.backends.ops import Linear, Ops, Rotary, Rows, Unfolding
+from tokenmill.backends.tensor import Floats, Tensor
+from tokenmill.errors import ModelError
+from tokenmill.media import Markup, grids
+from tokenmill.media.pictures import MAX_ASPECT, Picture
+from tokenmill.models import layouts
+from tokenmill.models.config import Config
+from tokenmill.models.encoder import Stack
+from tokenmill.models.family import Family
+from tokenmill.models.source import Source
+from tokenmill.models.towers.base import SMALL_EDGE, Layout, Stretch, Tower, colours, resampling
+
+MAX_TOKENS = 4096
+"""The processor allows four times as many, for which attention takes sixteen times as long."""
+
+_FAMILY = Family(
+    {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "hidden_act": "gelu_pytorch_tanh",
+        "patch_size": 16,
+        "temporal_patch_size": 2,
+        "spatial_merge_size": 2,
+        "out_hidden_size": 3584,
+        "num_position_embeddings": 2304,
+    },
+    keys={"depth": "num_hidden_layers", "num_heads": "num_attention_heads"},
+    names={
+        r"^.*visual\.": "model.",
+        r"^model\.blocks": "model.layers",
+        r"merger\.norm": "norm",
+        r"norm1": "input_layernorm",
+        r"norm2": "post_attention_layernorm",
+        r"attn\.qkv": "self_attn.qkv_proj",
+        r"attn\.proj": "self_attn.o_proj",
+        r"mlp\.linear_fc1": "mlp.up_proj",
+        r"mlp\.linear_fc2": "mlp.down_proj",
+    },
+    norm="layer",
+    mlp="plain",
+)
+_CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+class QwenVision(Tower[Picture]):
+    markup = Markup("image", "<|image_pad|>", "<|vision_start|>", "<|vision_end|>")
+    has_grid = True
+
+    def __init__(self, config: Config, settings: Config, tensors: Mapping[str, Tensor]) -> None:
+        vision = _FAMILY.config(config.section("vision_config"))
+        source = Source(_FAMILY, vision, {n: t for n, t in tensors.items() if "visual." in n})
+        weights, width = source.weights, source.width
+        super().__init__(weights)
+        if any("deepstack" in name for name in tensors):
+            raise ModelError("a vision tower with DeepStack layers is not supported")
+        self.patch = vision.size("patch_size", most=64)
+        self.merge = vision.size("spatial_merge_size", most=4)
+        self.pixel_width = 3 * self.patch**2
+        self.input_width = self.pixel_width + width
+        self.output_width = vision.size("out_hidden_size")
+
+        size, self.unit = Config(settings.section("size")), self.patch * self.merge
+        most = settings.size("max_pixels", size.get("longest_edge", 28 * 28 * 1280), most=2**40)
+        self.most = min(most, MAX_TOKENS * self.unit**2)
+        self.least = settings.size("min_pixels", size.get("shortest_edge", 56 * 56), self.most)
+        # Rounding up to whole units adds at most a row and a column.
+        tokens = self.most / self.unit**2
+        self.context = math.ceil(tokens + 2 * math.sqrt(MAX_ASPECT * tokens) + 1) * self.merge**2
+        self.resampling = resampling(settings, Image.Resampling.BICUBIC)
+        self.colours = colours(settings, *_CLIP)
+
+        # A still picture is every frame of a patch, so the frames' weights add up.
+        at, frames = "model.patch_embed.proj", vision.size("temporal_patch_size")
+        kernel = layouts.derived(
+            weights.take(f"{at}.weight", width, 3, frames, self.patch, self.patch),
+            lambda values: values.reshape(3 * width, frames, -1).sum(1),
+            (width, self.pixel_width),
+        )
+        self.embedding = weights.use(Linear(kernel, weights.take(f"{at}.bias", width)), exact=True)
+        side = math.isqrt(vision.size("num_position_embeddings"))
+        table = weights.take("model.pos_embed.weight", side * side, width)
+        self.positions = table.floats().reshape(side, side, width)
+        self.stack = Stack(source, _rotary(vision))
+        merged = width * self.merge**2
+        self.up = weights.linear("model.merger.linear_fc1", merged, merged)
+        self.down = weights.linear("model.merger.linear_fc2", self.output_width, merged)
+
+    def forward(self, ops: Ops[Rows]) -> Rows:
+        x = ops.inputs(self.input_width)
+        positions = ops.columns(x, self.pixel_width, self.input_width)
+        x = ops.add(ops.linear(ops.columns(x, 0, self.pixel_width), self.embedding), positions)
+        del positions
+        x = ops.unfold(self.stack(ops, x), Unfolding(self.merge**2, self.merge**2))
+        return ops.linear(ops.activate(ops.linear(x, self.up), "gelu"), self.down)
+
+    def lay_out(self, content: Picture, small: bool) -> Layout:
+        most = min(self.most, SMALL_EDGE**2) if small else self.most
+        size = grids.size_within(content.size, self.unit, min(self.least, most), most)
+        scaled = cache(lambda: content.decode().resize(size, self.resampling))
+        height, width = size[1] // self.unit, size[0] // self.unit
+        stretch = Stretch(height * width, lambda: self._input(scaled()), (height, width))
+        return Layout([stretch], scaled)
+
+    def _input(self, image: Image.Image) -> Input:
+        patches = grids.patches(np.asarray(image), self.patch, self.colours)
+        height, width, _ = patches.shape
+        learned = _stretched(_stretched(self.positions, height).swapaxes(0, 1), width)
+        values = np.concatenate([patches, learned.swapaxes(0, 1)], axis=2)
+        places = np.indices((height, width)).transpose(1, 2, 0)
+        return Input(
+            values=grids.in_blocks(values, self.merge),
+            positions=grids.in_blocks(places, self.merge).T.tolist(),
+        )
+
+
+def _rotary(vision: Config) -> Rotary:
+    """The first half of the pairs turn with the row, and the second with the column."""
+    head = vision.size("hidden_size") // vision.size("num_attention_heads")
+    if head % 4:
+        raise ModelError(f"RoPE over two axes cannot turn a head of {head} elements")
+    theta = Config(vision.section("rope_parameters")).number("rope_theta", 10000)
+    half = theta ** -(np.arange(head // 4) / (head // 4))
+    return Rotary(np.tile(half, 2).astype(np.float32), axes=(0,) * len(half) + (1,) * len(half))
+
+
+def _stretched(table: Floats, count: int) -> Floats:
+    """Interpolated along its first axis, with both ends kept in place."""
+    at = np.linspace(0, len(table) - 1, count)
+    below = at.astype(int)
+    share = (at - below).astype(np.float32)[:, None, None]
+    above = np.minimum(below + 1, len(table) - 1)
+    stretched: Floats = table[below] * (1 - share) + table[above] * share
+    return stretched
