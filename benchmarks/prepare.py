@@ -60,12 +60,12 @@ def gguf(model: str) -> Path:
     repo = repository(model)
     path = folder / f"{repo.split('/')[1]}-{format}.gguf"
     if not path.exists():
-        command = [sys.executable, HERE / "to_gguf.py", _llama_quantize(), repo, folder, format]
+        command = [sys.executable, HERE / "to_gguf.py", llama_quantize(), repo, folder, format]
         subprocess.run(command, check=True)
     return path
 
 
-def _llama_quantize() -> str:
+def llama_quantize() -> str:
     if found := os.environ.get("LLAMA_QUANTIZE") or shutil.which("llama-quantize"):
         return found
     prefix = BUILD / "conda"

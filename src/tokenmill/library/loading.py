@@ -16,6 +16,7 @@ from tokenmill.library.adapters import Adapter, Lora, open_adapters
 from tokenmill.library.describing import Projector
 from tokenmill.library.model import Model, Replica
 from tokenmill.library.options import WEIGHTS, Options
+from tokenmill.library.senses import open_senses
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +96,9 @@ def load(
             )
             for place in places
         )
+        own = _options_for(target, places[0])
+        senses = open_senses(target, first.runner, own, mmproj, allow_private_urls)
+        on_failure.callback(senses.close)
         loaded = Model(
             target,
             first.runner,
@@ -102,6 +106,7 @@ def load(
             encoder=first.encoder,
             others=others,
             networks=networks,
+            senses=senses,
             adapters=adapters,
             speculate=speculate,
             chat_template=chat_template,

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple, Self, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
 from tokenmill.backends.batch import Runner
 from tokenmill.backends.encoder import Encoder
@@ -23,8 +23,14 @@ from tokenmill.library.planning import Plan, Planner
 from tokenmill.library.replicas import Replicas
 from tokenmill.library.reranking import Ranking, RerankOptions
 from tokenmill.library.results import Answer
+from tokenmill.library.senses import Senses
 from tokenmill.library.streams import AsyncStream, Stream
 from tokenmill.models import Networks
+
+if TYPE_CHECKING:
+    from tokenmill.library.transcription import TranscribeOptions
+    from tokenmill.media import Medium
+    from tokenmill.media.transcript import Transcript
 
 
 class Replica(NamedTuple):
@@ -47,6 +53,7 @@ class Model:
         encoder: Encoder | None = None,
         others: Sequence[Replica] = (),
         networks: Networks | None = None,
+        senses: Senses | None = None,
         adapters: tuple[Adapter, ...] = (),
         speculate: bool = True,
         chat_template: str | None = None,
@@ -59,6 +66,7 @@ class Model:
         assert main is not None
         self.name, self.checkpoint, self.runner = checkpoint.name, checkpoint, runner
         self.networks = networks or Networks(None)
+        self.senses = senses or Senses(checkpoint.tokenizer, runner)
         self.adapters, self.parallel, self.speculates = adapters, parallel, speculate
         self.ctx_size = main.context
         self.vocab_size = runner.vocab_size if runner else self.networks.vocab_size
@@ -85,7 +93,7 @@ class Model:
         ]
         self.engine: Engine | Replicas = Replicas(self.engines) if others else self.engines[0]
         # The engine's thread keeps the engine alive, so a forgotten model must close it.
-        self._close = weakref.finalize(self, self.engine.close)
+        self._close = weakref.finalize(self, _close, self.engine, self.senses)
 
     @cached_property
     def info(self) -> Info:
@@ -102,7 +110,8 @@ class Model:
     @property
     def memory_bytes(self) -> int:
         """The most that the weights and the caches can take."""
-        return sum(part.memory_bytes for replica in self._replicas for part in replica if part)
+        parts = [part for replica in self._replicas for part in replica if part]
+        return sum(part.memory_bytes for part in parts) + self.senses.memory_bytes
 
     def stats(self) -> Stats:
         return self.engine.stats()
@@ -160,6 +169,18 @@ class Model:
     ) -> Pending[Ranking]:
         """`rerank`, to be awaited. The work starts, or is refused, at this call."""
         return reranking.start(self, query, documents, **options)
+
+    def transcribe(self, audio: "Medium", **options: Unpack["TranscribeOptions"]) -> "Transcript":
+        """Speech as text, from a file's bytes, its `Path`, or (samples, rate)."""
+        return self.atranscribe(audio, **options).result()
+
+    def atranscribe(
+        self, audio: "Medium", **options: Unpack["TranscribeOptions"]
+    ) -> "Pending[Transcript]":
+        """`transcribe`, to be awaited. The work starts, or is refused, at this call."""
+        from tokenmill.library import transcription
+
+        return transcription.start(self, audio, **options)
 
     def set_adapter_scales(self, scales: Mapping[Any, float]) -> None:
         """For later requests with no `lora` of their own. Adapters that are left out are off."""
@@ -220,3 +241,8 @@ class Model:
                 f"token id {token!r:.40} is outside the vocabulary (0 to {size - 1})"
             )
         return int(token)
+
+
+def _close(engine: Engine | Replicas, senses: Senses) -> None:
+    engine.close()  # first, since its thread is what runs the tower
+    senses.close()
