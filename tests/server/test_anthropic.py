@@ -216,7 +216,7 @@ def user(*blocks):
         (user() | {"system": "Be brief."}, "messages are empty"),
         ({"messages": [{"role": "assistant", "content": [{"type": "thinking"}]}]}, "are empty"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages.0.role"),
-        (user({"type": "image", "source": {}}), "messages.0.content.0: .*'image'"),
+        (user({"type": "image", "source": {}}), "messages.0.content.0.image.source"),
         (user({"type": "tool_use", "id": "1", "name": "f", "input": {}}), "tool_use block cannot"),
         (
             user({"type": "text", "text": "Hi " * 600}),

@@ -1,6 +1,6 @@
 """Reading a request's body into a record, away from the event loop."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -79,26 +79,26 @@ def get(path: str, handle: Callable[[Request, Model], Result]) -> Route:
     return Route(path, endpoint)
 
 
-async def read_body(request: Request, schema: type[AnyBody]) -> AnyBody:
-    body = await read_json(request, schema)
+async def read_body(request: Request, schema: type[AnyBody], *, optional: bool = False) -> AnyBody:
+    body = await read_json(request, schema, b"{}" if optional else b"")
     body._settings = settings_of(request)
     if not body.settings.allow_request_templates:
         _refuse_template(body)
     return body
 
 
-async def read_json(request: Request, schema: type[AnyRecord]) -> AnyRecord:
-    return await off_loop(_parse, await read_bytes(request), schema)
+async def read_json(request: Request, schema: type[AnyRecord], if_empty: bytes = b"") -> AnyRecord:
+    raw = b"".join([chunk async for chunk in chunks(request)])
+    return await off_loop(_parse, raw or if_empty, schema)
 
 
-async def read_bytes(request: Request) -> bytes:
-    declared = int(request.headers.get("content-length", 0))
-    body = bytearray()
+async def chunks(request: Request) -> AsyncGenerator[bytes, None]:
+    declared, size = int(request.headers.get("content-length", 0)), 0
     async for chunk in request.stream():
-        body += chunk
-        if max(declared, len(body)) > MAX_BODY_BYTES:
+        size += len(chunk)
+        if max(declared, size) > MAX_BODY_BYTES:
             raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-    return bytes(body)
+        yield chunk
 
 
 def refusal(error: ValidationError) -> RequestError:

@@ -5,7 +5,7 @@ import json
 import operator
 import secrets
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from json.encoder import encode_basestring
 from typing import Any, Generic, Protocol, TypeVar
@@ -14,12 +14,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.errors import TokenmillError
-from tokenmill.library import Delta
+from tokenmill.library import Delta, Model
+from tokenmill.server.slots import Task, occupy
 from tokenmill.server.visits import note_usage
 from tokenmill.server.workers import off_loop
 
 PING_SECONDS = 10.0
 """A stream is never silent for more than twice this long. Clients and proxies give up at 60."""
+STALL_SECONDS = 60.0
+"""An answer is cancelled when its client has read nothing for so long, since it piles up here."""
 
 # A callable stands for its result, which is made as it is written. Long lists are made of them,
 # since the encoder lets other threads have the GIL only while it runs Python code.
@@ -27,6 +30,8 @@ _dumps = json.JSONEncoder(
     ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=operator.call
 ).encode
 _BODY = "http.response.body"
+_Result = TypeVar("_Result")
+_Result_co = TypeVar("_Result_co", covariant=True)
 
 
 def new_id(prefix: str) -> str:
@@ -63,6 +68,13 @@ class Frame:
 class Source(Protocol):
     """The library's `AsyncStream`, or several of them."""
 
+    @property
+    def model(self) -> Model: ...
+    @property
+    def options(self) -> Mapping[str, Any]: ...
+    @property
+    def prompt_ids(self) -> Sequence[int]: ...
+
     def __aiter__(self) -> AsyncIterator[Delta]: ...
     async def answer(self) -> Any: ...
     def close(self) -> None: ...
@@ -76,16 +88,18 @@ class Reply(Response, Generic[AnySource]):
 
     media_type = "text/event-stream"
 
-    def __init__(self, source: AnySource, streamed: bool | None) -> None:
+    def __init__(self, source: AnySource, streamed: bool | None, slot: int | None = None) -> None:
         self.source = source
+        self.slot = slot
+        """The one that was asked for, and from the start of the reply, the one that it has."""
         self.streamed = bool(streamed)
-        self._silent = True
+        self._silent, self._sending = True, False
         self.status_code = 200
         # The second keeps nginx from holding tokens back.
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     @abstractmethod
-    def whole(self, answer: Any, /) -> Mapping[str, Any]:
+    def whole(self, answer: Any, /) -> Any:
         """The body for the source's answer."""
 
     @abstractmethod
@@ -102,12 +116,16 @@ class Reply(Response, Generic[AnySource]):
     def error(self, error: Exception) -> bytes: ...
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._while_connected(receive):
+        source = self.source
+        task = Task(source.prompt_ids, source.options)
+        with _while_connected(receive, source.close), occupy(source.model, self.slot, task) as slot:
+            self.slot = slot
             if self.streamed:
-                await self._stream(scope, send)
+                await self._stream(scope, send, task.output)
             else:
                 answer = await self.source.answer()
                 answers = answer if isinstance(answer, list) else [answer]
+                task.output += answers[0].token_ids
                 note_usage(scope, *(each.usage for each in answers))
                 response = await off_loop(self._render, answer)
                 await response(scope, receive, send)
@@ -115,7 +133,7 @@ class Reply(Response, Generic[AnySource]):
     def _render(self, answer: Any) -> Response:
         return json_response(self.whole(answer))
 
-    async def _stream(self, scope: Scope, send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send, output: list[int]) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         await send({"type": _BODY, "body": self.opening(), "more_body": True})
         # Pings have a task of their own, so that no token pays for a timer.
@@ -126,11 +144,14 @@ class Reply(Response, Generic[AnySource]):
                     events = await off_loop(self.delta, delta)
                 else:
                     events = self.delta(delta)
+                if delta.index == 0:
+                    output += delta.token_ids
                 if delta.usage is not None:
                     note_usage(scope, delta.usage)
                 if events:
-                    self._silent = False
+                    self._silent, self._sending = False, True
                     await send({"type": _BODY, "body": events, "more_body": delta.usage is None})
+                    self._sending = False
         except Exception as error:
             await send({"type": _BODY, "body": self.error(error)})
             if not isinstance(error, TokenmillError):
@@ -139,24 +160,48 @@ class Reply(Response, Generic[AnySource]):
             pings.cancel()
 
     async def _ping_when_silent(self, send: Send) -> None:
+        stalled = 0.0
         while True:
             await asyncio.sleep(PING_SECONDS)
-            if self._silent:
+            stalled = stalled + PING_SECONDS if self._silent and self._sending else 0.0
+            if stalled >= STALL_SECONDS:
+                self.source.close()
+            elif self._silent and not self._sending:
                 await send({"type": _BODY, "body": self.ping(), "more_body": True})
             self._silent = True
 
-    @contextmanager
-    def _while_connected(self, receive: Receive) -> Iterator[None]:
-        """Cancel the request as soon as its client leaves, however far it has come."""
 
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self.source.close()
+class Closable(Protocol[_Result_co]):
+    """The library's `Pending`."""
 
-        watcher = asyncio.create_task(watch())
-        try:
-            yield
-        finally:
-            watcher.cancel()
-            self.source.close()
+    def __await__(self) -> Generator[Any, None, _Result_co]: ...
+    def close(self) -> None: ...
+
+
+class Later(Response, Generic[_Result]):
+    """The reply to work that has one result, and no stream."""
+
+    def __init__(self, pending: Closable[_Result], render: Callable[[_Result], Response]) -> None:
+        self._pending, self._render = pending, render
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with _while_connected(receive, self._pending.close):
+            response = await off_loop(self._render, await self._pending)
+        await response(scope, receive, send)
+
+
+@contextmanager
+def _while_connected(receive: Receive, cancel: Callable[[], None]) -> Iterator[None]:
+    """Cancel the work as soon as its client leaves, however far it has come."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        cancel()

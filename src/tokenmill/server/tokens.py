@@ -7,10 +7,12 @@ from starlette.requests import Request
 
 from tokenmill.library import Model
 from tokenmill.server.bodies import Body, get, post
+from tokenmill.server.openai.chat import ChatBody
+from tokenmill.server.prompts import mixed, token_ids
 
 
 class _Tokenize(Body):
-    content: str = Field(validation_alias=AliasChoices("content", "prompt"))
+    content: Any = Field("", validation_alias=AliasChoices("content", "prompt"))
     add_special: bool | None = Field(
         None, validation_alias=AliasChoices("add_special", "add_special_tokens")
     )
@@ -19,14 +21,12 @@ class _Tokenize(Body):
 
 
 class _Detokenize(Body):
-    tokens: list[int] = Field(fail_fast=True)
+    tokens: list[int] = Field([], fail_fast=True)
 
 
 def _tokenize(body: _Tokenize, model: Model) -> dict[str, Any]:
-    parse_special = body.parse_special is not False
-    ids = model.tokenize(
-        body.content, add_special=bool(body.add_special), parse_special=parse_special
-    )
+    content, parse = mixed(body.content, "content"), body.parse_special is not False
+    ids = token_ids(model, content, add_special=bool(body.add_special), parse_special=parse)
     if body.with_pieces:
         return {"tokens": [{"id": id, "piece": _piece(model.token_bytes(id))} for id in ids]}
     return {"tokens": ids}
@@ -44,6 +44,15 @@ def _detokenize(body: _Detokenize, model: Model) -> dict[str, Any]:
     return {"content": text, "prompt": text}
 
 
+def _apply_template(body: ChatBody, model: Model) -> dict[str, Any]:
+    ids = model.prompt_tokens(body.messages, **body.options())
+    # /completion adds the BOS again.
+    bos = model.tokenize("", add_special=True)
+    return {
+        "prompt": model.detokenize(ids[len(bos) :] if ids[: len(bos)] == bos else ids, special=True)
+    }
+
+
 def _tokenizer_info(request: Request, model: Model) -> dict[str, Any]:
     return {**model.special_tokens, "chat_template": model.chat_template}
 
@@ -51,5 +60,6 @@ def _tokenizer_info(request: Request, model: Model) -> dict[str, Any]:
 ROUTES = [
     post("/tokenize", _Tokenize, _tokenize),
     post("/detokenize", _Detokenize, _detokenize),
+    post("/apply-template", ChatBody, _apply_template),
     get("/tokenizer_info", _tokenizer_info),
 ]

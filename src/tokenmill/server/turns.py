@@ -1,19 +1,24 @@
 """Gathers the blocks or items of a history into the messages that the library takes."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
+
+Part = str | dict[str, Any]
+"""A text, or an image or a sound as the library takes it."""
 
 
 class Turns:
     """Neighbours of one role become one message, since many templates want roles to alternate."""
 
     def __init__(self) -> None:
-        self.messages: list[dict[str, Any]] = []
+        self._messages: list[dict[str, Any]] = []
 
-    def say(self, role: str, text: str) -> None:
-        message = self._message(role)
-        # The assistant's blocks are the pieces of one text, which the cache may hold as it was.
-        gap = "\n\n" if role != "assistant" and message["content"] and text else ""
-        message["content"] += gap + text
+    def messages(self) -> list[dict[str, Any]]:
+        return [message | {"content": _content(message)} for message in self._messages]
+
+    def say(self, role: str, part: Part) -> None:
+        self._message(role)["content"].append(part)
 
     def think(self, text: str) -> None:
         if text:
@@ -24,13 +29,31 @@ class Turns:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._message("assistant").setdefault("tool_calls", []).append(call)
 
-    def result(self, call_id: str, text: str) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+    def result(self, call_id: str, parts: Iterable[Part]) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": [*parts]})
 
     def _message(self, role: str) -> dict[str, Any]:
-        if not self.messages or self.messages[-1]["role"] != role:
-            self.messages.append({"role": role, "content": ""})
-        return self.messages[-1]
+        if not self._messages or self._messages[-1]["role"] != role:
+            self._messages.append({"role": role, "content": []})
+        return self._messages[-1]
+
+
+def _content(message: dict[str, Any]) -> str | list[dict[str, Any]]:
+    role = message["role"]
+    # The assistant's blocks are the pieces of one text, which the cache may hold as it was.
+    gap = {"assistant": "", "tool": "\n"}.get(role, "\n\n")
+    parts = [part for part in message["content"] if part or role == "tool"]
+    if all(isinstance(part, str) for part in parts):
+        return gap.join(parts)
+    content: list[dict[str, Any]] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        alike = [*run]
+        content += [{"type": "text", "text": gap.join(alike)}] if is_text else alike
+    return content
+
+
+def image(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def function_tool(

@@ -20,20 +20,16 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "prompt_logprobs": (),
     "response_format": ({"type": "text"}, {}),
     "continue_final_message": (False,),
-    # The shape of the reply
+    "suffix": ("",),
     "return_tokens": (False,),
     "return_progress": (False,),
     "timings_per_token": (False,),
     "post_sampling_probs": (False,),
     "response_fields": ([],),
+    # The shape of the reply
     "modalities": (["text"],),
     "audio": (),
     # The prompt
-    "suffix": ("",),
-    "cache_prompt": (True,),
-    "n_keep": (0,),
-    "n_discard": (0,),
-    "lora": ([],),
     "truncation": ("disabled",),
     # State and tools on the server's side
     "previous_response_id": (),
@@ -53,8 +49,8 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     # Where an answer ends
     "min_tokens": (0,),
     "stop_token_ids": ([],),
-    "n_indent": (0,),
-    "t_max_predict_ms": (0, -1),
+    # A sampler that we lack
+    "adaptive_target": (-1, -1.0),
 }
 
 

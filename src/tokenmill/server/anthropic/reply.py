@@ -38,7 +38,7 @@ class MessageReply(BlockReply):
     def __init__(self, body: MessagesBody, model: Model) -> None:
         options = body.options()
         super().__init__(model.astream(body.history(), **options), body.stream)
-        self._max_tokens: int | None = options["max_tokens"]
+        self._max_tokens: int | None = self.source.options.get("max_tokens")
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._head = {
             "id": new_id("msg_"),

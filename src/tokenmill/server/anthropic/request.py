@@ -7,9 +7,9 @@ from pydantic import Field
 
 from tokenmill.errors import RequestError
 from tokenmill.server.blocks import unseal
-from tokenmill.server.bodies import Record, or_text
+from tokenmill.server.bodies import MAX_MESSAGES, MAX_TOOLS, Record, or_text
 from tokenmill.server.options import Generation, merge
-from tokenmill.server.turns import Turns, function_tool, named_choice
+from tokenmill.server.turns import Part, Turns, function_tool, image, named_choice
 
 # Claude Code opens with this line. It differs between requests, so the cache would never hit.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -38,6 +38,26 @@ class _Document(Record):
         return "\n".join(filter(None, [self.title, self.context, self.source.data]))
 
 
+class _InlineImage(Record):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        # The bytes tell the format: senders often get `media_type` wrong.
+        return f"data:image/*;base64,{self.data}"
+
+
+class _LinkedImage(Record):
+    type: Literal["url"]
+    url: str
+
+
+class _Image(Record):
+    type: Literal["image"]
+    source: Annotated[_InlineImage | _LinkedImage, _BY_TYPE]
+
+
 class _ToolReference(Record):
     """What a client's search for tools has found. Every tool is in the prompt already."""
 
@@ -45,12 +65,13 @@ class _ToolReference(Record):
     text: str = Field(alias="tool_name")
 
 
+_Shown = _Text | _Document | _Image
+
+
 class _ToolResult(Record):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: (
-        Annotated[list[Annotated[_Text | _Document | _ToolReference, _BY_TYPE]], _OR_TEXT] | None
-    ) = None
+    content: Annotated[list[Annotated[_Shown | _ToolReference, _BY_TYPE]], _OR_TEXT] | None = None
     is_error: bool | None = None
 
 
@@ -67,7 +88,7 @@ class _Thinking(Record):
     signature: str | None = None
 
 
-_Block = Annotated[_Text | _Document | _ToolResult | _ToolUse | _Thinking, _BY_TYPE]
+_Block = Annotated[_Shown | _ToolResult | _ToolUse | _Thinking, _BY_TYPE]
 
 
 class _Message(Record):
@@ -113,11 +134,11 @@ class _OutputConfig(Record):
 
 
 class MessagesBody(Generation):
-    messages: list[_Message] = Field(min_length=1, fail_fast=True)
+    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Annotated[list[_Text], _OR_TEXT] | None = None
     max_tokens: int | None = Field(None, ge=0)
     stop_sequences: list[str] | None = None
-    tools: list[_Tool] | None = None
+    tools: list[_Tool] | None = Field(None, max_length=MAX_TOOLS)
     tool_choice: _ToolChoice | None = None
     thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig | None = None
@@ -131,12 +152,13 @@ class MessagesBody(Generation):
         for message in self.messages:
             for block in message.content:
                 _add(turns, message.role, block)
-        if not any(message.content for message in self.messages) or not turns.messages:
+        messages = turns.messages()
+        if not any(message.content for message in self.messages) or not messages:
             raise RequestError("messages are empty: at least one must have content")
-        return turns.messages
+        return messages
 
     def options(self) -> dict[str, Any]:
-        options = self.shared_options(self.max_tokens)
+        options = self.shared_options(self.max_tokens) | self.prefill()
         merge(options, "stop_sequences", stop=self.stop_sequences)
         if self.tools:
             options["tools"] = [_function(index, tool) for index, tool in enumerate(self.tools)]
@@ -162,8 +184,8 @@ class MessagesBody(Generation):
 
 
 def _add(turns: Turns, role: str, block: _Block) -> None:
-    if isinstance(block, _Text | _Document):
-        turns.say(role, block.text)
+    if isinstance(block, _Shown):
+        turns.say(role, _part(block))
     elif role != ("user" if isinstance(block, _ToolResult) else "assistant"):
         raise RequestError(f"messages: a {block.type} block cannot be in a message of the {role}")
     elif isinstance(block, _Thinking):
@@ -171,9 +193,16 @@ def _add(turns: Turns, role: str, block: _Block) -> None:
     elif isinstance(block, _ToolUse):
         turns.call(block.id, block.name, block.input)
     else:
-        text = "\n".join(part.text for part in block.content or [])
+        parts = [*map(_part, block.content or [])]
         # No template has a place for the flag, and the model must not take failure for success.
-        turns.result(block.tool_use_id, f"Error: {text}" if block.is_error else text)
+        if block.is_error:
+            first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+            parts.insert(0, f"Error: {first}")
+        turns.result(block.tool_use_id, parts)
+
+
+def _part(block: _Shown | _ToolReference) -> Part:
+    return image(block.source.url) if isinstance(block, _Image) else block.text
 
 
 def _function(index: int, tool: _Tool) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pydantic import Field
 from tokenmill.errors import RequestError
 from tokenmill.library import Answer, AsyncStream, Delta, Logprob, Model, ToolCall, ToolCallDelta
 from tokenmill.server import logprobs
+from tokenmill.server.bodies import MAX_MESSAGES
 from tokenmill.server.openai.completion import (
     CompletionBody,
     CompletionReply,
@@ -18,7 +19,7 @@ from tokenmill.server.replies import Frame
 
 
 class ChatBody(CompletionBody):
-    messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0)
     continue_final_message: bool | None = None
@@ -32,6 +33,7 @@ class ChatBody(CompletionBody):
             raise RequestError("top_logprobs needs logprobs to be true")
         if isinstance(choice := options.get("tool_choice"), dict) and "allowed_tools" in choice:
             options |= _allowed_tools(choice["allowed_tools"], options.get("tools"))
+        options |= {} if self.continue_final_message else self.prefill()
         if self.continue_final_message:
             if self.messages[-1].get("role") != "assistant":
                 raise RequestError("continue_final_message needs a last message by the assistant")
@@ -62,19 +64,20 @@ class ChatReply(CompletionReply[AsyncStream]):
         super().__init__(model.astream(body.messages, **options), body, model)
         limit_prompt_logprobs([self.source], options)
         self._choices = range(body.n or 1)
+        self._meter, self._as_probs = body.meter(), body.post_sampling_probs
         self._frames: dict[tuple[int, str | int], Frame] = {}
 
     def whole(self, answer: Answer) -> dict[str, Any]:
         choices = [
             choice(
                 each.index,
-                _logprobs(each.logprobs, answer.prompt_logprobs),
+                self._logprobs(each.logprobs, answer.prompt_logprobs),
                 each.finish_reason,
                 message=_message(each.reasoning, each.text, each.tool_calls),
             )
             for each in answer.choices
         ]
-        return self._completion(choices, answer.usage)
+        return self._completion(choices, answer.usage, answer.timings)
 
     def opening(self) -> bytes:
         # The SDK's accumulator needs to meet the choices in their order.
@@ -87,17 +90,16 @@ class ChatReply(CompletionReply[AsyncStream]):
         index, events = delta.index, b""
         if delta.reasoning:
             events = self._frame(index, "reasoning_content").fill(delta.reasoning)
-        if delta.logprobs or delta.prompt_logprobs:
-            listed = _logprobs(delta.logprobs, delta.prompt_logprobs)
+        measured = self._meter.fields(delta) if self._meter else None
+        if measured or delta.logprobs or delta.prompt_logprobs:
+            listed = self._logprobs(delta.logprobs, delta.prompt_logprobs)
             content = {"content": delta.text} if delta.text else {}
-            events += self._chunk(index, delta=content, logprobs=listed)
+            events += self._chunk(index, measured or {}, delta=content, logprobs=listed)
         elif delta.text:
             events += self._texts[index].fill(delta.text)
         for call in delta.tool_calls:
             events += self._call_chunk(index, call)
-        if delta.finish_reason is not None:
-            events += self._chunk(index, delta={}, finish_reason=delta.finish_reason)
-        return events if delta.usage is None else events + self._ending(delta.usage)
+        return events if delta.finish_reason is None else events + self._ending(delta, delta={})
 
     def _call_chunk(self, index: int, call: ToolCallDelta) -> bytes:
         if call.id is None:
@@ -113,12 +115,15 @@ class ChatReply(CompletionReply[AsyncStream]):
             frame = self._frames[index, part] = Frame(self._chunk(index, delta=content))
         return frame
 
-
-def _logprobs(tokens: list[Logprob] | None, prompt: list[Logprob] | None) -> dict[str, Any] | None:
-    if tokens is None and prompt is None:
-        return None
-    listed = {"content": None if tokens is None else logprobs.entries(tokens)}
-    return listed if prompt is None else listed | {"prompt": logprobs.entries(prompt)}
+    def _logprobs(
+        self, tokens: list[Logprob] | None, prompt: list[Logprob] | None
+    ) -> dict[str, Any] | None:
+        if tokens is None and prompt is None:
+            return None
+        content = None if tokens is None else logprobs.entries(tokens, as_probs=self._as_probs)
+        return {"content": content} | (
+            {} if prompt is None else {"prompt": logprobs.entries(prompt)}
+        )
 
 
 def _message(reasoning: str, text: str, calls: list[ToolCall]) -> dict[str, Any]:

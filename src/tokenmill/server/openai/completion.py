@@ -4,16 +4,17 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from pydantic import AliasChoices, Field
-
+from tokenmill.engine import Timings
 from tokenmill.errors import RequestError
-from tokenmill.library import AsyncStream, Model, Usage
+from tokenmill.library import AsyncStream, Delta, Model, Usage
 from tokenmill.server import failures
 from tokenmill.server.bodies import Record
 from tokenmill.server.formats import Format
-from tokenmill.server.options import Generation, Limit, merge
+from tokenmill.server.options import Limit, LlamaFields, merge
 from tokenmill.server.replies import AnySource, Reply, event, new_id
+from tokenmill.server.timings import timings
 
+_DONE = b"data: [DONE]\n\n"
 MAX_PROMPT_LOGPROBS = 1 << 20
 """In one reply. A full batch of 8 from lm-evaluation-harness has 32,768."""
 
@@ -22,13 +23,11 @@ class _StreamOptions(Record):
     include_usage: bool | None = None
 
 
-class CompletionBody(Generation):
+class CompletionBody(LlamaFields):
     stream_options: _StreamOptions | None = None
     max_completion_tokens: Limit | None = None
     max_tokens: Limit | None = None
-    n: int | None = Field(None, validation_alias=AliasChoices("n", "n_cmpl"))
     best_of: int | None = None
-    n_probs: int | None = None
     prompt_logprobs: int | None = None
     response_format: Format | None = None
 
@@ -37,9 +36,8 @@ class CompletionBody(Generation):
         if self.response_format is not None:
             schema = self.response_format.constraint("response_format")
             merge(options, "response_format", json_schema=schema)
-        merge(options, "n_probs", logprobs=self.n_probs or None)
         merge(options, "prompt_logprobs", prompt_logprobs=self.prompt_logprobs)
-        return options | {"n": self.n, "best_of": self.best_of}
+        return options | {"best_of": self.best_of}
 
 
 class CompletionReply(Reply[AnySource]):
@@ -48,7 +46,7 @@ class CompletionReply(Reply[AnySource]):
     chunk_object: ClassVar[str]
 
     def __init__(self, source: AnySource, body: CompletionBody, model: Model) -> None:
-        super().__init__(source, body.stream)
+        super().__init__(source, body.stream, body.id_slot)
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
             "id": new_id(self.id_prefix),
@@ -63,7 +61,9 @@ class CompletionReply(Reply[AnySource]):
     def error(self, error: Exception) -> bytes:
         return event(failures.envelope(error))
 
-    def _completion(self, choices: list[dict[str, Any]], usage: Usage) -> dict[str, Any]:
+    def _completion(
+        self, choices: list[dict[str, Any]], usage: Usage, times: Timings | None
+    ) -> dict[str, Any]:
         counts = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -71,14 +71,22 @@ class CompletionReply(Reply[AnySource]):
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
-        return {**self._head, "choices": choices, "usage": counts}
+        return {**self._head, "choices": choices, "usage": counts, "timings": timings(usage, times)}
 
-    def _chunk(self, index: int, **fields: Any) -> bytes:
-        return event({**self._head, "choices": [choice(index, **fields)]})
+    def _chunk(self, index: int, beside: Mapping[str, Any] = {}, **fields: Any) -> bytes:
+        return event({**self._head, "choices": [choice(index, **fields)], **beside})
 
-    def _ending(self, usage: Usage) -> bytes:
-        counts = event(self._completion([], usage)) if self._include_usage else b""
-        return counts + b"data: [DONE]\n\n"
+    def _ending(self, end: Delta, **nothing: Any) -> bytes:
+        """For a choice's last delta. The timings ride on the last chunk of all."""
+        fields = nothing | {"finish_reason": end.finish_reason}
+        if end.usage is None:
+            return self._chunk(end.index, **fields)
+        if self._include_usage:
+            counts = event(self._completion([], end.usage, end.timings))
+            return self._chunk(end.index, **fields) + counts + _DONE
+        return (
+            self._chunk(end.index, {"timings": timings(end.usage, end.timings)}, **fields) + _DONE
+        )
 
 
 def limit_prompt_logprobs(streams: Sequence[AsyncStream], options: Mapping[str, Any]) -> None:

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill.library import Answer, Choice, Delta, Logprob, Model
+from tokenmill.library import Answer, Choice, Delta, Logprob, Model, infilling
 from tokenmill.server import logprobs
-from tokenmill.server.openai.batch import Batch, total
+from tokenmill.server.batch import Batch, total
 from tokenmill.server.openai.completion import (
     CompletionBody,
     CompletionReply,
@@ -16,25 +16,15 @@ from tokenmill.server.openai.completion import (
     limit_prompt_logprobs,
 )
 from tokenmill.server.options import merge
+from tokenmill.server.prompts import RawPrompt, read_prompts, token_ids
 from tokenmill.server.replies import Frame
-
-MAX_CHOICES = 2048
 
 
 class TextBody(CompletionBody):
     prompt: Any
+    suffix: str | None = None
     echo: bool | None = None
     logprobs: int | bool | None = None
-
-    def prompts(self) -> list[str | list[int]]:
-        prompt = self.prompt
-        is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        prompts: list[Any] = prompt if is_batch else [prompt]
-        if len(prompts) > 1 and len(prompts) * (self.best_of or self.n or 1) > MAX_CHOICES:
-            raise RequestError(f"prompt: a batch may ask for at most {MAX_CHOICES} choices in all")
-        if not all(isinstance(each, str) or _is_ids(each) for each in prompts):
-            raise RequestError("prompt must be a string, a list of token ids, or a list of those")
-        return prompts
 
     def options(self) -> dict[str, Any]:
         options = super().options()
@@ -44,13 +34,20 @@ class TextBody(CompletionBody):
             merge(options, "logprobs", prompt_logprobs=options.get("logprobs"))
         return options
 
-
-def _is_ids(prompt: object) -> bool:
-    return isinstance(prompt, list) and all(type(token) is int for token in prompt)
-
-
-def _text(prompt: str | list[int], model: Model) -> str:
-    return prompt if isinstance(prompt, str) else model.detokenize(prompt, special=True)
+    def filled(self, prompt: RawPrompt, model: Model) -> RawPrompt:
+        """With a suffix, the prompt is the code before it, and has no control tokens."""
+        if not self.suffix:
+            return prompt
+        if prompt.media or self.echo:
+            raise RequestError("suffix cannot be used with echo or with media")
+        prefix = token_ids(model, prompt.content, add_special=False, parse_special=False)
+        try:
+            ids = infilling.prompt(
+                model, prefix, self.suffix, suffix_first=self.settings.spm_infill
+            )
+        except infilling.NoInfillError as error:
+            raise RequestError(f"suffix: {error}") from None
+        return RawPrompt([*ids], [])
 
 
 class TextReply(CompletionReply[Batch]):
@@ -58,14 +55,15 @@ class TextReply(CompletionReply[Batch]):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: TextBody, model: Model) -> None:
-        prompts, options, n = body.prompts(), body.options(), body.n or 1
-        # This route has no template, so its clients spell out the control tokens themselves.
-        streams = (model.astream(p, parse_special=isinstance(p, str), **options) for p in prompts)
+        options, n = body.options(), body.n or 1
+        prompts = read_prompts(body.prompt, body.best_of or n)
+        streams = (body.filled(prompt, model).start(model, options) for prompt in prompts)
         super().__init__(Batch(streams, n), body, model)
         limit_prompt_logprobs(self.source.streams, options)
         self._plain = not (body.echo or options.keys() & {"logprobs", "prompt_logprobs"})
-        texts = ["" if self._plain else _text(prompt, model) for prompt in prompts]
+        texts = ["" if self._plain else prompt.text(model) for prompt in prompts]
         self._writers = [_Writer(text, body) for text in texts for _ in range(n)]
+        self._n, self._meters = n, [body.meter() for _ in prompts]
         self._frames: dict[int, Frame] = {}
 
     def whole(self, answers: list[Answer]) -> dict[str, Any]:
@@ -78,23 +76,24 @@ class TextReply(CompletionReply[Batch]):
             )
             for index, (each, prompt_logprobs) in enumerate(made)
         ]
-        return self._completion(choices, total(answer.usage for answer in answers))
+        return self._completion(choices, total(each.usage for each in answers), answers[-1].timings)
 
     def opening(self) -> bytes:
         return b""
 
     def delta(self, delta: Delta) -> bytes:
         index, events = delta.index, b""
-        if not self._plain:
-            piece = self._writers[index].write(delta, delta.prompt_logprobs)
-            events = self._chunk(index, **piece)
+        meter = self._meters[index // self._n]
+        measured = meter.fields(delta) if meter else None
+        if measured or not (self._plain or delta.progress):
+            write = self._writers[index].write
+            piece = {"text": ""} if delta.progress else write(delta, delta.prompt_logprobs)
+            events = self._chunk(index, measured or {}, **piece)
         elif delta.text:
             if index not in self._frames:
                 self._frames[index] = Frame(self._chunk(index, text=Frame.HOLE))
             events = self._frames[index].fill(delta.text)
-        if delta.finish_reason is not None:
-            events += self._chunk(index, text="", finish_reason=delta.finish_reason)
-        return events if delta.usage is None else events + self._ending(delta.usage)
+        return events if delta.finish_reason is None else events + self._ending(delta, text="")
 
 
 class _Writer:

@@ -6,11 +6,11 @@ from pydantic import BeforeValidator, Field
 
 from tokenmill.errors import RequestError
 from tokenmill.server.blocks import unseal
-from tokenmill.server.bodies import Record, or_text
+from tokenmill.server.bodies import MAX_MESSAGES, Record, or_text
 from tokenmill.server.formats import Format
 from tokenmill.server.options import Generation, merge
 from tokenmill.server.responses.tools import Tool, Toolbox, ToolChoice, custom_arguments, flat_name
-from tokenmill.server.turns import Turns
+from tokenmill.server.turns import Part, Turns, image
 
 _BY_TYPE = Field(discriminator="type")
 
@@ -25,10 +25,20 @@ class _Refusal(Record):
     text: str = Field(alias="refusal")
 
 
-_Parts = Annotated[
-    list[Annotated[_Text | _Refusal, _BY_TYPE]],
-    or_text(lambda text: {"type": "input_text", "text": text}),
-]
+class _Image(Record):
+    type: Literal["input_image"]
+    image_url: str
+
+
+class _Audio(Record):
+    type: Literal["input_audio"]
+    input_audio: dict[str, Any]
+
+
+_Part = _Text | _Refusal | _Image | _Audio
+_OR_TEXT = or_text(lambda text: {"type": "input_text", "text": text})
+_Texts = Annotated[list[Annotated[_Text | _Refusal, _BY_TYPE]], _OR_TEXT]
+_Parts = Annotated[list[Annotated[_Part, _BY_TYPE]], _OR_TEXT]
 
 
 class _Message(Record):
@@ -39,8 +49,8 @@ class _Message(Record):
 
 class _Reasoning(Record):
     type: Literal["reasoning"]
-    content: _Parts | None = None
-    summary: _Parts | None = None
+    content: _Texts | None = None
+    summary: _Texts | None = None
     encrypted_content: str | None = None
 
 
@@ -89,7 +99,7 @@ class _ReasoningConfig(Record):
 class ResponsesBody(Generation):
     input: Annotated[
         list[_Item],
-        Field(fail_fast=True),
+        Field(max_length=MAX_MESSAGES, fail_fast=True),
         or_text(lambda text: {"role": "user", "content": text}),
     ]
     instructions: str | None = None
@@ -111,16 +121,16 @@ class ResponsesBody(Generation):
             turns.say("system", self.instructions)
         for item in self.input:
             _add(turns, item)
-        if not turns.messages:
+        if not (messages := turns.messages()):
             raise RequestError("input must hold at least one message")
-        return turns.messages
+        return messages
 
     def toolbox(self) -> Toolbox:
         more = [tool for item in self.input if isinstance(item, _MoreTools) for tool in item.tools]
         return Toolbox([*(self.tools or []), *more])
 
     def options(self, toolbox: Toolbox) -> dict[str, Any]:
-        options = self.shared_options(self.max_output_tokens)
+        options = self.shared_options(self.max_output_tokens) | self.prefill()
         if self.text and self.text.format:
             merge(options, "text.format", json_schema=self.text.format.constraint("text.format"))
         if self.reasoning is not None:
@@ -153,7 +163,7 @@ def _add(turns: Turns, item: _Item) -> None:
     match item:
         case _Message():
             for part in item.content:
-                turns.say("system" if item.role == "developer" else item.role, part.text)
+                turns.say("system" if item.role == "developer" else item.role, _part(part))
         case _Reasoning():
             turns.think(
                 _text(item.content) or unseal(item.encrypted_content) or _text(item.summary)
@@ -164,8 +174,14 @@ def _add(turns: Turns, item: _Item) -> None:
             name = flat_name(item.name, item.namespace)
             turns.call(item.call_id, name, custom_arguments(item.input))
         case _CallOutput():
-            turns.result(item.call_id, _text(item.output))
+            turns.result(item.call_id, map(_part, item.output))
 
 
-def _text(parts: _Parts | None) -> str:
+def _part(part: _Part) -> Part:
+    if isinstance(part, _Image):
+        return image(part.image_url)
+    return part.model_dump() if isinstance(part, _Audio) else part.text
+
+
+def _text(parts: _Texts | None) -> str:
     return "\n".join(part.text for part in parts or [])

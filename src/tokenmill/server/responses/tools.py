@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from tokenmill.errors import RequestError
-from tokenmill.server.bodies import Record
+from tokenmill.server.bodies import MAX_TOOLS, Record
 from tokenmill.server.turns import function_tool, named_choice
 
 # A custom tool takes free text. The model sees a function of one string.
@@ -82,6 +82,8 @@ class Toolbox:
             members = (member for member in tool.tools or [] if member.type in _CALLABLE)
             for number, member in enumerate(members):
                 self._add(member, _name(tool), preface=None if number else tool.description)
+        if len(self._functions) > MAX_TOOLS:
+            raise RequestError(f"tools: a request may have at most {MAX_TOOLS}")
 
     def origin(self, name: str) -> Origin:
         return self._origins.get(name) or Origin(name)
