@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from tokenmill.chat import ChatOptions
+from tokenmill.media import Medium
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -71,6 +72,8 @@ class ContextOptions(TypedDict, total=False):
 class Options(SamplingOptions, StructureOptions, ContextOptions, ChatOptions, total=False):
     """The keyword arguments of every call that generates. None stands for the default."""
 
+    media: Sequence[Medium] | None
+    """Images or sounds for a prompt that is text: one for each `<__media__>` in it."""
     max_tokens: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None

@@ -14,7 +14,9 @@ from tokenmill.errors import RequestError
 from tokenmill.library.defaults import Defaults
 from tokenmill.library.encoder_inputs import source_ids
 from tokenmill.library.options import Options, SamplingOptions, StructureOptions
+from tokenmill.library.senses import Senses
 from tokenmill.library.structure import make_grammar
+from tokenmill.media import Markup, Part
 from tokenmill.models import Networks
 from tokenmill.text import Tokenizer
 
@@ -37,12 +39,18 @@ class Plan:
 
 class Planner:
     def __init__(
-        self, checkpoint: Checkpoint, networks: Networks, template: str | None, defaults: Defaults
+        self,
+        checkpoint: Checkpoint,
+        networks: Networks,
+        template: str | None,
+        defaults: Defaults,
+        senses: Senses | None = None,
     ) -> None:
         self._name, self._networks = checkpoint.name, networks
         self._tokenizer = checkpoint.tokenizer
-        self._own = ChatFormat(template, checkpoint.tokenizer)
-        self._formats = lru_cache(8)(partial(_checked_format, checkpoint.tokenizer))
+        self._senses = senses = senses or Senses(checkpoint.tokenizer, None)
+        self._own = ChatFormat(template, checkpoint.tokenizer, senses.markup)
+        self._formats = lru_cache(8)(partial(_checked_format, checkpoint.tokenizer, senses.markup))
         self._defaults = defaults
 
     def plan(self, prompt: Any, parse_special: bool, options: Options) -> Plan:
@@ -51,6 +59,7 @@ class Planner:
             use = "transcribe" if self._networks.generates else "embed or rerank"
             raise RequestError(f"{self._name} does not continue a text: use it to {use}")
         given = self._defaults.under(options, chat=_is_chat(prompt))
+        media = given.pop("media", None)
         in_force = self._defaults.sampling | given
         sampling, structure, chat = (
             {name: given.pop(name) for name in group.__optional_keys__ & given.keys()}
@@ -58,7 +67,9 @@ class Planner:
         )
         if "logit_bias" in sampling:
             sampling["logit_bias"] = self._bias(sampling["logit_bias"])
-        turn = self._turn(prompt, parse_special, structure, chat)
+        turn = self._turn(prompt, parse_special, structure, chat, media)
+        if turn.media and encoder:
+            raise RequestError(f"{self._name} takes only text")
         if (negative := given.get("negative_prompt")) is not None:
             given["negative_prompt"] = self._negative(negative, prompt, parse_special, chat)
         preserved = self._preserved(given.pop("preserved_tokens", ()))
@@ -67,10 +78,12 @@ class Planner:
                 self._tokenizer, turn.prompt, False, encoder.vocab_size, encoder.context
             )
             given["source"] = Source.of(read)
+        tokens, spans = self._senses.expand(turn.prompt, turn.media)
         request = Request(
-            self._networks.opening if encoder else turn.prompt,
+            self._networks.opening if encoder else tokens,
             replace(self._defaults.recommended, **sampling),
             starts_text=turn.starts_text or encoder is not None,
+            spans=spans,
             grammar=turn.grammar,
             preserved_tokens=(*turn.preserved_tokens, *preserved),
             reasoning_budget=turn.budget,
@@ -91,17 +104,28 @@ class Planner:
             negative = [{"role": "system", "content": negative}, *prompt[opened:]]
         special &= isinstance(negative, str)
         try:
-            return self._turn(negative, special, {}, chat if _is_chat(negative) else {}).prompt
+            turn = self._turn(negative, special, {}, chat if _is_chat(negative) else {})
         except RequestError as error:
             raise RequestError(f"negative_prompt: {error}") from None
+        if turn.media:
+            raise RequestError("a negative prompt cannot have images or audio")
+        return turn.prompt
 
     def _turn(
-        self, prompt: Any, parse_special: bool, structure: Mapping[str, Any], chat: Any
+        self,
+        prompt: Any,
+        parse_special: bool,
+        structure: Mapping[str, Any],
+        chat: Any,
+        media: object = None,
     ) -> Turn:
         grammar = make_grammar(structure)
+        parts: Sequence[Part] = ()
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
-        if (encoder := self._networks.encoder) and not _is_chat(prompt):
+        if media is not None:
+            prompt, parts = self._senses.raw(prompt, media, parse_special)
+        elif (encoder := self._networks.encoder) and not _is_chat(prompt):
             limits = encoder.vocab_size, encoder.context
             prompt = source_ids(self._tokenizer, prompt, parse_special, *limits)
         elif isinstance(prompt, str):
@@ -116,7 +140,7 @@ class Planner:
             return format.turn(prompt, chat, grammar)
         if chat:
             raise RequestError(f"{min(chat)} applies only to a prompt that is a list of messages")
-        return Turn(prompt, grammar)
+        return Turn(prompt, grammar, media=parts)
 
     def _custom(self, source: object) -> ChatFormat:
         if not isinstance(source, str):  # and so perhaps no key for the cache
@@ -148,6 +172,6 @@ def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
-def _checked_format(tokenizer: Tokenizer, source: str) -> ChatFormat:
+def _checked_format(tokenizer: Tokenizer, markup: Markup | None, source: str) -> ChatFormat:
     check_template(source)
-    return ChatFormat(source, tokenizer)
+    return ChatFormat(source, tokenizer, markup)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Generator
 from queue import SimpleQueue
 from typing import Any
 
-from tokenmill.engine import Delta, Engine, Request
+from tokenmill.engine import Delta, Request, Ticket
+from tokenmill.engine.job import Sink
 from tokenmill.errors import EngineError, TokenmillError
 
 Script = Generator[Request, list[int], Any]
@@ -16,9 +17,12 @@ class Relay:
     """It has a thread of its own, so the script's work takes no time from a step."""
 
     def __init__(
-        self, engine: Engine, script: Script, deliver: Callable[[list[Any] | TokenmillError], None]
+        self,
+        submit: Callable[[Request, Sink], Ticket],
+        script: Script,
+        deliver: Callable[[list[Any] | TokenmillError], None],
     ) -> None:
-        self._engine, self._script, self._deliver = engine, script, deliver
+        self._submit, self._script, self._deliver = submit, script, deliver
         self._inbox = SimpleQueue[Delta | TokenmillError]()
         threading.Thread(target=self._run, name="tokenmill-relay", daemon=True).start()
 
@@ -39,7 +43,7 @@ class Relay:
             raise
 
     def _answer(self, request: Request) -> list[int]:
-        ticket = self._engine.submit(request, self._inbox.put)
+        ticket = self._submit(request, self._inbox.put)
         tokens: list[int] = []
         while isinstance(item := self._inbox.get(), Delta):
             tokens += item.token_ids

@@ -59,7 +59,7 @@ def start(
     wishes = _read_options(dictation, options, model.ctx_size)
     samples = model.senses.reader().sound(audio).decode()
     script = _script(dictation, encoder, samples, wishes, model.checkpoint.tokenizer.decode)
-    return Pending(model, partial(Relay, model.engine, script), lambda results: results[0])
+    return Pending(model, partial(Relay, model.engine.submit, script), lambda results: results[0])
 
 
 def _read_options(dictation: Dictation, options: TranscribeOptions, context: int) -> _Wishes:
