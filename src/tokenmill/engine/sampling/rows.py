@@ -81,7 +81,7 @@ def changed(scores: Scores, changes: Sequence[Change], mask: Mask | None, need: 
             logits = np.where(bits.view(bool), logits, -inf)
         return logits
 
-    (_, count, temperature), depth = need
+    (_, count, temperature, _), depth = need
     known = set(scores.ids)
     if not temperature and all(known.issuperset(change.raised()) for change in changes):
         ids, logits = np.array(scores.ids), np.array(scores.top)
