@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tokenmill.backends import host
 from tokenmill.backends.cpu import isa
 from tokenmill.backends.cpu.cache import Caches
 from tokenmill.backends.cpu.packing import PACK_ROWS, PackedRows
+from tokenmill.backends.cpu.pool import pool_for
 from tokenmill.backends.cpu.program import Program
 from tokenmill.backends.cpu.record.recorder import Recorder
 from tokenmill.backends.cpu.step import Step
@@ -21,7 +21,7 @@ from tokenmill.backends.tensor import Floats
 class CpuEncoder:
     def __init__(self, network: EncoderNetwork, options: Options) -> None:
         self.isa = isa.choose()
-        self.threads = options.threads or host.usable_cores()
+        self.pool, self.threads = pool_for(options)
         self.context = network.context
         self.profile: Counter[str] | None = None
         """If set, each run adds its clock ticks for each kind of op."""
@@ -35,7 +35,9 @@ class CpuEncoder:
         self._network: EncoderNetwork | None = network
         self._rows = PackedRows(max(self.context, PACK_ROWS), self.context)
         step = Step(self.context, network.vocab_size, self._rows, network.type_count)
-        self._ops = Recorder(Program(self.isa), step, weights, Caches([], options.cache_type))
+        self._ops = Recorder(
+            Program(self.isa, self.pool), step, weights, Caches([], options.cache_type)
+        )
         self._out = self._ops.stored(network.forward(self._ops))
         assert network.input_width == (self._ops.given.width if self._ops.given else 0)
         weights.load()

@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.backends.cpu import jit
 from tokenmill.backends.cpu.isa import Isa
 from tokenmill.backends.cpu.kernels import walk
-from tokenmill.backends.cpu.pool import POOL
+from tokenmill.backends.cpu.pool import POOL, Pool
 
 Argument: TypeAlias = "int | np.ndarray | Callable[[], int] | list[Argument]"
 """A number, an array's address, an address that is not known until `link`, or that of a list."""
@@ -24,8 +24,8 @@ class Tasks(NamedTuple):
 
 
 class Program:
-    def __init__(self, isa: Isa) -> None:
-        self.isa = isa
+    def __init__(self, isa: Isa, pool: Pool = POOL) -> None:
+        self.isa, self.pool = isa, pool
         self._labels: list[str] = []
         self._ops: list[list[Argument]] = []  # which also keeps the arrays alive
         self._lists: list[np.ndarray] = []
@@ -51,7 +51,7 @@ class Program:
         self._address = self._table.ctypes.data
 
     def run(self, threads: int) -> None:
-        POOL.run(self._address, threads)
+        self.pool.run(self._address, threads)
 
     def profile(self, threads: int) -> Counter[str]:
         """Run once, and count the clock ticks under each label."""

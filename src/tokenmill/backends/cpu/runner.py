@@ -6,7 +6,6 @@ from time import perf_counter
 
 import numpy as np
 
-from tokenmill.backends import host
 from tokenmill.backends.batch import (
     KINDS,
     MAX_TOP_K,
@@ -23,6 +22,7 @@ from tokenmill.backends.cpu import isa, jit
 from tokenmill.backends.cpu.cache import Caches, Slots
 from tokenmill.backends.cpu.kernels.scores import RESULT_WORDS
 from tokenmill.backends.cpu.moves import Mover
+from tokenmill.backends.cpu.pool import pool_for
 from tokenmill.backends.cpu.program import Program
 from tokenmill.backends.cpu.record.recorder import Recorder
 from tokenmill.backends.cpu.step import MAX_ROWS, RowList, Step
@@ -38,7 +38,7 @@ class CpuRunner:
 
     def __init__(self, network: Network, options: Options) -> None:
         self.isa = isa.choose()
-        self.threads = options.threads or host.usable_cores()
+        self.pool, self.threads = pool_for(options)
         self.vocab_size = network.vocab_size
         self.profile: Counter[str] | None = None
         """If set, each step adds its clock ticks for each kind of op."""
@@ -115,7 +115,7 @@ class CpuRunner:
     def _record(self, network: Network) -> None:
         def recorder(context: int) -> Recorder:
             step = Step(context, self.vocab_size, RowList(), cross_context=self.cross_context)
-            return Recorder(Program(self.isa), step, self.weights, self.caches)
+            return Recorder(Program(self.isa, self.pool), step, self.weights, self.caches)
 
         self.cross_context = self.cross_width = 0
         if isinstance(network, CrossNetwork):
@@ -142,7 +142,9 @@ class CpuRunner:
 
     def _move(self, slots: Slots, moves: Sequence[Move]) -> None:
         if slots not in self._movers:  # compiled when first needed, as most runs never move a key
-            self._movers[slots] = Mover(Program(self.isa), slots, self._ops.survey.rotaries)
+            self._movers[slots] = Mover(
+                Program(self.isa, self.pool), slots, self._ops.survey.rotaries
+            )
         self._movers[slots].run(moves, self.threads)
 
     def _project(self, values: Floats, pages: Sequence[int]) -> None:
