@@ -5,9 +5,8 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack
 from dataclasses import astuple, replace
 
-from tokenmill.engine import Timings
 from tokenmill.errors import TokenmillError
-from tokenmill.library import Answer, AsyncStream, Delta, Usage
+from tokenmill.library import Answer, AsyncStream, Delta, Timings, Usage
 
 
 class Batch:

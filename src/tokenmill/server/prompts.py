@@ -13,11 +13,11 @@ Mixed = str | list[str | int]
 @dataclass(frozen=True, slots=True)
 class RawPrompt:
     content: Mixed
-    media: list[str]
+    media: list[str] | None = None
 
     def start(self, model: Model, options: dict[str, Any]) -> AsyncStream:
         # These routes have no template, so their clients spell out the control tokens themselves.
-        if self.media:
+        if self.media is not None:
             return model.astream(self.content, parse_special=True, media=self.media, **options)  # type: ignore[arg-type]
         if isinstance(self.content, str):
             return model.astream(self.content, parse_special=True, **options)
@@ -42,7 +42,7 @@ def read_prompts(given: object, choices: int) -> list[RawPrompt]:
 
 def _prompt(given: object) -> RawPrompt:
     if not isinstance(given, dict):
-        return RawPrompt(mixed(given, "prompt"), [])
+        return RawPrompt(mixed(given, "prompt"))
     media = given.get("multimodal_data") or []
     if not isinstance(media, list) or not all(isinstance(each, str) for each in media):
         raise RequestError("prompt.multimodal_data must be a list of files in base64")

@@ -5,7 +5,7 @@ import json
 import operator
 import secrets
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from json.encoder import encode_basestring
 from typing import Any, Generic, Protocol, TypeVar
@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.errors import TokenmillError
-from tokenmill.library import Delta, Model
+from tokenmill.library import Delta, Model, Pending
 from tokenmill.server.slots import Task, occupy
 from tokenmill.server.visits import note_usage
 from tokenmill.server.workers import off_loop
@@ -31,7 +31,6 @@ _dumps = json.JSONEncoder(
 ).encode
 _BODY = "http.response.body"
 _Result = TypeVar("_Result")
-_Result_co = TypeVar("_Result_co", covariant=True)
 
 
 def new_id(prefix: str) -> str:
@@ -171,17 +170,10 @@ class Reply(Response, Generic[AnySource]):
             self._silent = True
 
 
-class Closable(Protocol[_Result_co]):
-    """The library's `Pending`."""
-
-    def __await__(self) -> Generator[Any, None, _Result_co]: ...
-    def close(self) -> None: ...
-
-
 class Later(Response, Generic[_Result]):
     """The reply to work that has one result, and no stream."""
 
-    def __init__(self, pending: Closable[_Result], render: Callable[[_Result], Response]) -> None:
+    def __init__(self, pending: Pending[_Result], render: Callable[[_Result], Response]) -> None:
         self._pending, self._render = pending, render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

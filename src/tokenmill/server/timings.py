@@ -3,8 +3,7 @@
 from time import perf_counter
 from typing import Any
 
-from tokenmill.engine import Progress, Timings
-from tokenmill.library import Delta, Usage
+from tokenmill.library import Delta, Progress, Timings, Usage
 
 
 def timings(usage: Usage, times: Timings | None) -> dict[str, Any]:

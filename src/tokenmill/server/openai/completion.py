@@ -4,9 +4,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from tokenmill.engine import Timings
 from tokenmill.errors import RequestError
-from tokenmill.library import AsyncStream, Delta, Model, Usage
+from tokenmill.library import AsyncStream, Delta, Model, Timings, Usage
 from tokenmill.server import failures
 from tokenmill.server.bodies import Record
 from tokenmill.server.formats import Format
@@ -78,7 +77,7 @@ class CompletionReply(Reply[AnySource]):
 
     def _ending(self, end: Delta, **nothing: Any) -> bytes:
         """For a choice's last delta. The timings ride on the last chunk of all."""
-        fields = nothing | {"finish_reason": end.finish_reason}
+        fields: dict[str, Any] = nothing | {"finish_reason": end.finish_reason}
         if end.usage is None:
             return self._chunk(end.index, **fields)
         if self._include_usage:

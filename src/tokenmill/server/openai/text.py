@@ -47,7 +47,7 @@ class TextBody(CompletionBody):
             )
         except infilling.NoInfillError as error:
             raise RequestError(f"suffix: {error}") from None
-        return RawPrompt([*ids], [])
+        return RawPrompt([*ids])
 
 
 class TextReply(CompletionReply[Batch]):

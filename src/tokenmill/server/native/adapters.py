@@ -1,0 +1,31 @@
+"""/lora-adapters: the adapters that are loaded, and their scales in requests that name none."""
+
+from typing import Any
+
+from pydantic import RootModel
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill.library import Model
+from tokenmill.server.bodies import read_json
+from tokenmill.server.options import AdapterScale, scales
+from tokenmill.server.replies import json_response
+from tokenmill.server.visits import borrow
+
+
+def show(request: Request, model: Model) -> list[dict[str, Any]]:
+    listed = []
+    for id, adapter in enumerate(model.adapters):
+        fields = ("name", "path", "scale", "task_name", "prompt_prefix")
+        listed.append({"id": id, **{name: getattr(adapter, name) for name in fields}})
+        if tokens := adapter.invocation:
+            text = model.detokenize(tokens, special=True)
+            listed[-1].update(alora_invocation_string=text, alora_invocation_tokens=tokens)
+    return listed
+
+
+async def change(request: Request) -> Response:
+    given = await read_json(request, RootModel[list[AdapterScale]])
+    model = await borrow(request, request.query_params.get("model"))
+    model.set_adapter_scales(scales(given.root))
+    return json_response({"success": True})

@@ -1,0 +1,171 @@
+"""/completion: continues a raw prompt, or each of a batch."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import Field
+
+from tokenmill.library import Answer, Choice, Delta, Model, Timings, Usage
+from tokenmill.server import failures, logprobs
+from tokenmill.server.batch import Batch
+from tokenmill.server.native.params import generation_settings
+from tokenmill.server.options import Limit, LlamaFields
+from tokenmill.server.prompts import RawPrompt, read_prompts
+from tokenmill.server.replies import Reply, event
+from tokenmill.server.timings import timings
+
+
+class NativeBody(LlamaFields):
+    max_tokens: Limit | None = None
+    return_tokens: bool | None = None
+    response_fields: list[str] | None = Field(None, max_length=256)
+
+    def options(self, model: Model) -> dict[str, Any]:
+        options = self.shared_options(self.max_tokens)
+        constraints = {"grammar", "json_schema", "regex", "choices"}
+        if options.get("ignore_eos") is True and not options.keys() & constraints:
+            # The library lets end tokens pass, and llama.cpp never draws one.
+            options["logit_bias"] = dict.fromkeys(model.end_tokens, -math.inf) | options.get(
+                "logit_bias", {}
+            )
+        return options
+
+
+class CompletionBody(NativeBody):
+    prompt: Any
+
+
+def complete(body: CompletionBody, model: Model) -> "NativeReply":
+    return NativeReply(body, model, read_prompts(body.prompt, body.n or 1))
+
+
+@dataclass(slots=True)
+class _Written:
+    """What a choice has come to so far."""
+
+    tokens: int = 0
+    has_new_line: bool = False
+    end: Choice | Delta | None = None
+
+    def add(self, piece: Choice | Delta) -> list[int]:
+        """Gives the piece's tokens, the end token among them."""
+        ids = piece.token_ids if piece.end_token is None else [*piece.token_ids, piece.end_token]
+        self.tokens += len(ids)
+        self.has_new_line |= "\n" in piece.text
+        self.end = piece
+        return ids
+
+
+class NativeReply(Reply[Batch]):
+    def __init__(self, body: NativeBody, model: Model, prompts: Sequence[RawPrompt]) -> None:
+        options, self._n = body.options(model), body.n or 1
+        super().__init__(
+            Batch((p.start(model, options) for p in prompts), self._n), body.stream, body.id_slot
+        )
+        self._body, self._model = body, model
+        self._meters = [body.meter() for _ in prompts]
+        self._written = [_Written() for _ in range(len(prompts) * self._n)]
+        sent = {"stream": self.streamed, "timings_per_token": body.timings_per_token}
+        self._settings = generation_settings(model, {**self.source.options, **sent})
+        self._prompts = [""] * len(prompts)
+        if not body.response_fields or "prompt" in body.response_fields:
+            self._prompts = [
+                prompt.text(model) if prompt.media else model.detokenize(ids, special=True)
+                for prompt, ids in zip(prompts, self.source.prompts, strict=True)
+            ]
+
+    def whole(self, answers: list[Answer]) -> Any:
+        results = []
+        for number, answer in enumerate(answers):
+            for index, choice in enumerate(answer.choices, number * self._n):
+                ids = self._written[index].add(choice)
+                said = {"content": choice.text, "tokens": ids if self._body.return_tokens else []}
+                said |= self._probabilities(choice)
+                results.append(self._result(index, answer.usage, answer.timings, said))
+        return results[0] if len(results) == 1 else results
+
+    def opening(self) -> bytes:
+        return b""
+
+    def delta(self, delta: Delta) -> bytes:
+        number, written, events = delta.index // self._n, self._written[delta.index], b""
+        ids = written.add(delta)
+        meter = self._meters[number]
+        measured = meter.fields(delta) if meter else {}
+        if ids or delta.text or "prompt_progress" in measured:
+            piece = {
+                "index": delta.index,
+                "content": delta.text,
+                "tokens": ids,
+                "stop": False,
+                "id_slot": self.slot,
+                "tokens_predicted": written.tokens,
+                "tokens_evaluated": len(self.source.prompts[number]),
+            }
+            events = event(piece | measured | self._probabilities(delta))
+        # A choice's result needs the timings, which come when all of its prompt's have ended.
+        if (end := self.source.end_of(number, delta)) is not None:
+            for index in range(number * self._n, (number + 1) * self._n):
+                events += event(self._result(index, *end, {"content": "", "tokens": []}))
+        return events
+
+    def ping(self) -> bytes:
+        return b":\n\n"
+
+    def error(self, error: Exception) -> bytes:
+        return event(failures.envelope(error))
+
+    def _result(
+        self, index: int, usage: Usage, times: Timings | None, said: dict[str, Any]
+    ) -> dict[str, Any]:
+        written, context = self._written[index], self._model.ctx_size
+        end = written.end
+        assert end is not None
+        length = usage.prompt_tokens + written.tokens
+        result = {
+            "index": index,
+            **said,
+            "id_slot": self.slot,
+            "stop": True,
+            "model": self._model.name,
+            "tokens_predicted": written.tokens,
+            "tokens_evaluated": usage.prompt_tokens,
+            "generation_settings": self._settings,
+            "prompt": self._prompts[index // self._n],
+            "has_new_line": written.has_new_line,
+            "truncated": length >= context,
+            "stop_type": _stop_type(end),
+            "stopping_word": end.stopped_by or "",
+            # The last token is drawn, but never computed.
+            "tokens_cached": min(length - bool(written.tokens), context),
+            "timings": timings(replace(usage, completion_tokens=written.tokens), times),
+        }
+        paths = self._body.response_fields
+        return _picked(result, paths) if paths else result
+
+    def _probabilities(self, piece: Choice | Delta) -> dict[str, list[Callable[[], Any]]]:
+        tokens = [*(piece.logprobs or []), *([piece.end_logprob] if piece.end_logprob else [])]
+        listed = logprobs.entries(tokens, as_probs=self._body.post_sampling_probs)
+        return {"completion_probabilities": listed} if listed else {}
+
+
+def _stop_type(end: Choice | Delta) -> str:
+    if end.finish_reason == "stop":
+        return "eos" if end.stopped_by is None else "word"
+    return "limit" if end.finish_reason == "length" else "none"
+
+
+def _picked(result: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+    """`timings/prompt_n` comes under that very key, and an unknown path is left out."""
+    picked = {}
+    for path in paths:
+        value: Any = result
+        for key in path.split("/"):
+            if not isinstance(value, dict) or key not in value:
+                break
+            value = value[key]
+        else:
+            picked[path] = value
+    return picked

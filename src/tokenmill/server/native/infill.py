@@ -1,0 +1,44 @@
+"""/infill: the code that belongs at an editor's cursor."""
+
+from typing import Any
+
+from pydantic import Field
+from starlette.exceptions import HTTPException
+
+from tokenmill.library import Model, infilling
+from tokenmill.server.bodies import MAX_INPUTS, Record
+from tokenmill.server.native.completion import NativeBody, NativeReply
+from tokenmill.server.prompts import RawPrompt, mixed, token_ids
+
+
+class _File(Record):
+    text: str
+    filename: str = "tmp"
+
+
+class InfillBody(NativeBody):
+    input_prefix: Any
+    input_suffix: Any
+    input_extra: list[_File] | None = Field(None, max_length=MAX_INPUTS, fail_fast=True)
+    prompt: str | None = None
+    """The line being typed, up to the cursor."""
+
+
+def fill_in(body: InfillBody, model: Model) -> NativeReply:
+    prefix, suffix = (
+        token_ids(model, mixed(getattr(body, name), name), add_special=False, parse_special=False)
+        for name in ("input_prefix", "input_suffix")
+    )
+    try:
+        ids = infilling.prompt(
+            model,
+            prefix,
+            suffix,
+            extra=[(file.filename, file.text) for file in body.input_extra or []],
+            line=model.tokenize(body.prompt or "", parse_special=True),
+            suffix_first=body.settings.spm_infill,
+            window=body.settings.batch_size,
+        )
+    except infilling.NoInfillError as error:
+        raise HTTPException(501, str(error)) from None
+    return NativeReply(body, model, [RawPrompt([*ids])])

@@ -1,0 +1,100 @@
+"""/slots: the recent requests, and saving, restoring and erasing what is cached of one."""
+
+import re
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill.errors import RequestError
+from tokenmill.library import Model, prefixes
+from tokenmill.server.bodies import Body, read_body
+from tokenmill.server.native.params import params
+from tokenmill.server.replies import json_response
+from tokenmill.server.slots import Slot, Task, slots_of
+from tokenmill.server.visits import borrow, settings_of
+from tokenmill.server.workers import off_loop
+
+_LONGEST_NAME = 200
+# Separators and what else some system reads as more than a name, and Windows' devices.
+_UNSAFE_NAME = re.compile(
+    r'[/\\:*?"<>|]|^[. ]|[. ]$|\.\.|^(con|prn|aux|nul|com\d|lpt\d)($|\.)', re.IGNORECASE
+)
+
+
+class _ActionBody(Body):
+    filename: str | None = None
+
+
+def show(request: Request, model: Model) -> list[dict[str, Any]]:
+    if not settings_of(request).slots:
+        raise HTTPException(501, "/slots is off: start the server without --no-slots")
+    slots = slots_of(model)
+    if request.query_params.get("fail_on_no_slot") and all(slot.requests for slot in slots):
+        raise HTTPException(503, "no slot available")
+    return [_describe(slot, model) for slot in slots]
+
+
+def _describe(slot: Slot, model: Model) -> dict[str, Any]:
+    busy = slot.requests > 0
+    shown = {"id": slot.id, "n_ctx": model.ctx_size, "speculative": model.speculates}
+    shown["is_processing"] = busy
+    if (task := slot.task) is None:
+        return shown
+    options = params(model, task.options)
+    limit, written = options["max_tokens"], len(task.output)
+    following = {
+        "has_next_token": busy,
+        "has_new_line": any(b"\n" in model.token_bytes(token) for token in task.output),
+        "n_remain": -1 if limit < 0 else limit - written,
+        "n_decoded": written,
+    }
+    return shown | {"id_task": task.id, "params": options, "next_token": [following]}
+
+
+async def act(request: Request) -> Response:
+    folder, action = settings_of(request).slot_save_path, request.query_params.get("action")
+    if folder is None:
+        raise HTTPException(501, "slots have no actions: start the server with --slot-save-path")
+    if action not in ("save", "restore", "erase"):
+        raise RequestError("?action= must be save, restore or erase")
+    body = await read_body(request, _ActionBody, optional=True)
+    model = await borrow(request, body.model or request.query_params.get("model"))
+    slot = _slot(model, request.path_params["id"])
+    if action == "erase":
+        tokens, slot.task = slot.tokens, None
+        erased = await off_loop(prefixes.erase, model, tokens)
+        return json_response({"id_slot": slot.id, "n_erased": erased})
+    path, started = _path(folder, body.filename), perf_counter()
+    if action == "save":
+        kept = await off_loop(prefixes.save, model, slot.tokens, path)
+        counts = {"n_saved": kept.cached, "n_written": kept.bytes}
+    else:
+        kept = await off_loop(prefixes.restore, model, path)
+        slot.task = Task(kept.tokens, model.defaults)
+        counts = {"n_restored": kept.cached, "n_read": kept.bytes}
+    times = {f"{action}_ms": (perf_counter() - started) * 1e3}
+    return json_response({"id_slot": slot.id, "filename": path.name, **counts, "timings": times})
+
+
+def _slot(model: Model, id: str) -> Slot:
+    slots = slots_of(model)
+    if not re.fullmatch("[0-9]{1,9}", id):
+        raise RequestError(f"a slot's id is a number from 0 to {len(slots) - 1}, not {id!r:.40}")
+    return slots[int(id) % len(slots)]
+
+
+def _path(folder: Path, name: str | None) -> Path:
+    if (
+        not name
+        or not name.isprintable()
+        or len(name.encode()) > _LONGEST_NAME
+        or _UNSAFE_NAME.search(name)
+    ):
+        raise RequestError(
+            f"filename must be a plain name, with no folder, of at most {_LONGEST_NAME} bytes"
+        )
+    return folder / name

@@ -1,0 +1,90 @@
+"""Speech to text: transcriptions, and translations into English."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from tokenmill.errors import RequestError
+from tokenmill.library import Model
+from tokenmill.media.transcript import Transcript
+from tokenmill.server.bodies import chunks, refusal
+from tokenmill.server.replies import Later, json_response
+from tokenmill.server.visits import borrow
+from tokenmill.server.workers import off_loop
+
+_Task = Literal["transcribe", "translate"]
+
+
+class _Form(BaseModel):
+    """Not strict, as every field of a form is text."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    file: bytes
+    model: str | None = None
+    language: str | None = None
+    prompt: str | None = None
+    temperature: float | None = None
+    seed: int | None = None
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    granularity: Literal["segment"] = Field("segment", alias="timestamp_granularities[]")
+    stream: bool = False
+
+
+async def transcribe(task: _Task, request: Request) -> Response:
+    form = await _read(request)
+    if form.stream:
+        raise RequestError("stream is not supported here: leave it out, or set it to false")
+    return await off_loop(_start, task, form, await borrow(request, form.model))
+
+
+async def _read(request: Request) -> _Form:
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise RequestError("the body must be multipart/form-data, with the audio in `file`")
+    parser = MultiPartParser(request.headers, chunks(request), max_files=1, max_fields=64)
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise RequestError(f"the form cannot be read: {error!s:.200}") from None
+    fields: dict[str, Any] = {}
+    # A field that is sent twice has its last value, and `word` must not hide behind `segment`.
+    for name, value in sorted(form.multi_items(), key=lambda item: item[1] == "word"):
+        if value != "":
+            fields[name] = await value.read() if isinstance(value, UploadFile) else value
+    await form.close()
+    try:
+        return _Form.model_validate(fields)
+    except ValidationError as error:
+        raise refusal(error) from None
+
+
+def _start(task: _Task, form: _Form, model: Model) -> Response:
+    format = form.response_format
+    options = form.model_dump(
+        include={"language", "prompt", "temperature", "seed"}, exclude_none=True
+    )
+    timestamps = None if format in ("json", "text") else True
+    pending = model.atranscribe(form.file, task=task, timestamps=timestamps, **options)
+    return Later(pending, lambda transcript: _render(transcript, format, task))
+
+
+def _render(transcript: Transcript, format: str, task: _Task) -> Response:
+    if format == "text":
+        return PlainTextResponse(f"{transcript.text}\n")
+    if format == "srt":
+        return PlainTextResponse(transcript.srt())
+    if format == "vtt":
+        return PlainTextResponse(transcript.vtt(), media_type="text/vtt")
+    usage = {"type": "duration", "seconds": transcript.duration}
+    if format == "json":
+        return json_response({"text": transcript.text, "usage": usage})
+    segments = [
+        {"id": id, "start": each.start, "end": each.end, "text": each.text, "tokens": each.tokens}
+        for id, each in enumerate(transcript.segments)
+    ]
+    heard = {"task": task, "language": transcript.language_name, "duration": transcript.duration}
+    return json_response(heard | {"text": transcript.text, "segments": segments, "usage": usage})
