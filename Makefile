@@ -4,7 +4,10 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: chat test test-arm test-large lint race startup load agree harness quality libraries features plot
+BENCHMARKS := race plot startup load features libraries quality agree harness differential soak \
+	adapters restart extend encoders media gpu
+
+.PHONY: chat test test-arm test-large lint $(BENCHMARKS)
 
 chat: $(VENV)/.has-base
 	@$(BIN)/tokenmill run $(MODEL) $(ARGS)
@@ -24,7 +27,7 @@ lint: $(VENV)/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-race startup load agree harness quality libraries features plot: $(VENV)/.has-bench
+$(BENCHMARKS): $(VENV)/.has-bench
 	$(BIN)/python benchmarks/$@.py $(ARGS)
 
 $(VENV)/pyvenv.cfg:

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from tokenmill.chat import check_template
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.library.adapters import Adapter, Lora, open_adapters
+from tokenmill.library.defaults import stated
 from tokenmill.library.describing import Projector
 from tokenmill.library.model import Model, Replica
 from tokenmill.library.options import WEIGHTS, Options
@@ -58,6 +59,8 @@ def load(
         raise ModelError(f"weights must be one of {', '.join(WEIGHTS)}, not {weights!r}")
     if chat_template is not None:
         check_template(chat_template)
+    with _naming_defaults():
+        stated(defaults or {})
     options = backends.Options(
         weights=WEIGHTS[weights],
         kv_type=kv_type,
@@ -112,6 +115,7 @@ def load(
             chat_template=chat_template,
             defaults=defaults,
             parallel=parallel,
+            device=places[0].device,
             weights=options.weights,
             mmproj=mmproj,
         )
@@ -160,9 +164,15 @@ def _assemble(
 
 def _check_defaults(model: Model) -> None:
     prompt: Any = [{"role": "user", "content": "Hi"}] if model.chat_template else [0]
-    try:
+    with _naming_defaults():
         request = model._plan(prompt, False, {}).request
         model.engine.check(replace(request, prompt=request.prompt[:1]))
+
+
+@contextmanager
+def _naming_defaults() -> Iterator[None]:
+    try:
+        yield
     except RequestError as error:
         raise ModelError(f"a default is not valid: {error}") from None
 

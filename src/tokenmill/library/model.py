@@ -59,6 +59,7 @@ class Model:
         chat_template: str | None = None,
         defaults: Mapping[str, Any] | None = None,
         parallel: int | None = None,
+        device: str = "cpu",
         weights: str = "auto",
         mmproj: Projector = None,
     ) -> None:
@@ -68,7 +69,7 @@ class Model:
         self.networks = networks or Networks(None)
         self.senses = senses or Senses(checkpoint.tokenizer, runner)
         self.adapters, self.parallel, self.speculates = adapters, parallel, speculate
-        self.ctx_size = main.context
+        self.ctx_size, self.device = main.context, device
         self.vocab_size = runner.vocab_size if runner else self.networks.vocab_size
         self.chat_template = chat_template or checkpoint.chat_template
         self.end_tokens = checkpoint.end_tokens
@@ -77,7 +78,7 @@ class Model:
         self._described = weights, mmproj, chat_template
         known = Defaults(checkpoint, defaults or {})
         self.defaults: Mapping[str, Any] = known.sampling | known.given
-        self._planner = Planner(checkpoint, self.networks, self.chat_template, known)
+        self._planner = Planner(checkpoint, self.networks, self.chat_template, known, self.senses)
 
         self._replicas = [Replica(runner, draft, encoder), *others]
         self.engines = [

@@ -70,13 +70,17 @@ class _Submitted:
     def __init__(self, model: "Model", plan: Plan) -> None:
         self.prompt_ids, self.options = plan.prompt_ids, plan.options
         self.model = model  # A model that nobody refers to closes itself.
-        self._schema = plan.schema
+        self._schema, self._request = plan.schema, plan.request
         self._translate = Translator(plan.new_parser, model._tokenizer)
         self._inbox = _Inbox()
         self._ready: deque[Delta] = deque()
         # The engine holds the inbox alone, so a stream that its reader drops is collected.
         ticket = model.engine.submit(plan.request, self._inbox.put)
         self._cancel = weakref.finalize(self, ticket.cancel)
+
+    def prefix(self) -> engine.Prefix:
+        """What the prompt's cache is known by."""
+        return self.model.engine.prefix(self._request)
 
     def close(self) -> None:
         """Cancel the request, from any thread. Its reader gets a last delta, "cancelled"."""
