@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tokenmill.cli import bench, cache, run, serve
+from tokenmill.cli import bench, cache, completion, run, serve
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.terminal import print_error
 from tokenmill.errors import TokenmillError
@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> Parser:
     parser = Parser(prog="tokenmill", description="Run and serve language models.")
+    completion.add_flag(parser)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(
