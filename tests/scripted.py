@@ -74,7 +74,10 @@ class ScriptedRunner:
     """Follows each token of its script with the next, and any other token with the first."""
 
     max_rows = 32
-    window = window_pages = states = 0
+    window = window_pages = states = adapters = cross_context = embedding_width = 0
+    memory_bytes = 10**6
+    movable = False
+    layout = summary = "scripted"
 
     def __init__(self, script, vocab_size, context, pages):
         assert len(set(script)) == len(script), "a script cannot repeat a token"

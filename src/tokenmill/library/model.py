@@ -98,7 +98,7 @@ class Model:
 
     @cached_property
     def info(self) -> Info:
-        return info_of(self.checkpoint, *self._described)
+        return info_of(self.checkpoint, *self._described, self.networks)
 
     @property
     def capabilities(self) -> frozenset[str]:
