@@ -13,6 +13,7 @@ WEIGHTS = {name: name for name in ("auto", "q8", "q4", "f16", "f32")} | {
     # CTranslate2's compute types. Activations have the type that suits the device.
     "int8": "q8",
     "int8_float16": "q8",
+    "int8_float32": "q8",
     "float16": "f16",
     "float32": "f32",
 }

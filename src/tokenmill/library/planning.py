@@ -44,11 +44,11 @@ class Planner:
         networks: Networks,
         template: str | None,
         defaults: Defaults,
-        senses: Senses | None = None,
+        senses: Senses,
     ) -> None:
         self._name, self._networks = checkpoint.name, networks
         self._tokenizer = checkpoint.tokenizer
-        self._senses = senses = senses or Senses(checkpoint.tokenizer, None)
+        self._senses = senses
         self._own = ChatFormat(template, checkpoint.tokenizer, senses.markup)
         self._formats = lru_cache(8)(partial(_checked_format, checkpoint.tokenizer, senses.markup))
         self._defaults = defaults

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -29,9 +28,6 @@ _UPRIGHT = {
     8: _TURN.ROTATE_90,
 }
 """By EXIF orientation. From 5 on, width and height trade places."""
-
-# Whatever it warns of is above our own limit, and is refused.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class Picture(NamedTuple):

@@ -1,6 +1,7 @@
 """What was said and when, as a record and as subtitles."""
 
 import html
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -34,10 +35,8 @@ class Transcript:
         return NAMES[self.language]
 
     def srt(self) -> str:
-        cues = enumerate(self._cues(","), 1)
-        return "".join(
-            f"{n}\n{times}\n{text.replace('-->', '->')}\n\n" for n, (times, text) in cues
-        )
+        cues = ((times, re.sub("--+>", "->", text)) for times, text in self._cues(","))
+        return "".join(f"{n}\n{times}\n{text}\n\n" for n, (times, text) in enumerate(cues, 1))
 
     def vtt(self) -> str:
         cues = (f"{times}\n{html.escape(text, quote=False)}\n\n" for times, text in self._cues("."))
