@@ -146,7 +146,7 @@ class Storage:
 class FakeRunner:
     """With `full` false, no layer uses the full pages."""
 
-    vocab_size, summary = VOCAB, "fake"
+    vocab_size, summary, cross_context = VOCAB, "fake", 0
 
     def __init__(
         self,
@@ -310,7 +310,7 @@ class Reply:
 class Rig(Engine):
     def __init__(self, runner, *, end_tokens=(), **options):
         super().__init__(runner, Letters(), end_tokens, **options)
-        self.runner, self._grammars = runner, Form("")
+        self.runner, self._admission.grammars = runner, Form("")
 
     def start(self, request, on_delta=None):
         reply = Reply(on_delta)
@@ -318,7 +318,7 @@ class Rig(Engine):
         return reply
 
     def start_together(self, requests):
-        with self._wake:  # The engine sees none of them until it can see all.
+        with self._loop.wake:  # The engine sees none of them until it can see all.
             return [self.start(request) for request in requests]
 
     def together(self, requests):

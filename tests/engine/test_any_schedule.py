@@ -98,7 +98,7 @@ def random_schedule(rig, clock, rng, kind):
         end_tokens=[3, 4],
         **random_caches(rng, kind),
     )
-    engine._workers.submit = lambda work: Later(work, rng)
+    engine._loop.workers.submit = lambda work: Later(work, rng)
     texts, requests, replies = [words(rng.randrange(99), context, 30)], [], []
 
     def arrive():
@@ -128,7 +128,7 @@ def random_schedule(rig, clock, rng, kind):
     engine.runner.before_step = disturb
     if draft:
         draft.before_step = mishap
-    with engine._wake:
+    with engine._loop.wake:
         for _ in range(rng.randint(1, 5)):
             arrive()
     seen = Counter()

@@ -96,7 +96,7 @@ def test_a_bad_request_is_refused_by_name(name, value):
 def test_cancelling_stops_the_work_and_frees_the_pages(rig, step, generated):
     engine = rig(max_rows=20, speculate=False)
     engine.runner.before_step = lambda number: number == step and reply.ticket.cancel()
-    with engine._wake:
+    with engine._loop.wake:
         reply = engine.start(ask(words(0, 100), 300))
         if step is None:
             reply.ticket.cancel()
@@ -136,7 +136,7 @@ def test_a_failure_of_the_draft_model_does_not_end_the_engine(rig, clock):
 
 def test_a_sink_that_raises_loses_only_its_own_request(rig):
     engine = rig()
-    with engine._wake:
+    with engine._loop.wake:
         broken = engine.start(ask([1], 100), lambda delta: sys.exit())
         sound = engine.start(ask([2], 10))
     assert (sound.reason, len(sound.tokens), len(broken.deltas)) == ("length", 10, 1)
@@ -150,7 +150,7 @@ def test_closing_ends_every_request_the_thread_and_the_runners(rig, clock):
     replies = engine.together([ask([n], 100) for n in range(3)])
     engine.close()
     assert [str(reply.error) for reply in replies] == ["the model was closed"] * 3
-    assert engine.runner.closed and draft.closed and not engine._thread.is_alive()
+    assert engine.runner.closed and draft.closed and not engine.alive
     with pytest.raises(EngineError, match="closed"):
         engine.start(ask([1]))
 

@@ -66,7 +66,7 @@ def test_a_shared_preamble_survives_the_cancelling_of_its_reader(rig):
     engine, preamble = rig(max_rows=50), words(0, 300)
     engine.runner.before_step = lambda step: step == 2 and replies[0].ticket.cancel()
     requests = [ask([*preamble, n]) for n in range(2)]
-    with engine._wake:
+    with engine._loop.wake:
         replies = engine.start_together(requests)
     assert [reply.reason for reply in replies] == ["cancelled", "length"]
     assert replies[1].tokens == expected(noise, requests[1])

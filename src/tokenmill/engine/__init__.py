@@ -1,8 +1,9 @@
 """The loop that turns requests into batches, and scores into answers."""
 
+from tokenmill.engine.cache import Piece
+from tokenmill.engine.engine import Engine, Ticket
 from tokenmill.engine.inputs import Adapter, Source, Span
-from tokenmill.engine.loop import Engine, Ticket
-from tokenmill.engine.portable import Piece, Prefix, Session, Tier
+from tokenmill.engine.portable import Prefix, Tier
 from tokenmill.engine.request import (
     Delta,
     FinishReason,
@@ -15,6 +16,7 @@ from tokenmill.engine.request import (
     Usage,
 )
 from tokenmill.engine.sampling import Sampling
+from tokenmill.engine.session import Session
 from tokenmill.engine.stats import Histogram, Stats
 
 __all__ = [

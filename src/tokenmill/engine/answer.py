@@ -4,9 +4,13 @@ from collections import deque
 from collections.abc import Callable
 
 from tokenmill.backends.batch import Entry, Scores
-from tokenmill.engine.guide import Guide, Work
+from tokenmill.engine.contrast import Contrast
+from tokenmill.engine.guide import Guide, Work, kept
+from tokenmill.engine.lines import LIMIT
 from tokenmill.engine.logprobs import Scorer
 from tokenmill.engine.request import Delta, FinishReason, Logprob, Request
+from tokenmill.engine.sampling import Recording
+from tokenmill.engine.sampling.rows import scores_of
 from tokenmill.engine.sequence import Sequence
 from tokenmill.text import TextStream
 
@@ -21,14 +25,19 @@ class Answer:
         end_tokens: frozenset[int],
         guide: Guide | None,
         scorer: Scorer | None,
+        contrast: Contrast | None,
     ) -> None:
-        self.index, self.sequence = index, sequence
+        self.index, self.sequence, self.contrast = index, sequence, contrast
+        self.sequences = [sequence, contrast.negative] if contrast else [sequence]
+        self._adjust = request.adjust
         self._text, self._end_tokens, self._guide, self._scorer = text, end_tokens, guide, scorer
-        self._plain = not (guide or scorer)
+        self._plain = not (guide or scorer or contrast or request.adjust)
         self.told = sequence.prompt_length
         """How many of the sequence's tokens have gone into the text."""
         self.work: Work | None = None
         """If set, the next tokens need this done, off the engine's thread, and then `resume`."""
+        self.waits = False
+        """The next token needs the logits of the contrast, and then `retry`."""
         self._paused_at: Scores | None = None
 
         self._prompt_alternatives = request.prompt_logprobs if index == 0 else None
@@ -63,7 +72,7 @@ class Answer:
                 self._tell(delta, length + 1)
             else:
                 self._take(delta, scores, length)
-            if delta.finish_reason or self.work:
+            if delta.finish_reason or self._paused_at:
                 break
         if end == sequence.limit and not delta.finish_reason:  # No tokens were asked for.
             self.finish("length", delta)
@@ -79,13 +88,20 @@ class Answer:
         self._score_and_tell(delta, scores, length)
         return delta
 
+    def retry(self) -> Delta:
+        scores, self._paused_at, self.waits = self._paused_at, None, False
+        assert scores
+        delta = Delta(self.index, [], "")
+        self._take(delta, scores, len(self.sequence.tokens))
+        return delta
+
     def finish(self, reason: FinishReason, delta: Delta) -> Delta:
         """Make `delta` the last, with all that was held back for a character or a stop string."""
         ids, text = self._text.finish()
         delta.token_ids += ids
         delta.text += text
-        delta.stop = self._text.stopped_by
-        delta.finish_reason = "stop" if reason == "length" and delta.stop is not None else reason
+        delta.stop = self._text.stopped_by or None
+        delta.finish_reason = "stop" if reason == "length" and delta.stop else reason
         self._release_logprobs(delta)
         return delta
 
@@ -95,16 +111,27 @@ class Answer:
         if length == sequence.limit:
             return
         if length == len(sequence.tokens):
-            seen = self._scorer.for_sampler(scores) if self._scorer else scores
+            if self.contrast and self.contrast.logits is None:
+                self.waits, self._paused_at = True, kept(scores)
+                return
+            seen = self._for_sampler(scores)
             if not self._guide:
                 sequence.tokens.append(sequence.sampler.choose(seen, sequence.generated))
             elif isinstance(chosen := self._guide.next(seen), list):
                 sequence.tokens += chosen
             else:
-                self.work = chosen
-                self._paused_at = scores._replace(logits=scores.logits().copy)
+                self.work, self._paused_at = chosen, kept(scores)
                 return
         self._score_and_tell(delta, scores, length)
+
+    def _for_sampler(self, scores: Scores) -> Scores:
+        sequence = self.sequence
+        if not (self.contrast or self._adjust):
+            return self._scorer.for_sampler(scores) if self._scorer else scores
+        row = self.contrast.guided(scores.logits()) if self.contrast else scores.logits()
+        if self._adjust:
+            self._adjust(sequence.tokens[sequence.prompt_length :], row)
+        return scores_of(row, sequence.sampler.want)
 
     def _score_and_tell(self, delta: Delta, scores: Scores, length: int) -> None:
         sequence, tokens = self.sequence, self.sequence.tokens
@@ -116,7 +143,12 @@ class Answer:
                     self._scorer.score(scores, tokens[length], alternatives)
                 )
                 return
-            self._held.append(self._scorer.score(scores, tokens[length], self._alternatives))
+            if isinstance(sequence.sampler, Recording):
+                token, count = tokens[length], length - sequence.prompt_length
+                drawn = sequence.sampler.drawn_from(token, count)
+                self._held.append(self._scorer.among(*drawn, token, self._alternatives))
+            else:
+                self._held.append(self._scorer.score(scores, tokens[length], self._alternatives))
             self.total_logprob += self._held[-1].logprob or 0.0
         self._tell(delta, min(len(tokens), sequence.unscored))
         self._release_logprobs(delta)
@@ -132,6 +164,7 @@ class Answer:
             token = tokens[self.told]
             self.told += 1
             if token in self._end_tokens:
+                delta.end_token = token
                 delta.end_logprob = self._held.pop() if self._scored else None
                 self.finish("stop", delta)
                 return
@@ -139,7 +172,7 @@ class Answer:
             delta.token_ids += ids
             delta.text += text
             if self._text.stopped_by is not None:
-                self.finish("stop", delta)
+                self.finish("length" if self._text.stopped_by == LIMIT else "stop", delta)
                 return
         if self._guide and self._guide.done and end == len(tokens):
             self.finish("stop", delta)

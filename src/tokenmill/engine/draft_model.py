@@ -39,12 +39,13 @@ class DraftModel:
         weak = [
             stream
             for stream in streams
-            if (stream not in guesses or guesses[stream][0][1] < self._chance)
+            if stream.drafts
+            and (stream not in guesses or guesses[stream][0][1] < self._chance)
             and len(stream.tokens) < min(stream.limit - 1, self._cache.context - _LONGEST_DRAFT)
         ]
         if not weak:
             return
-        rows, depth = len(streams), sum(stream.computed for stream in streams)
+        rows, depth = len(streams), sum(stream.place for stream in streams)
         length, saving = self._best_length(len(weak), rows, depth, spare)
         if length:
             chosen = [s for s in weak if self._lag(s) <= saving * _still_to_come(s)]

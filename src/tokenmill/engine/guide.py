@@ -35,11 +35,11 @@ class Guide:
     def next(self, scores: Scores) -> list[int] | Work:
         """The next tokens, or the work that will give them. There are none only if `done`."""
         if self._slow:
-            return partial(self._timed, self._choose, _kept(scores))
+            return partial(self._timed, self._choose, kept(scores))
         tokens = self._timed(self._try_freely, scores)
         if tokens or self.done:
             return tokens
-        return partial(self._timed, self._choose_masked, _kept(scores))
+        return partial(self._timed, self._choose_masked, kept(scores))
 
     def _timed(self, choose: Callable[[Scores], list[int]], scores: Scores) -> list[int]:
         started = perf_counter()
@@ -104,6 +104,6 @@ class Guide:
             self._budget.push(token)
 
 
-def _kept(scores: Scores) -> Scores:
+def kept(scores: Scores) -> Scores:
     """Scores that outlive their step."""
     return scores._replace(logits=scores.logits().copy)

@@ -1,28 +1,17 @@
-"""One request inside the engine: its choices, and what they tell its sink together."""
+"""What the choices of one request tell its sink together."""
 
 from collections.abc import Callable
 
 from tokenmill.engine.answer import Answer
-from tokenmill.engine.budget import Budget
-from tokenmill.engine.grammar import Matcher
-from tokenmill.engine.guide import Guide
-from tokenmill.engine.logprobs import Scorer
 from tokenmill.engine.request import Delta, Request, Usage
-from tokenmill.engine.sampling import Sampler
-from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import TokenmillError
-from tokenmill.text import StopMatcher, Stops, TextStream, Tokenizer
 
 Sink = Callable[[Delta | TokenmillError], None]
 
 
 class Job:
-    """The first choice reads the prompt. The others follow it from the prompt's last row on."""
-
-    def __init__(self, request: Request, answers: list[Answer], sink: Sink) -> None:
-        self.answers, self.sink, self._request = answers, sink, request
-        self.followers = answers[1:]
-        """The choices that still wait for the prompt."""
+    def __init__(self, request: Request, answers: list[Answer]) -> None:
+        self.answers, self._request = answers, request
         self.unfinished = len(answers)
         self._heard: set[int] = set()
         ranked = len(answers) > request.n
@@ -44,6 +33,13 @@ class Job:
             deltas[-1].usage = self._usage()
         return deltas
 
+    def prompt_usage(self) -> tuple[int, int]:
+        """The prompt's tokens, and how many of them were cached."""
+        sequence = self.answers[0].sequence
+        if (source := self._request.source) and (extras := sequence.extras):
+            return source.length, source.length if extras.found_source else 0
+        return sequence.prompt_length, sequence.cached
+
     def _gather(self, choices: list[Delta], delta: Delta) -> list[Delta]:
         """Nothing until all have ended, and then the best of them, each in one delta."""
         whole = choices[delta.index]
@@ -52,7 +48,7 @@ class Job:
         if whole.logprobs is not None:
             whole.logprobs += delta.logprobs or []
         whole.finish_reason, whole.stop = delta.finish_reason, delta.stop
-        whole.end_logprob = delta.end_logprob
+        whole.end_logprob, whole.end_token = delta.end_logprob, delta.end_token
         if self.unfinished:
             return []
         ranked = sorted(self.answers, key=lambda a: -a.total_logprob / max(_written(a), 1))
@@ -65,45 +61,14 @@ class Job:
 
     def _usage(self) -> Usage:
         sequences = [answer.sequence for answer in self.answers]
+        prompt, cached = self.prompt_usage()
         return Usage(
-            sequences[0].prompt_length,
+            prompt,
             sum(map(_written, self.answers)),
-            sequences[0].cached,
+            cached,
             sum(sequence.drafted for sequence in sequences),
             sum(sequence.accepted for sequence in sequences),
         )
-
-
-def make_answer(
-    index: int,
-    request: Request,
-    matcher: Matcher | None,
-    stops: StopMatcher | None,
-    tokenizer: Tokenizer,
-    vocab_size: int,
-    context: int,
-    end_tokens: frozenset[int],
-) -> Answer:
-    """One choice, with only the parts that its request calls for."""
-    tokens, masked = list(request.prompt), matcher is not None
-    sampler = Sampler(request.sampling, vocab_size, tokenizer, tokens, index, masked=masked)
-    most = context if request.max_tokens is None else request.max_tokens
-    sequence = Sequence(tokens, sampler, min(len(tokens) + most, context))
-    own: Stops | None = stops.copy() if stops else None
-    if stops and request.confine_stops:
-        own = request.confine_stops(stops.copy())
-    text = TextStream(
-        tokenizer, own or (), starts_text=request.starts_text, preserved=request.preserved_tokens
-    )
-    guide = scorer = None
-    budget = Budget(request.reasoning_budget, tokenizer) if request.reasoning_budget else None
-    if matcher or budget or sampler.mirostat:
-        guide = Guide(sequence, matcher, budget, end_tokens)
-    asked = [count for count in (request.logprobs, request.prompt_logprobs) if count is not None]
-    if asked or (request.best_of or 0) > request.n:
-        scorer = Scorer(tokenizer, sampler.want, max(asked, default=0))
-    ends = frozenset() if request.ignore_eos else end_tokens
-    return Answer(index, request, sequence, text, ends, guide, scorer)
 
 
 def _written(answer: Answer) -> int:

@@ -1,4 +1,4 @@
-"""The logprobs of tokens, from the model's own distribution."""
+"""The logprobs of tokens, from the model's own distribution or from that of their draw."""
 
 from math import log
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.backends.batch import Scores, Want
 from tokenmill.engine.request import Logprob
-from tokenmill.engine.sampling.rows import HUGE, relative
+from tokenmill.engine.sampling.rows import HUGE, Ids, Logits, best, ranked, relative
 from tokenmill.text import Tokenizer
 
 
@@ -34,6 +34,18 @@ class Scorer:
         else:
             row = relative(scores.logits())
             logits, total = row[ids].tolist(), log(np.exp(row).sum())
+        return self._entry(ids, logits, total)
+
+    def among(self, ids: Ids, logits: Logits, token: int, alternatives: int) -> Logprob:
+        """If only these tokens are possible."""
+        logits = logits - logits.max()
+        places = best(logits, max(alternatives, 1))
+        listed, top = (part[:alternatives].tolist() for part in ranked(ids[places], logits[places]))
+        own = float(logits[ids == token].max(initial=-HUGE))
+        return self._entry([token, *listed], [own, *top], log(np.exp(logits).sum()))
+
+    def _entry(self, ids: list[int], logits: list[float], total: float) -> Logprob:
+        """Of the first token. The others are its alternatives."""
         values = [max(-HUGE, logit - total) for logit in logits]  # JSON has no infinity, nor NaN.
         top = map(Logprob, ids[1:], map(self._spelling, ids[1:]), values[1:])
-        return Logprob(token, self._spelling(token), values[0], tuple(top))
+        return Logprob(ids[0], self._spelling(ids[0]), values[0], tuple(top))

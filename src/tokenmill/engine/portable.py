@@ -1,21 +1,13 @@
-"""The records in which a cache's contents leave an engine, and come back to one."""
+"""How a cached prefix is named outside the engine, and where it may be kept."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from tokenmill.engine.cache.table import PageTable, Swapped, keys_of
-
-
-class Session:
-    """Carries a conversation's shifted or self-extended cache from one request to the next.
-
-    That cache is in no index. It is held here as bytes, and is freed with the session.
-    """
-
-    def __init__(self) -> None:
-        self.held: list[Swapped] = []
+from tokenmill.engine.cache.table import PageTable, keys_of
+from tokenmill.engine.cache.table import Piece as Piece
+from tokenmill.engine.session import Session
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,14 +24,6 @@ class Prefix:
 
     def table(self) -> PageTable:
         return PageTable(list(self.tokens), self.salts)
-
-
-class Piece(NamedTuple):
-    kind: str
-    """A `Kind` of slot. A session's cache is a "swapped", and after it each "swapped_page"."""
-    end: int
-    """How many tokens of the prefix it reaches to. Only the last page may be partial."""
-    data: bytes | memoryview
 
 
 class Tier(Protocol):

@@ -9,8 +9,8 @@ from tokenmill.backends.encoder import Input
 from tokenmill.backends.tensor import Floats
 from tokenmill.engine import checks
 from tokenmill.engine.inputs import Source, Span
-from tokenmill.engine.portable import Session
 from tokenmill.engine.sampling import Sampling
+from tokenmill.engine.session import Session
 from tokenmill.errors import RequestError
 from tokenmill.text import StopMatcher, Stops
 

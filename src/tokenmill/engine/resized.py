@@ -1,11 +1,25 @@
 """Lets a draft model serve a model with the same tokenizer, but another padding of its rows."""
 
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
 from tokenmill.backends.batch import Batch, Runner, Scores
 from tokenmill.backends.tensor import Floats
+from tokenmill.errors import ModelError
+from tokenmill.text import Tokenizer
+
+
+def fitted(draft: Runner, target: Runner, tokenizer: Tokenizer) -> Runner:
+    if draft.vocab_size == target.vocab_size:
+        return draft
+    if min(draft.vocab_size, target.vocab_size) < tokenizer.vocab_size:
+        raise ModelError(
+            f"the draft model has a vocabulary of {draft.vocab_size} tokens, "
+            f"but the model has {target.vocab_size}"
+        )
+    return cast(Runner, Resized(draft, target.vocab_size))
 
 
 class Resized:
@@ -13,9 +27,9 @@ class Resized:
 
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         self._runner, self.vocab_size = runner, vocab_size
-        self.context, self.pages, self.states = runner.context, runner.pages, runner.states
-        self.window, self.window_pages = runner.window, runner.window_pages
-        self.max_rows, self.summary = runner.max_rows, runner.summary
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runner, name)
 
     def run(self, batch: Batch) -> list[list[Scores]]:
         size = self._runner.vocab_size
@@ -25,9 +39,6 @@ class Resized:
         ]
         outputs = self._runner.run(replace(batch, entries=entries))
         return [[self._fitted(scores) for scores in rows] for rows in outputs]
-
-    def close(self) -> None:
-        self._runner.close()
 
     def _fitted(self, scores: Scores) -> Scores:
         def row() -> Floats:

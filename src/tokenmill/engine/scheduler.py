@@ -2,7 +2,8 @@
 
 A sequence waits, then its prompt is read in chunks, then it streams. When the cache runs out it is
 pre-empted: it waits again, and all that it knows by then is its prompt. Tokens that a grammar
-forces are read like a prompt, ahead of all others.
+forces are read like a prompt, ahead of all others. A prompt whose next chunk has media that is not
+yet encoded is passed over, and left for the loop to see to.
 """
 
 from bisect import bisect_left, insort
@@ -11,7 +12,10 @@ from operator import attrgetter
 
 from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Want
 from tokenmill.engine.cache import Cache, Match
+from tokenmill.engine.cache.reuse import Reuse
+from tokenmill.engine.extras import Media
 from tokenmill.engine.pacing import Pace, depth_of
+from tokenmill.engine.seats import Seats
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation import Speculator
 
@@ -24,21 +28,36 @@ _rank = attrgetter("rank")
 
 
 class Scheduler:
-    def __init__(self, cache: Cache, max_rows: int, pace: Pace, speculator: Speculator | None):
+    def __init__(
+        self,
+        cache: Cache,
+        max_rows: int,
+        pace: Pace,
+        speculator: Speculator | None,
+        parallel: int | None,
+    ) -> None:
         self.cache = cache
         self.waiting: list[Sequence] = []  # by rank; these hold no pages
         self.reading: list[Sequence] = []  # by rank; these hold pages for their whole prompt
         self.streams: list[Sequence] = []  # oldest first; one token short of computed
-        self.paused: list[Sequence] = []  # Their next token is being chosen on another thread.
+        self.paused: list[Sequence] = []  # They wait for something other than a step.
         self.planned: list[Sequence] = []  # one for each entry of the latest batch
+        self.lacking: dict[Sequence, Media] = {}  # what the latest batch could not have
         self.preemptions = 0
+        seats = min(parallel or max_rows, cache.states.seats if cache.states else max_rows)
+        self._seats, self._reuse = Seats(max_rows, seats), Reuse(cache)
         self._max_rows, self._pace, self._speculator = max_rows, pace, speculator
         self._arrivals = count()
         self._rows_read = 0
         self._full = False  # The next to wait did not fit, and nothing has come or gone since.
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.streams or self.reading or self.waiting)
+
     def add(self, sequence: Sequence) -> None:
-        unread = len(sequence.tokens) - self.cache.find(sequence, sequence.first_wanted).length
+        self._take_out(sequence)
+        unread = len(sequence.tokens) - self.cache.find(sequence, sequence.reusable).length
         sequence.rank = (self._rows_read + _PATIENCE * unread, next(self._arrivals))
         insort(self.waiting, sequence, key=_rank)
         self._full = False
@@ -64,6 +83,9 @@ class Scheduler:
     def remove(self, sequence: Sequence, *, failed: bool = False) -> None:
         """Take a sequence out, in whatever state. If its step `failed`, keep only full pages."""
         self._take_out(sequence)
+        self.lacking.pop(sequence, None)
+        if sequence.least_run:
+            self._reuse.remember(sequence)
         self.cache.release(sequence, failed=failed)
         if self._speculator:
             self._speculator.forget(sequence, failed=failed)
@@ -83,7 +105,7 @@ class Scheduler:
             self.planned.append(stream)
         if self.reading or self.waiting:
             self._plan_prompts(batch)
-            while not self.planned:  # Each prompt needs pages or a seat that the others hold.
+            while not (self.planned or self.lacking):  # Each needs what the others hold.
                 self._preempt()
                 self._plan_prompts(batch)
         if self._speculator and len(self.planned) == len(self.streams):
@@ -103,6 +125,8 @@ class Scheduler:
                 self.resume(sequence)
         elif gap > 1:
             self.resume(sequence)
+        if computed == sequence.public:
+            self._unseat(sequence)  # It comes back in pages of its own.
 
     def _take_out(self, sequence: Sequence) -> None:
         at = bisect_left(self.waiting, sequence.rank, key=_rank)
@@ -120,40 +144,55 @@ class Scheduler:
 
     def _preempt(self) -> None:
         seated = [sequence for sequence in self.paused if sequence.pages]
-        victim = (seated or self.reading or self.streams)[-1]
-        victim.reached = max(victim.reached, victim.computed)
-        self.remove(victim)
-        if seated:
-            self.paused.append(victim)
-        else:
-            insort(self.waiting, victim, key=_rank)
+        self._unseat((seated or self.reading or self.streams)[-1])
         self.preemptions += 1
 
+    def _unseat(self, sequence: Sequence) -> None:
+        paused = sequence in self.paused
+        sequence.reached = max(sequence.reached, sequence.computed)
+        swapped = self.cache.copy_out(sequence) if sequence.computed >= sequence.public else None
+        self.remove(sequence)
+        if swapped:
+            sequence.swap(swapped)
+        if paused:
+            self.paused.append(sequence)
+        else:
+            insort(self.waiting, sequence, key=_rank)
+
     def _plan_prompts(self, batch: Batch) -> None:
-        rows, depth = len(self.streams), sum(stream.computed for stream in self.streams)
-        seated = len(self.streams) + len(self.reading) + sum(bool(s.pages) for s in self.paused)
-        seats = 0 if self._full else self._max_rows - seated
-        under_way = set()
-        for sequence in sorted(self.reading + self.waiting[:seats], key=_rank):
+        rows, depth = len(self.streams), sum(stream.place for stream in self.streams)
+        seated = [*self.streams, *self.reading, *(s for s in self.paused if s.pages)]
+        newcomers = [] if self._full else self._seats.next_in(self.waiting, seated)
+        under_way, self.lacking = set(), {}
+        for sequence in sorted(self.reading + newcomers, key=_rank):
             if self._full and not sequence.pages:
                 continue
-            match = self.cache.find(sequence, sequence.first_wanted)
-            start, unread = match.length, len(sequence.tokens) - match.length
-            room = self._pace.room(rows, depth, start, first=rows == len(self.streams))
-            room = min(room, self._max_rows - rows)
-            upcoming = sequence.tokens[start - start % PAGE_TOKENS : start + _WORTH_SHARING]
-            work = (match.parent, *upcoming)
-            if not room or (sequence.first_wanted - start > _WORTH_SHARING and work in under_way):
+            match = self.cache.find(sequence, sequence.reusable)
+            place = min(match.length, sequence.room)
+            room = self._pace.room(rows, depth, place, first=rows == len(self.streams))
+            room, work = min(room, self._max_rows - rows), _next_work(sequence, match)
+            shares = sequence.reusable - match.length > _WORTH_SHARING and work in under_way
+            if not room or shares or (sequence.swapped and batch.copies):
                 break
+            if self._lacks(sequence, match.length, match.length + room):
+                continue
             if not self._seat(sequence, match, batch):
                 self._full = True
                 continue
+            unread = len(sequence.tokens) - sequence.computed
             chunks = -(-unread // room)  # even, since a tiny last one would cost a whole step
             size = self._plan_chunk(sequence, -(-unread // chunks), batch)
             if size < unread:
                 break
-            rows, depth = rows + size, depth + depth_of(start, size)
+            rows, depth = rows + size, depth + depth_of(place, size)
             under_way.add(work)
+        self._reuse.let_go()
+
+    def _lacks(self, sequence: Sequence, start: int, end: int) -> bool:
+        extras, cached = sequence.extras, self.cache.holds_source(sequence)
+        if extras and (media := extras.lacks(start, end, source_cached=cached)):
+            self.lacking[sequence] = media
+        return sequence in self.lacking
 
     def _seat(self, sequence: Sequence, match: Match, batch: Batch) -> bool:
         """Give a prompt its pages, with all that the cache has of it by now."""
@@ -161,10 +200,12 @@ class Scheduler:
         # A newcomer that took the streams' next pages would only be pre-empted.
         if not self.cache.adopt(sequence, match, batch, len(self.streams) if waited else 0):
             return False
-        sequence.cached += max(min(match.length, sequence.prompt_length) - had, 0)
         if waited:
             self.waiting.remove(sequence)
             insort(self.reading, sequence, key=_rank)
+            if sequence.least_run and not sequence.private:
+                self._reuse.move_up(sequence, sequence.least_run, sequence.reusable, batch)
+        sequence.cached += max(min(sequence.computed, sequence.prompt_length) - had, 0)
         return True
 
     def _plan_chunk(self, sequence: Sequence, size: int, batch: Batch) -> int:
@@ -190,3 +231,11 @@ class Scheduler:
             want = stream.want._replace(rows=len(tokens))
             batch.entries[number] = self.cache.entry(stream, tokens, stream.computed, want)
             stream.drafted += len(tokens) - 1
+
+
+def _next_work(sequence: Sequence, match: Match) -> tuple[int, ...]:
+    """What is equal for prompts that are about to compute the same tokens."""
+    if sequence.private:
+        return ()
+    start = match.length
+    return match.parent, *sequence.keys(start - start % PAGE_TOKENS, start + _WORTH_SHARING)

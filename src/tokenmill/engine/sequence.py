@@ -1,15 +1,19 @@
 """A choice as the scheduler sees it: tokens that are known, and tokens that are computed."""
 
 import sys
+from collections.abc import Mapping
 
 from tokenmill.backends.batch import Want
 from tokenmill.engine.cache import PageTable
+from tokenmill.engine.extras import Extras
 from tokenmill.engine.sampling import Sampler
 
 
 class Sequence(PageTable):
-    def __init__(self, tokens: list[int], sampler: Sampler, limit: int) -> None:
-        super().__init__(tokens)
+    def __init__(
+        self, tokens: list[int], sampler: Sampler, limit: int, salts: Mapping[int, int]
+    ) -> None:
+        super().__init__(tokens, salts)
         self.sampler = sampler
         self.want: Want = sampler.want
         """For one row."""
@@ -24,6 +28,17 @@ class Sequence(PageTable):
         """The most that was computed before a pre-emption."""
         self.cached = self.drafted = self.accepted = 0
 
+        self.extras: Extras | None = None
+        self.group: object = None
+        """The request that it is of."""
+        self.negative = False
+        """It is the second sequence of guidance."""
+        self.drafts = True
+        self.fresh = False
+        """It takes nothing from the cache that it has not computed itself."""
+        self.least_run = 0
+        """If above 0, cached runs of so many tokens may be moved up into its prompt."""
+
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
@@ -32,3 +47,8 @@ class Sequence(PageTable):
     def first_wanted(self) -> int:
         """The first row whose scores are needed. It must be computed, whatever is cached."""
         return min(self.unscored, len(self.tokens)) - 1
+
+    @property
+    def reusable(self) -> int:
+        """The most tokens that the index may supply."""
+        return min(self.first_wanted, self.public - 1, self.reached if self.fresh else sys.maxsize)

@@ -24,7 +24,7 @@ class Speculator:
         """Drafts, by the stream's place in the list."""
         guesses: dict[Sequence, Guess] = {}
         for stream in streams:
-            if stream.limit - len(stream.tokens) > 1:
+            if stream.drafts and stream.limit - len(stream.tokens) > 1:
                 if stream not in self._lookups:
                     self._lookups[stream] = Lookup(stream.tokens)
                 if guess := self._lookups[stream].guess(_LONGEST_DRAFT, _LEAST_CHANCE):
@@ -39,7 +39,7 @@ class Speculator:
         """Take the likeliest tokens for as long as each raises the step's tokens per second."""
         offers, rows, depth = [], len(streams), 0
         for number, stream in enumerate(streams):
-            depth += stream.computed
+            depth += stream.place
             usable = guesses.get(stream, [])[: stream.limit - len(stream.tokens) - 1]
             offers += [(-chance, number, i, token) for i, (token, chance) in enumerate(usable)]
         offers.sort()
@@ -47,7 +47,7 @@ class Speculator:
         longest = max(STREAM_GAP, 1.5 * seconds)
         drafts: dict[int, list[int]] = {}
         for minus_chance, number, _, token in offers[:spare_rows]:
-            rows, depth = rows + 1, depth + streams[number].computed
+            rows, depth = rows + 1, depth + streams[number].place
             more, longer = expected - minus_chance, self._pace.seconds(rows, depth)
             if more / longer <= expected / seconds or longer > longest:
                 break

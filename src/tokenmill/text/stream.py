@@ -42,7 +42,10 @@ class TextStream:
             data, self._drop_space = data.removeprefix(b" "), False
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
-        safe = self._stops.push(text) if self._stops else text
+        safe = text
+        if self._stops:
+            safe = self._stops.push(text)
+            self.stopped_by = self._stops.matched
         if not self._held and not self._partial and safe == text:
             return [token], text
         self._decoded += len(text)

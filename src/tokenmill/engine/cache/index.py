@@ -1,15 +1,17 @@
 """The tree of cached prefixes.
 
 A page is indexed under the page before it and its own tokens, so its key chains the whole
-prefix, and with no hash in the chain nothing can collide.
+prefix, and with no hash in the chain no two texts can collide. Adapters and media add a salt to
+the first token that they affect.
 """
 
 from bisect import bisect_left
 from collections.abc import Sequence
 
+from tokenmill.engine.cache.table import Tokens
+
 ROOT = -1
 """The parent of every first page."""
-Tokens = tuple[int, ...]
 
 
 class Index:
@@ -41,6 +43,9 @@ class Index:
         del children[bisect_left(children, (tokens,))]
         if not children:
             del self._children[parent]
+
+    def children(self, parent: int) -> list[int]:
+        return [page for _, page in self._children.get(parent, [])]
 
     def fork(self, parent: int) -> int | None:
         """If three or more pages follow `parent`, how many tokens they all start with.

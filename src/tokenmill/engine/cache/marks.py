@@ -20,6 +20,8 @@ def mark_messages(table: PageTable, end_tokens: frozenset[int]) -> None:
         table.mark(ends[-1], NEEDED)  # for the next turn, if the template rewrites the answer
     if len(ends) > 1:
         table.mark(ends[-2], USEFUL)  # for an edit of the last message
+    if table.media_end:
+        table.mark(table.media_end, NEEDED)  # for another question on the same picture
     table.mark(len(table.tokens) - 1, NEEDED)  # The same prompt again computes its last token.
 
 

@@ -7,12 +7,14 @@ nodes of the index, even if no layer stores anything in them.
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Runner, Want, pages_for
+import numpy as np
+
+from tokenmill.backends.batch import PAGE_TOKENS, Batch, Entry, Kind, Runner, Want, pages_for
 from tokenmill.engine.cache import marks
-from tokenmill.engine.cache.index import Index, Tokens, parent_of
+from tokenmill.engine.cache.index import Index, parent_of
 from tokenmill.engine.cache.pool import NEEDED, Pool
 from tokenmill.engine.cache.states import States
-from tokenmill.engine.cache.table import PageTable
+from tokenmill.engine.cache.table import PageTable, Swapped, Tokens
 from tokenmill.engine.cache.windows import Windows
 
 
@@ -59,11 +61,11 @@ class Part(Protocol):
 
 class Cache:
     def __init__(self, runner: Runner, end_tokens: frozenset[int]) -> None:
-        self._window, self._end_tokens = runner.window, end_tokens
-        self._index = Index()
+        self._runner, self._window, self._end_tokens = runner, runner.window, end_tokens
+        self.index = Index()
         # Whoever holds a page holds its parent too and lets go of the parent last, so the page
         # that is evicted is always a leaf.
-        self.pool = Pool(runner.pages, self._forget)
+        self.pool = Pool(runner.pages, self.forget)
         self.windows = Windows(runner.window, runner.window_pages) if runner.window else None
         self.states = States(runner.states) if runner.states else None
         self.parts: list[Part] = [part for part in (self.windows, self.states) if part]
@@ -80,12 +82,15 @@ class Cache:
 
         If those of earlier tokens are needed too, it has at `most` so many.
         """
+        if table.private:
+            length = len(table.swapped.keys) if table.swapped else table.computed
+            return Match(length, length, [])
         path, end = table.pages[: table.sealed], len(table.tokens) - 1 if most is None else most
         common = PAGE_TOKENS
         while common == PAGE_TOKENS:
             start = len(path) * PAGE_TOKENS
-            tokens = tuple(table.tokens[start : min(start + PAGE_TOKENS, end)])
-            common, page = self._index.closest(parent_of(path, len(path)), tokens)
+            tokens = table.keys(start, min(start + PAGE_TOKENS, end))
+            common, page = self.index.closest(parent_of(path, len(path)), tokens)
             if common:
                 path.append(page)
         length = known = start + common
@@ -95,16 +100,26 @@ class Cache:
                 break
         return Match(max(length, table.computed), known, path)
 
+    def holds_source(self, table: PageTable) -> bool:
+        source = table.source
+        return source is not None and bool(source.pages or self._whole(source).length)
+
     def adopt(self, table: PageTable, match: Match, batch: Batch, spare: int = 0) -> bool:
         """Skip to the end of a match, with pages for all known tokens and room to compute one.
 
         If that would leave fewer than `spare` pages, changes nothing and returns False.
         The batch must then run, or else the table must be released as failed.
         """
+        if table.private:
+            return self._swap_in(table, spare)
+        if (source := table.source) and not source.pages:
+            if not self.adopt(source, self._whole(source), batch, spare + pages_for(table.room)):
+                return False
+            match = self.find(table, match.length)  # That may have evicted some of it.
         length, known, path = match
         whole = length // PAGE_TOKENS
         shared = path[table.sealed : whole]
-        needed = pages_for(len(table.tokens)) - len(table.pages)
+        needed = pages_for(table.room) - len(table.pages)
         if needed - sum(page in self.pool.holders for page in shared) + spare > self.pool.available:
             return False
         if not all(part.fits(table, path, length, spare) for part in self.parts):
@@ -114,7 +129,7 @@ class Cache:
         if self.parts and not table.pages:
             marks.mark_messages(table, self._end_tokens)
             marks.mark_history(table, self._window)
-            marks.mark_branches(table, self._index, path, known)
+            marks.mark_branches(table, self.index, path, known)
         for part in self.parts:
             part.resume(table, path, length, batch)
         self._truncate(table, table.sealed)
@@ -124,7 +139,7 @@ class Cache:
         table.sealed, table.computed = whole, length
         if length % PAGE_TOKENS:
             self.pool.keep(path[whole])
-        self._grow(table, len(table.tokens))
+        self._grow(table, table.room)
         # In a full cache the source itself may have been evicted. It is still intact, since
         # copies run first, and if it became the target there is nothing left to do.
         if length % PAGE_TOKENS and path[whole] != table.pages[whole]:
@@ -141,11 +156,14 @@ class Cache:
 
         What lies past the known tokens is a draft.
         """
-        end = min(end, (len(table.pages) + self.pool.available) * PAGE_TOKENS)
+        dropped = table.computed - table.place
+        end = min(end, (len(table.pages) + self.pool.available) * PAGE_TOKENS + dropped)
+        if table.layout:
+            end = min(end, table.layout.next_seam(table.computed))
         for part in self.parts:
             end = min(end, part.reach(table))
         if end > table.computed:
-            self._grow(table, end)
+            self._grow(table, end - dropped)
             for part in self.parts:
                 part.reserve(table, end)
         return end
@@ -167,14 +185,18 @@ class Cache:
             self.publish(table)
         for part in self.parts:
             part.commit(table)
+        if table.source and not table.source.computed:
+            self.commit(table.source, len(table.source.tokens))
 
     def publish(self, table: PageTable) -> None:
         """Index the table's computed tokens, those of a last, partial page too."""
+        if table.private:
+            return
         for number in range(table.sealed, pages_for(table.computed)):
             start = number * PAGE_TOKENS
-            tokens = tuple(table.tokens[start : min(start + PAGE_TOKENS, table.computed)])
+            tokens = table.keys(start, min(start + PAGE_TOKENS, table.computed))
             own = table.pages[number]
-            indexed = self._add(own, parent_of(table.pages, number), tokens)
+            indexed = self.add(own, parent_of(table.pages, number), tokens)
             if len(tokens) == PAGE_TOKENS:
                 table.sealed += 1
                 if indexed != own:  # Equal prefixes have equal bits, so one page serves both.
@@ -193,7 +215,7 @@ class Cache:
             return
         if failed:
             for page in table.pages[table.sealed :]:
-                self._forget(page)
+                self.forget(page)
         else:
             self.publish(table)
             table.mark(table.computed, NEEDED)
@@ -202,24 +224,58 @@ class Cache:
         self._truncate(table, 0)
         table.sealed = table.computed = 0
         table.marks.clear()
+        if table.source:
+            self.release(table.source, failed=failed)
 
-    def _add(self, page: int, parent: int, tokens: Tokens) -> int:
+    def copy_out(self, table: PageTable) -> Swapped:
+        """What a table with a layout has computed, to go on from as a private one."""
+        if table.swapped:
+            return table.swapped
+        assert table.layout
+        places = table.computed - table.layout.dropped(table.computed - 1)
+        pages = [
+            self._runner.read("page", page, min(places - number * PAGE_TOKENS, PAGE_TOKENS)).data
+            for number, page in enumerate(table.pages[: pages_for(places)])
+        ]
+        return Swapped(repr(table.layout), table.keys(0, table.computed), pages)
+
+    def write(self, kind: Kind, slot: int, data: bytes | memoryview) -> None:
+        self._runner.write(kind, slot, np.frombuffer(data, np.uint8))
+
+    def add(self, page: int, parent: int, tokens: Tokens) -> int:
         """Index a page, unless another already has its tokens. Returns the one that has them."""
-        self._forget(page)
-        common, other = self._index.closest(parent, tokens)
+        self.forget(page)
+        common, other = self.index.closest(parent, tokens)
         if common == len(tokens):
             return other
         self.pool.keep(page)
-        if (continued := self._index.add(page, parent, tokens)) is not None:
-            self._forget(continued)
+        if (continued := self.index.add(page, parent, tokens)) is not None:
+            self.forget(continued)
         return page
 
-    def _forget(self, page: int) -> None:
-        if page in self._index.keys:
-            self._index.remove(page)
+    def forget(self, page: int) -> None:
+        if page in self.index.keys:
+            self.index.remove(page)
             self.pool.forget(page)
             for part in self.parts:
                 part.forget(page)
+
+    def _whole(self, source: PageTable) -> Match:
+        """An encoder's output is made at once, so it is found whole or not at all."""
+        match = self.find(source, len(source.tokens))
+        return match if match.length == len(source.tokens) else Match(0, 0, [])
+
+    def _swap_in(self, table: PageTable, spare: int) -> bool:
+        """This writes at once, so the batch must have no copies: a source may be taken here."""
+        if needed := max(pages_for(table.room) - len(table.pages), 0):
+            if needed + spare > self.pool.available:
+                return False
+            self._grow(table, table.room)
+        if swapped := table.swapped:
+            table.computed, table.swapped = len(swapped.keys), None
+            for page, data in zip(table.pages, swapped.pages, strict=False):
+                self.write("page", page, data)
+        return True
 
     def _grow(self, table: PageTable, length: int) -> None:
         while len(table.pages) * PAGE_TOKENS < length:

@@ -8,10 +8,10 @@ A snapshot is indexed under the last full page of its prefix and the tokens afte
 from collections.abc import Iterator
 
 from tokenmill.backends.batch import PAGE_TOKENS, Batch
-from tokenmill.engine.cache.index import Tokens, parent_of
+from tokenmill.engine.cache.index import parent_of
 from tokenmill.engine.cache.marks import INTERVAL
 from tokenmill.engine.cache.pool import SPARE, USEFUL, Pool
-from tokenmill.engine.cache.table import PageTable
+from tokenmill.engine.cache.table import PageTable, Tokens
 
 NEAR = 8
 """A snapshot also serves the marks that follow it by fewer tokens than this."""
@@ -22,19 +22,19 @@ class States:
     def __init__(self, slots: int) -> None:
         self.pool = Pool(slots, self._evict)
         self.draft_rows = min(slots // 4, _MOST_DRAFTED)
-        self._seats = slots - slots // 4  # A crowd leaves room for the snapshot that it shares.
+        self.seats = slots - slots // 4  # A crowd leaves room for the snapshot that it shares.
         self._snapshots: dict[int, dict[Tokens, int]] = {}
         self._keys: dict[int, tuple[int, Tokens]] = {}
 
     def latest(self, table: PageTable, path: list[int], length: int) -> int:
-        return next(self._along(table, path, length, table.computed), (0, 0))[0]
+        return next(self.along(table, path, length, table.computed), (0, 0))[0]
 
     def fits(self, table: PageTable, path: list[int], length: int, spare: int) -> bool:
-        return bool(table.pages or (self._seats and self.pool.available))
+        return bool(table.pages or (self.seats and self.pool.available))
 
     def resume(self, table: PageTable, path: list[int], length: int, batch: Batch) -> None:
         self._drop_snapshot(table)
-        along = list(self._along(table, path, length, 0))
+        along = list(self.along(table, path, length, 0))
         for position, slot in reversed(along):
             self.pool.keep(
                 slot, max(_worth(table, position), USEFUL if position == length else SPARE)
@@ -42,7 +42,7 @@ class States:
         if not table.pages:
             # With no other slot to be had, this takes the snapshot's, which is still intact.
             table.state = self.pool.take()
-            self._seats -= 1
+            self.seats -= 1
         if length:
             table.snapshot = along[0][1]
             self.pool.hold(table.snapshot)
@@ -68,21 +68,21 @@ class States:
         table.state = saves.pop(table.computed)
         for length, slot in saves.items():
             if length in due:
-                self._index(table, length, slot)
+                self.index(table, length, slot)
             self.pool.drop(slot)
         if table.computed in due and self.pool.available:  # No copy: the table moves out.
-            self._index(table, table.computed, table.state)
+            self.index(table, table.computed, table.state)
             table.snapshot, table.state = table.state, self.pool.take()
 
     def release(self, table: PageTable, *, failed: bool) -> None:
         if table.computed and not failed:
             slot = table.state if table.snapshot is None else table.snapshot
-            self._index(table, table.computed, slot)
+            self.index(table, table.computed, slot)
         self._drop_snapshot(table)
         for slot in {table.state, *table.saves.values()}:
             self.pool.drop(slot)
         table.saves = {}
-        self._seats += 1
+        self.seats += 1
 
     def forget(self, page: int) -> None:
         for slot in list(self._snapshots.get(page, {}).values()):
@@ -97,25 +97,29 @@ class States:
                 due.append(length)
         return due[1:]
 
-    def _along(
+    def along(
         self, table: PageTable, path: list[int], most: int, least: int
     ) -> Iterator[tuple[int, int]]:
         """The length and slot of the snapshots of the table's prefixes, longest first."""
         for number in range(most // PAGE_TOKENS, least // PAGE_TOKENS - 1, -1):
             if tails := self._snapshots.get(parent_of(path, number)):
                 start = number * PAGE_TOKENS
-                ours = tuple(table.tokens[start : min(start + PAGE_TOKENS, most)])
-                for tail in sorted((t for t in tails if ours[: len(t)] == t), reverse=True):
-                    yield start + len(tail), tails[tail]
+                ours = table.keys(start, min(start + PAGE_TOKENS, most))
+                # A copy first, since other threads ask too.
+                for tail, slot in sorted(tails.copy().items(), reverse=True):
+                    if ours[: len(tail)] == tail:
+                        yield start + len(tail), slot
 
-    def _index(self, table: PageTable, length: int, slot: int) -> None:
+    def index(self, table: PageTable, length: int, slot: int) -> int:
+        """Make a slot the snapshot at a length, unless there is one. Returns the one that is."""
         number = length // PAGE_TOKENS
         parent = parent_of(table.pages, number)
-        tail = tuple(table.tokens[number * PAGE_TOKENS : length])
+        tail = table.keys(number * PAGE_TOKENS, length)
         slot = self._snapshots.setdefault(parent, {}).setdefault(tail, slot)
         self._keys[slot] = parent, tail
         self.pool.keep(slot, _worth(table, length))
         table.saved = length
+        return slot
 
     def _evict(self, slot: int) -> None:
         parent, tail = self._keys.pop(slot)

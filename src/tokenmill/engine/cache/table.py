@@ -1,9 +1,22 @@
 """One sequence's place in a cache."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tokenmill.engine.cache.layouts import Layout
+
 Tokens = tuple[int, ...]
+
+
+class Piece(NamedTuple):
+    """A part of a cached prefix, outside the cache."""
+
+    kind: str
+    """A `Kind` of slot. A session's cache is a "swapped", and after it each "swapped_page"."""
+    end: int
+    """How many tokens of the prefix it reaches to. Only the last page may be partial."""
+    data: bytes | memoryview
 
 
 class Swapped(NamedTuple):
@@ -24,9 +37,10 @@ def keys_of(tokens: Sequence[int], salts: Mapping[int, int], start: int, end: in
 
 class PageTable:
     def __init__(self, tokens: list[int], salts: Mapping[int, int] | None = None) -> None:
-        self.salts = salts or {}
         self.tokens = tokens
         """The tokens that are known. A draft is not among them until it is accepted."""
+        self.salts = salts or {}
+        """Added to the keys of some tokens, for all else that they and those after depend on."""
         self.computed = 0
         """How many of them the cache holds."""
         self.pages: list[int] = []
@@ -35,6 +49,19 @@ class PageTable:
         """The leading pages that are full and indexed. Only those are ever shared."""
         self.marks: dict[int, int] = {}
         """The lengths at which a later prompt may leave this one, and what each is worth."""
+        self.media_end = 0
+        self.source: PageTable | None = None
+        """The pages of an encoder's output, which are seated and released with this table."""
+
+        self.layout: Layout | None = None
+        self.public = sys.maxsize
+        """The length at which the table must leave the index, since its keys are about to move."""
+        self.private = False
+        """It has left: it shares no page, and is swapped out rather than computed again."""
+        self.swapped: Swapped | None = None
+        """What a private table has computed, while it has no seat."""
+        self.origin: Swapped | None = None
+        """What a session lent it."""
 
         self.window_pages: list[int] = []
         self.passed = 0
@@ -48,6 +75,23 @@ class PageTable:
         """The length at the latest snapshot."""
         self.saves: dict[int, int] = {}
         """For the rows under way: the slot that gets the state at each length, in rising order."""
+
+    @property
+    def place(self) -> int:
+        """Where the next token to be computed goes in the pages."""
+        return self.computed - (self.layout.dropped(self.computed) if self.layout else 0)
+
+    @property
+    def room(self) -> int:
+        """The places that it takes to compute all known tokens."""
+        return min(len(self.tokens), self.layout.capacity) if self.layout else len(self.tokens)
+
+    def keys(self, start: int, end: int) -> Tokens:
+        return keys_of(self.tokens, self.salts, start, end)
+
+    def swap(self, swapped: Swapped) -> None:
+        """Make a table that has no seat go on from a private cache."""
+        self.swapped, self.private = swapped, True
 
     def mark(self, length: int, worth: int) -> None:
         self.marks[length] = max(worth, self.marks.get(length, worth))

@@ -15,13 +15,13 @@ class Windows:
         self.span = pages_for(window - 1) + 1
         """The most pages that one token sees."""
         self._window = window
-        self._twins: dict[int, int] = {}  # by page
+        self.twins: dict[int, int] = {}  # by page
         self._pages: dict[int, int] = {}  # by twin
 
     def latest(self, table: PageTable, path: list[int], length: int) -> int:
         number = pages_for(length) - 1
         while length > table.computed and number >= first_seen(length, self._window):
-            if path[number] not in self._twins:
+            if path[number] not in self.twins:
                 length = number * PAGE_TOKENS
             number -= 1
         return length
@@ -30,7 +30,7 @@ class Windows:
         if table.pages and length == table.computed:
             return self.reach(table) > length
         first, holders = first_seen(length, self._window), self.pool.holders
-        shared = {self._twins[page] for page in path[first : length // PAGE_TOKENS]}
+        shared = {self.twins[page] for page in path[first : length // PAGE_TOKENS]}
         own = set(table.window_pages[table.passed :]) - shared
         needed = min(pages_for(len(table.tokens)) - first, self.span)
         needed -= sum(twin in holders for twin in shared) + sum(holders[twin] == 1 for twin in own)
@@ -40,12 +40,12 @@ class Windows:
         whole, first = length // PAGE_TOKENS, first_seen(length, self._window)
         self._let_go(table)
         for number, page in enumerate(path[:whole]):
-            if page in self._twins:
-                self.pool.keep(self._twins[page], self._worth(table, number))
-        shared = [self._twins[page] for page in path[first:whole]]
+            if page in self.twins:
+                self.pool.keep(self.twins[page], self._worth(table, number))
+        shared = [self.twins[page] for page in path[first:whole]]
         for twin in shared:
             self.pool.hold(twin)
-        source = self._twins[path[whole]] if length % PAGE_TOKENS else None
+        source = self.twins[path[whole]] if length % PAGE_TOKENS else None
         if source is not None:
             self.pool.keep(source, self.pool.worth[source])
         target = self.pool.take()
@@ -63,13 +63,16 @@ class Windows:
     def pair(self, table: PageTable, number: int) -> None:
         """Give a twin to a page of the table that was just indexed, or share the one it has."""
         page, own = table.pages[number], table.window_pages[number]
-        if page in self._twins:
-            table.window_pages[number] = self._twins[page]
-            self.pool.hold(self._twins[page])
+        if page in self.twins:
+            table.window_pages[number] = self.twins[page]
+            self.pool.hold(self.twins[page])
             self.pool.drop(own)
         else:
-            self._twins[page], self._pages[own] = own, page
-            self.pool.keep(own, SPARE)
+            self.attach(page, own)
+
+    def attach(self, page: int, twin: int) -> None:
+        self.twins[page], self._pages[twin] = twin, page
+        self.pool.keep(twin, SPARE)
 
     def commit(self, table: PageTable) -> None:
         while table.passed < first_seen(table.computed, self._window):
@@ -86,8 +89,8 @@ class Windows:
         self._let_go(table)
 
     def forget(self, page: int) -> None:
-        if page in self._twins:
-            twin = self._twins.pop(page)
+        if page in self.twins:
+            twin = self.twins.pop(page)
             del self._pages[twin]
             self.pool.forget(twin)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenmill.backends.batch import MAX_TOP_K, Scores, Want
 from tokenmill.engine.sampling import filters
+from tokenmill.engine.sampling.infill import Infill
 from tokenmill.engine.sampling.rows import (
     COLDEST,
     HOTTEST,
@@ -16,8 +17,8 @@ from tokenmill.engine.sampling.rows import (
     Logits,
     Need,
     best,
-    finite,
     pick,
+    possible_tokens,
     softmax,
 )
 from tokenmill.engine.sampling.settings import Sampling
@@ -27,11 +28,16 @@ Penalty = Callable[[], Change | None]
 
 class Chain:
     def __init__(
-        self, sampling: Sampling, order: Sequence[str], penalties: Mapping[str, Penalty]
+        self,
+        sampling: Sampling,
+        order: Sequence[str],
+        penalties: Mapping[str, Penalty],
+        infill: Infill | None,
     ) -> None:
+        self._infill, first = infill, order[0] if order else None
         self._sampling, self._order, self._penalties = sampling, order, penalties
-        self._cuts = order[0] == "top_k" and sampling.top_k <= MAX_TOP_K
-        by_depth = order[0] == "min_p" and sampling.min_keep < 2
+        self._cuts = first == "top_k" and sampling.top_k <= MAX_TOP_K
+        by_depth = first == "min_p" and sampling.min_keep < 2
         self._depth = -log(sampling.min_p) if by_depth else inf
         self.need = Need(Want(1, sampling.top_k if self._cuts else MAX_TOP_K), self._depth)
 
@@ -41,11 +47,17 @@ class Chain:
 
     def candidates(self, scores: Scores, xtc_draw: float) -> tuple[Ids, Logits]:
         """The tokens that are left to draw from, by id, and their logits."""
-        ids, logits = self._start(scores)
+        return self.narrow(*self._start(scores), scores, xtc_draw)
+
+    def narrow(
+        self, ids: Ids, logits: Logits, scores: Scores, xtc_draw: float
+    ) -> tuple[Ids, Logits]:
         for name in self._order:
             if name in self._penalties:
                 if change := self._penalties[name]():
                     change.apply(ids, logits)
+            elif name == "infill" and self._infill:
+                ids, logits = self._infill(ids, logits, scores.logits)
             elif name == "temperature" and (temperature := self._temperature(logits)) >= COLDEST:
                 logits = logits / min(temperature, HOTTEST)
             elif name != "xtc" or xtc_draw < self._sampling.xtc_probability:
@@ -60,9 +72,7 @@ class Chain:
             ids = np.array(scores.ids)
             order = ids.argsort()
             return ids[order], top[order]
-        row = finite(scores.logits())
-        ids = np.flatnonzero(row >= min(row.max(), -HUGE / 2))
-        return ids, row[ids]
+        return possible_tokens(scores.logits())
 
     def _filter(self, name: str, logits: Logits) -> Ids:
         sampling = self._sampling

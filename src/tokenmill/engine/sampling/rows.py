@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.batch import Scores, Want
+from tokenmill.backends.tensor import Floats
 from tokenmill.errors import RequestError
 
 Logits = NDArray[np.float64]
@@ -91,17 +92,28 @@ def changed(scores: Scores, changes: Sequence[Change], mask: Mask | None, need: 
             sure = logits > scores.top[-1]
             if mask is not None:
                 sure &= mask[ids >> 5] >> (ids & 31) & 1 > 0
-            ids, top = _ranked(ids[sure], logits[sure])
+            ids, top = ranked(ids[sure], logits[sure])
             if len(top) >= count or (len(top) and top[0] - top[-1] > depth):
                 return Scores(ids[:count].tolist(), top[:count].tolist(), 0.0, row)
 
     logits = row()
-    possible = np.flatnonzero(logits > -inf)
-    if not len(possible):
+    if logits.max() == -inf:
         raise RequestError("logit_bias bans every token that the grammar allows")
+    return _summary(logits, count, temperature)
+
+
+def scores_of(row: Floats, want: Want) -> Scores:
+    """What a back end would have found in a row."""
+    if want.top_k == 1 and not want.temperature and abs(row[token := int(row.argmax())]) < HUGE:
+        return Scores([token], [float(row[token])], 0.0, row.copy)
+    return _summary(finite(row), want.top_k, want.temperature)
+
+
+def _summary(logits: Any, count: int, temperature: float) -> Scores:
+    possible = np.flatnonzero(logits > -inf)
     left = logits[possible]
     places = best(left, count)
-    ids, top = _ranked(possible[places], left[places])
+    ids, top = ranked(possible[places], left[places])
     mass = np.exp((left - top[0]) / temperature).sum() if temperature else 0.0
     return Scores(ids.tolist(), top.tolist(), float(mass), logits.copy)
 
@@ -110,6 +122,13 @@ def finite(logits: NDArray[Any]) -> Logits:
     """A copy in which infinities are finite, and NaN is the lowest of all."""
     row: Logits = np.minimum(np.fmax(logits, -HUGE), HUGE).astype(np.float64)
     return row
+
+
+def possible_tokens(logits: NDArray[Any]) -> tuple[Ids, Logits]:
+    """The tokens of a row that are not ruled out, and their logits."""
+    row = finite(logits)
+    ids = np.flatnonzero(row >= min(row.max(), -HUGE / 2))
+    return ids, row[ids]
 
 
 def relative(logits: NDArray[Any]) -> Logits:
@@ -141,6 +160,6 @@ def pick(logits: Logits, draw: float) -> int:
     return int(np.searchsorted(sums, min(draw, 1 - 2**-50) * sums[-1], side="right"))
 
 
-def _ranked(ids: Ids, logits: Logits) -> tuple[Ids, Logits]:
+def ranked(ids: Ids, logits: Logits) -> tuple[Ids, Logits]:
     order = np.lexsort((ids, -logits))
     return ids[order], logits[order]

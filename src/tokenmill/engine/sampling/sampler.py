@@ -1,14 +1,26 @@
 """Puts a request's samplers together, and gives each choice its keyed draws."""
 
 import os
+from collections.abc import Collection
 from math import inf
+
+import numpy as np
 
 from tokenmill.backends.batch import MAX_TOP_K, Scores
 from tokenmill.engine.sampling.chain import Chain, Penalty
+from tokenmill.engine.sampling.infill import Infill
 from tokenmill.engine.sampling.mirostat import Mirostat
 from tokenmill.engine.sampling.penalties import Dry, Repeats
 from tokenmill.engine.sampling.plain import Plain
-from tokenmill.engine.sampling.rows import COLDEST, Mask, change_of, changed
+from tokenmill.engine.sampling.rows import (
+    COLDEST,
+    Ids,
+    Logits,
+    Mask,
+    change_of,
+    changed,
+    possible_tokens,
+)
 from tokenmill.engine.sampling.settings import Sampling
 from tokenmill.errors import RequestError
 from tokenmill.text import Tokenizer
@@ -31,6 +43,7 @@ class Sampler:
         choice: int = 0,
         *,
         masked: bool = False,
+        end_tokens: Collection[int] = (),
     ) -> None:
         """`tokens` is the list that the answer is appended to. `masked` says to expect masks."""
         seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed
@@ -49,7 +62,9 @@ class Sampler:
         self._first: list[Penalty] = [lambda: bias] if bias else []
         while order and order[0] in penalties:
             self._first.append(penalties[order.pop(0)])
-        self.method = _method(sampling, vocab_size, order, penalties)
+        infill = Infill(tokenizer, end_tokens) if "infill" in order else None
+        self._chain = Chain(sampling, order, penalties, infill)
+        self.method = _method(sampling, vocab_size, order) or self._chain
 
         need = self.method.need.want
         self.want = need._replace(top_k=MAX_TOP_K) if self._first or masked else need
@@ -84,6 +99,30 @@ class Sampler:
         return (_mix(self._keys[purpose], generated) >> 11) / 2**53
 
 
+class Recording(Sampler):
+    """It also works out the distribution of each draw, which costs a pass over the row."""
+
+    _drawn: tuple[int, Ids, Logits] | None = None
+
+    def choose(self, scores: Scores, generated: int, mask: Mask | None = None) -> int:
+        token = super().choose(scores, generated, mask)
+        scores = self.prepared(scores, mask)
+        if self.mirostat:
+            ids, logits = self.mirostat.candidates(scores)
+            self._drawn = generated, np.array(ids), logits
+        elif not (isinstance(self.method, Plain) and self.method.greedy):
+            xtc_draw = self._draw(_XTC if mask is None else _MASKED_XTC, generated)
+            whole = possible_tokens(scores.logits())
+            self._drawn = generated, *self._chain.narrow(*whole, scores, xtc_draw)
+        return token
+
+    def drawn_from(self, token: int, generated: int) -> tuple[Ids, Logits]:
+        """The tokens that were left when this one was chosen. A forced one was alone."""
+        if self._drawn and self._drawn[0] == generated:
+            return self._drawn[1:]
+        return np.array([token]), np.zeros(1)
+
+
 def _in_use(sampling: Sampling, vocab_size: int) -> list[str]:
     """The samplers that have an effect, in their order."""
     penalties = sampling.repeat_penalty, sampling.presence_penalty, sampling.frequency_penalty
@@ -97,13 +136,13 @@ def _in_use(sampling: Sampling, vocab_size: int) -> list[str]:
         "min_p": sampling.min_p > 0,
         "xtc": sampling.xtc_probability and sampling.xtc_threshold <= 0.5,
         "temperature": sampling.temperature != 1 or sampling.dynatemp_range,
+        "infill": True,
     }
     return [] if sampling.mirostat else [name for name in sampling.samplers if on[name]]
 
 
-def _method(
-    sampling: Sampling, vocab_size: int, order: list[str], penalties: dict[str, Penalty]
-) -> Plain | Chain | Mirostat:
+def _method(sampling: Sampling, vocab_size: int, order: list[str]) -> Plain | Mirostat | None:
+    """None if it takes the general chain."""
     if sampling.mirostat:
         if sampling.temperature < COLDEST:
             return Plain(vocab_size, 0.0, 0, 1.0, 0.0)
@@ -111,7 +150,7 @@ def _method(
     usual = order == [name for name in _PLAIN if name in order]
     keeps = sampling.min_keep > 1 and ("top_p" in order or "min_p" in order)
     if not usual or keeps or (sampling.dynatemp_range and "temperature" in order):
-        return Chain(sampling, order, penalties)
+        return None
     return Plain(
         vocab_size,
         sampling.temperature if "temperature" in order else 1.0,

@@ -11,7 +11,7 @@ SAMPLERS = (
     *("penalties", "dry", "top_n_sigma", "top_k", "typ_p"),
     *("top_p", "min_p", "xtc", "temperature"),
 )
-_LETTERS = dict(zip("edskypmxt", SAMPLERS, strict=True))
+_LETTERS = dict(zip("edskypmxti", (*SAMPLERS, "infill"), strict=True))
 _ALIASES = {"typical_p": "typ_p", "typical": "typ_p", "nucleus": "top_p", "temp": "temperature"}
 _STRONGEST = 1e6  # Far past any effect, and no sum or product of these overflows.
 _MOST_BREAKERS, _LONGEST_BREAKER = 64, 40
@@ -72,7 +72,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     """Added to the logits of these token ids. Minus infinity, or False, bans a token."""
     samplers: Sequence[str] = SAMPLERS
-    """Those that are not listed are off. Also as letters: "edskypmxt"."""
+    """Those that are not listed are off. Also as letters: "edskypmxt", and "i" for "infill"."""
 
     def __post_init__(self) -> None:
         checks.number(self, "temperature", 0)
@@ -126,8 +126,8 @@ def _order(given: object) -> tuple[str, ...]:
         checks.refuse("samplers", "a list of names", given)
     names = tuple(_ALIASES.get(name, name) for name in (n.replace("-", "_") for n in given))
     for name in names:
-        if name not in SAMPLERS:
-            raise RequestError(f"samplers: {name!r:.40} is not one of {', '.join(SAMPLERS)}")
+        if name not in (known := _LETTERS.values()):
+            raise RequestError(f"samplers: {name!r:.40} is not one of {', '.join(known)}")
     if len(set(names)) < len(names):
         raise RequestError("samplers must not name one twice")
     return names

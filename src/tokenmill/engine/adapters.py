@@ -1,0 +1,41 @@
+"""Which adapters are in force for a prompt, and from where."""
+
+from collections.abc import Sequence
+
+from tokenmill.backends.batch import Adapting
+from tokenmill.engine import checks
+from tokenmill.engine.inputs import Adapter
+from tokenmill.engine.request import Scales
+from tokenmill.errors import RequestError
+
+
+def in_force(adapters: Sequence[Adapter], scales: Scales, prompt: Sequence[int]) -> list[Adapting]:
+    by_index = {_index(adapters, key): scale for key, scale in scales.items()}
+    if len(by_index) < len(scales):
+        raise RequestError("lora names an adapter twice")
+    chosen = sorted((index, scale) for index, scale in by_index.items() if scale)
+    activated = [adapters[index].name for index, _ in chosen if adapters[index].invocation]
+    if len(activated) > 1:
+        raise RequestError(
+            f"only one activated adapter can be on at a time, not {' and '.join(activated)}"
+        )
+    found = (Adapting(i, scale, _start(adapters[i].invocation, prompt)) for i, scale in chosen)
+    return [adapting for adapting in found if adapting.start >= 0]
+
+
+def _index(adapters: Sequence[Adapter], key: object) -> int:
+    for index, adapter in enumerate(adapters):
+        if key == (index if checks.is_integer(key) else adapter.name):
+            return index
+    loaded = ", ".join(f"{index} ({adapter.name})" for index, adapter in enumerate(adapters))
+    raise RequestError(f"lora: there is no adapter {key!r:.40}; the model has {loaded or 'none'}")
+
+
+def _start(invocation: Sequence[int], prompt: Sequence[int]) -> int:
+    """Where the last invocation starts, or -1."""
+    if not (wanted := list(invocation)):
+        return 0
+    for at in range(len(prompt) - len(wanted), -1, -1):
+        if prompt[at] == wanted[0] and list(prompt[at : at + len(wanted)]) == wanted:
+            return at
+    return -1

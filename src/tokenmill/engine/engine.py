@@ -1,0 +1,243 @@
+"""The engine as other threads see it: submit requests, reach the cache, read the totals."""
+
+import atexit
+import copy
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import cast
+
+from tokenmill.backends.batch import PAGE_TOKENS, Runner, Want
+from tokenmill.backends.encoder import Encoder
+from tokenmill.engine import sequence as sequences
+from tokenmill.engine.admission import Admission, check_tokens
+from tokenmill.engine.cache import Cache, Piece
+from tokenmill.engine.cache.transfer import BURST, Transfer
+from tokenmill.engine.draft_model import DraftModel
+from tokenmill.engine.generation import Generation
+from tokenmill.engine.inputs import Adapter
+from tokenmill.engine.job import Sink
+from tokenmill.engine.loop import Loop
+from tokenmill.engine.pacing import Pace
+from tokenmill.engine.packing import Packed, RowsSink
+from tokenmill.engine.portable import Prefix, Tier
+from tokenmill.engine.reading import Reading
+from tokenmill.engine.request import Request, RowsRequest
+from tokenmill.engine.resized import fitted
+from tokenmill.engine.sampling import Sampler, Sampling
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.shapes import Shapes
+from tokenmill.engine.speculation import Speculator
+from tokenmill.engine.stats import Stats
+from tokenmill.engine.task import Task
+from tokenmill.errors import ContextLengthError, EngineError, ModelError, RequestError
+from tokenmill.text import Tokenizer
+
+# What a model with only an encoder has for a runner. It is never given a sequence.
+_SIZES = ("vocab_size", "context", "pages", "window", "window_pages", "states", "max_rows")
+_NO_DECODER = cast(Runner, SimpleNamespace(**dict.fromkeys(_SIZES, 0), layout=""))
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    cancel: Callable[[], None]
+    """Ends the request as "cancelled", unless it has ended. For any thread, at any time."""
+
+
+class Engine:
+    """Serves any number of requests on one thread. Closing it closes its runners and encoder."""
+
+    def __init__(
+        self,
+        runner: Runner | None,
+        tokenizer: Tokenizer,
+        end_tokens: Iterable[int],
+        *,
+        speculate: bool = True,
+        draft: Runner | None = None,
+        adapters: Sequence[Adapter] = (),
+        encoder: Encoder | None = None,
+        parallel: int | None = None,
+        fingerprint: Callable[[], str] | None = None,
+    ) -> None:
+        """`parallel` is the most sequences that run at once. `fingerprint` hashes the weights."""
+        if draft and not speculate:
+            raise ModelError("a draft model is of no use with speculation turned off")
+        if draft and encoder:
+            raise ModelError("a model with an encoder cannot have a draft model")
+        if parallel is not None and not (type(parallel) is int and parallel > 0):
+            raise ModelError(f"parallel must be a whole number of at least 1: {parallel!r}")
+        closers = [part.close for part in (runner, draft, encoder) if part]
+        self._runner = runner = runner or _NO_DECODER
+        self._tokenizer, self._fingerprint, ends = tokenizer, fingerprint, frozenset(end_tokens)
+        self._cache, pace = Cache(runner, ends), Pace()
+        self._transfer = Transfer(self._cache, runner)
+        self.context = self._cache.context
+        self.tier: Tier | None = None
+        model = DraftModel(fitted(draft, runner, tokenizer), ends, pace) if draft else None
+        speculator = Speculator(pace, model) if speculate else None
+        self._scheduler = Scheduler(self._cache, runner.max_rows, pace, speculator, parallel)
+        self._shapes = Shapes(runner, tokenizer, self.context, adapters, encodes=bool(encoder))
+        self._admission = Admission(self._shapes, tokenizer, runner.vocab_size, ends)
+        self._loop = Loop(runner, self._scheduler, pace, encoder, closers)
+        atexit.register(self.close)  # so that no kernel is running when its memory goes
+
+    def submit(self, request: Request, sink: Sink) -> Ticket:
+        """Queue a request. `sink` gets its deltas, or an error in place of the last one.
+
+        The sink runs on the engine's thread, so it should only hand over. If it raises, its
+        request is dropped.
+        """
+        self._check_decoder()
+        answers = self._admission.answers(request)
+        return self._post(Generation(request, answers, sink, self._loop, self.tier))
+
+    def check(self, request: Request) -> None:
+        """Raise what `submit` would."""
+        self._check_decoder()
+        self._admission.answers(request)
+
+    def submit_rows(self, request: RowsRequest, sink: RowsSink) -> Ticket:
+        """Queue a request for the encoder's rows, or with no encoder for hidden states.
+
+        `sink` gets one list with a result for each input, or one error, as after a cancellation.
+        """
+        if not request.inputs:
+            raise RequestError("there is no input")
+        self._shapes.plain((), request.lora)
+        if packer := self._loop.packer:
+            if any(request.lora.values()):
+                raise RequestError("lora cannot be used with an encoder")
+            return self._post(Packed(request, sink, packer))
+        if not self._runner.hidden_width:
+            raise RequestError("this model gives no embeddings")
+        for given in request.inputs:
+            if not len(given.tokens):
+                raise RequestError("an input is empty")
+            if len(given.tokens) > self.context:
+                raise ContextLengthError(len(given.tokens), self.context + 1)
+            check_tokens("", given.tokens, self._runner.vocab_size)
+        idle = Sampler(Sampling(temperature=0), self._runner.vocab_size, self._tokenizer, [])
+        return self._post(Reading(request, sink, self._loop, partial(self._input, request, idle)))
+
+    def room(self, request: Request) -> int:
+        """How many tokens an answer can have before the context is full."""
+        shape, length = self._shapes.of(request)[0], len(request.prompt)
+        if shape.layout and shape.layout.capacity <= self.context:
+            return shape.layout.next_seam(length) - length
+        negative = len(request.negative_prompt or ()) if request.cfg_scale > 1 else 0
+        return self.context - max(length, negative)
+
+    @cached_property
+    def layout(self) -> str:
+        """Engines with equal layouts can restore each other's pieces."""
+        if not self._fingerprint:
+            raise ModelError("the cache of a model with no fingerprint cannot be kept")
+        return f"{self._fingerprint()} {self._runner.layout}"
+
+    def prefix(self, request: Request, answer_tokens: Sequence[int] = ()) -> Prefix:
+        """What the cache knows a request's prompt by, with the answer that it got."""
+        salts = self._shapes.of(request)[0].salts
+        return Prefix((*request.prompt, *answer_tokens), salts, request.session)
+
+    def held(self, prefix: Prefix) -> int:
+        """How many tokens the cache could supply. It waits for no step, so it may be outdated."""
+        return self._cache.find(prefix.table(), len(prefix.tokens)).length
+
+    def export(self, prefix: Prefix, start: int = 0) -> Iterator[Piece]:
+        """What is cached of a prefix past `start`, a whole number of pages, and its session.
+
+        It is copied a little at a time between steps, and ends early if the rest is evicted or
+        the engine closes.
+        """
+        table = prefix.table()
+        try:
+            while pieces := self._loop.call(partial(self._transfer.read, table, start)):
+                yield from pieces
+                start = -(-pieces[-1].end // PAGE_TOKENS) * PAGE_TOKENS
+                if start != pieces[-1].end:
+                    break
+        except EngineError:
+            if not self._loop.closed:
+                raise
+        if prefix.session:
+            yield from prefix.session.pieces()
+
+    def restore(self, prefix: Prefix, pieces: Iterable[Piece]) -> int:
+        """Take back what was exported, as far as there is room, and say how much is now cached.
+
+        `pieces` is read on this thread. One that does not fit the model is a ValueError.
+        """
+        table, swapped, fits = prefix.table(), [], True
+        burst: list[Piece] = []
+        size = 0
+        for piece in pieces:
+            if piece.kind.startswith("swapped"):
+                swapped.append(piece)
+            elif fits:
+                burst.append(piece)
+                if (size := size + len(piece.data)) >= BURST:
+                    fits = self._loop.call(partial(self._transfer.write, table, burst))
+                    burst, size = [], 0
+            elif not prefix.session:
+                break
+        if burst:
+            self._loop.call(partial(self._transfer.write, table, burst))
+        if not (prefix.session and swapped):
+            return self.held(prefix)
+        prefix.session.restore(swapped, self._runner.slot_bytes("page"))
+        return max(self.held(prefix), prefix.session.longest(table))
+
+    def erase(self, prefix: Prefix) -> int:
+        """Forget a prefix, but for what others use. Returns how many of its tokens went."""
+        return self._loop.call(partial(self._transfer.erase, prefix.table()))
+
+    def stats(self) -> Stats:
+        scheduler, cache, packer = self._scheduler, self._cache, self._loop.packer
+        stats = copy.deepcopy(self._loop.totals)
+        stats.running = len(scheduler.streams) + len(scheduler.reading) + len(scheduler.paused)
+        stats.running += len(packer.tasks) if packer else 0
+        stats.waiting = len(self._loop.arrivals) + len(scheduler.waiting)
+        stats.pages_in_use = len(cache.pool.holders)
+        stats.window_pages_in_use = len(cache.windows.pool.holders) if cache.windows else 0
+        stats.states_in_use = len(cache.states.pool.holders) if cache.states else 0
+        stats.preemptions = scheduler.preemptions
+        return stats
+
+    @property
+    def alive(self) -> bool:
+        return self._loop.thread.is_alive()
+
+    def close(self) -> None:
+        """End every request with an EngineError, once the present step is over."""
+        tier, self.tier = self.tier, None
+        if threading.current_thread() is self._loop.thread:
+            self._loop.close()
+            if tier:  # It may be waiting for this very thread.
+                threading.Thread(target=tier.close, name="tokenmill-closing").start()
+            return
+        try:
+            if tier:
+                tier.close()
+        finally:
+            self._loop.close()
+            atexit.unregister(self.close)
+
+    def _post(self, task: Task) -> Ticket:
+        self._loop.post(task)
+        # No lock, so that a finalizer may cancel. While the request lives, the thread is awake.
+        return Ticket(partial(self._loop.cancels.append, task))
+
+    def _check_decoder(self) -> None:
+        if self._runner is _NO_DECODER:
+            raise RequestError("this model cannot generate text: it has no decoder")
+
+    def _input(self, request: RowsRequest, sampler: Sampler, index: int) -> sequences.Sequence:
+        tokens = list(request.inputs[index].tokens)
+        sequence = self._shapes.plain(tokens, request.lora).sequence(tokens, sampler)
+        sequence.want = Want(1, hidden=True)
+        if not request.last_only:
+            sequence.unscored = 1
+        return sequence

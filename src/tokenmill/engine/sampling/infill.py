@@ -1,0 +1,46 @@
+"""The `infill` sampler: for filling in code, where it is better to stop than to guess."""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from tokenmill.backends.tensor import Floats
+from tokenmill.engine.sampling.rows import HUGE, Ids, Logits, best, finite, softmax
+from tokenmill.text import Tokenizer
+
+_LIKELY = 0.2
+_MERGED = 128  # Only so many of the best tokens are compared, each with every other.
+
+
+class Infill:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
+        self._tokenizer, self._ends = tokenizer, np.array(sorted(end_tokens), np.intp)
+
+    def __call__(self, ids: Ids, logits: Logits, row: Callable[[], Floats]) -> tuple[Ids, Logits]:
+        chances, ends = softmax(logits), np.isin(ids, self._ends)
+        if 3 * chances[ends].sum() * len(ids) > chances[~ends].sum():
+            return ids[ends], logits[ends]
+        self._merge(ids, chances)
+        texts = ~ends & (chances >= _LIKELY)
+        if not texts.any():
+            return self._end(ids, logits, finite(row()))
+        least = chances[texts | ends].sum() / (texts.sum() + 1)
+        kept = ends | (texts & (chances >= min(least, chances[texts].max())))
+        return ids[kept], logits[kept]
+
+    def _merge(self, ids: Ids, chances: Logits) -> None:
+        """Where one token starts with another, the likelier of them gets the chance of both."""
+        places = sorted(best(chances, _MERGED).tolist(), key=lambda place: -chances[place])
+        texts = {place: self._tokenizer.token_bytes(int(ids[place])) for place in places}
+        for short, start in texts.items():
+            for long, text in texts.items() if start else ():
+                if long != short and text.startswith(start) and chances[short] and chances[long]:
+                    kept, lost = (long, short) if chances[long] > chances[short] else (short, long)
+                    chances[kept] += chances[lost]
+                    chances[lost] = 0
+
+    def _end(self, ids: Ids, logits: Logits, row: Logits) -> tuple[Ids, Logits]:
+        """The likeliest end token, or the best token if a ban or a grammar allows none."""
+        if len(self._ends) and row[self._ends].max() > -HUGE / 2:
+            return self._ends[best(row[self._ends], 1)], np.zeros(1)
+        return ids[best(logits, 1)], np.zeros(1)

@@ -1,0 +1,65 @@
+"""Carries a conversation's private cache, shifted or self-extended, from turn to turn."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+
+from tokenmill.backends.batch import pages_for
+from tokenmill.engine.cache.index import common
+from tokenmill.engine.cache.table import PageTable, Piece, Swapped
+
+
+class Session:
+    """That cache is in no index. It is held here as bytes, and is freed with the session.
+
+    A move of keys cannot be undone, and the next prompt may leave the last answer at any token. So
+    if there was a move in a turn, the cache that the turn started from is kept too.
+    """
+
+    def __init__(self) -> None:
+        self._held: list[Swapped] = []
+
+    def lend(self, table: PageTable, most: int) -> None:
+        """Start a table from the longest prefix that is held of it, of at `most` so many tokens."""
+        if not (layout := table.layout):
+            return
+        keys, best = table.keys(0, most), layout.first - 1
+        for held in self._held:
+            length = common(held.keys, keys)
+            same_epoch = layout.epoch(length - 1) == layout.epoch(len(held.keys) - 1)
+            pages = pages_for(length - layout.dropped(length - 1))
+            fits = held.layout == repr(layout) and pages <= len(held.pages)
+            if fits and same_epoch and length > best:
+                table.swap(Swapped(held.layout, keys[:length], held.pages[:pages]))
+                table.origin, best = table.swapped, length
+
+    def keep(self, tables: Iterable[PageTable], copy_out: Callable[[PageTable], Swapped]) -> None:
+        """Hold the private tables of a turn that has ended, in place of the turn's before."""
+        held = []
+        for table in tables:
+            held.append(last := copy_out(table))
+            layout, origin = table.layout, table.origin
+            if layout and origin and len(last.keys) > layout.next_seam(len(origin.keys) - 1):
+                held.append(origin)
+        # A turn that was stopped early must not cost what the next may start from.
+        self._held = held or self._held
+
+    def longest(self, table: PageTable) -> int:
+        keys = table.keys(0, len(table.tokens))
+        return max((common(held.keys, keys) for held in self._held), default=0)
+
+    def pieces(self) -> Iterator[Piece]:
+        for layout, keys, pages in self._held:
+            yield Piece("swapped", len(keys), json.dumps([layout, keys]).encode())
+            yield from (Piece("swapped_page", len(keys), page) for page in pages)
+
+    def restore(self, pieces: Iterable[Piece], page_bytes: int) -> None:
+        held, pages = [], list[bytes | memoryview]()
+        for kind, _, data in pieces:
+            if kind == "swapped":
+                layout, keys = json.loads(bytes(data))
+                held.append(Swapped(layout, tuple(keys), pages := []))
+            elif len(data) == page_bytes:
+                pages.append(data)
+            else:
+                raise ValueError(f"a page has {len(data)} bytes, and not {page_bytes}")
+        self._held = held
