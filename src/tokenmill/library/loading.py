@@ -11,6 +11,7 @@ from typing import Any
 from tokenmill import backends, models
 from tokenmill.chat import check_template
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
+from tokenmill.engine import disk
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.library.adapters import Adapter, Lora, open_adapters
 from tokenmill.library.defaults import stated
@@ -68,7 +69,7 @@ def load(
         threads=threads,
         memory=memory,
         progress=on_progress,
-        **({"numa": numa} if numa else {}),
+        numa=numa,
     )
     places = _places(options, device, replicas)
 
@@ -122,6 +123,9 @@ def load(
         on_failure.pop_all()  # The model has them now.
         on_failure.callback(loaded.close)
         loaded.name = name or loaded.name
+        if first.runner:
+            for engine in loaded.engines:
+                disk.attach(engine, first.runner, disk_cache)
         if defaults and "completion" in loaded.capabilities:
             _check_defaults(loaded)
         on_failure.pop_all()
@@ -137,7 +141,7 @@ def _places(options: backends.Options, device: str, replicas: int) -> list[backe
     if len(set(devices)) < len(devices):
         raise ModelError(f"device {device!r} names a card twice: for that, use replicas")
     return [
-        replace(options, device=each, **({"replica": (index, replicas)} if replicas > 1 else {}))
+        replace(options, device=each, replica=(index, replicas))
         for each in devices
         for index in range(replicas)
     ]

@@ -88,7 +88,10 @@ class Model:
                 checkpoint.end_tokens,
                 speculate=speculate,
                 draft=replica.draft,
-                # ENGINE
+                encoder=replica.encoder,
+                adapters=adapters,
+                parallel=parallel,
+                fingerprint=lambda: checkpoint.fingerprint,
             )
             for replica in self._replicas
         ]
