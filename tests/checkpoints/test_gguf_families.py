@@ -58,7 +58,8 @@ def weights(path):
 
 def test_every_architecture_has_a_family_to_test_it():
     types = [model_type for model_type, _ in families.FAMILIES.values()]
-    assert {to_gguf.architecture({"model_type": t}) for t in types} == ARCHITECTURES.keys()
+    decoders = ARCHITECTURES.keys() - {"bert", "nomic-bert"}  # see tests/models/test_encoders.py
+    assert {to_gguf.architecture({"model_type": t}) for t in types} == decoders
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)

@@ -13,6 +13,7 @@ from tests import tiny
 from tests.text import samples
 from tests.text.samples import from_gguf, ours, plain, seeded, sentencepiece, smol, texts
 from tokenmill.errors import ModelError, RequestError
+from tokenmill.text.vocabulary import compile_vocabulary
 
 GRANITE = "ibm-granite/granite-3.3-2b-instruct"
 
@@ -235,5 +236,5 @@ def test_a_lone_surrogate_is_refused():
 
 
 def test_other_kinds_of_tokenizer_are_refused_by_name():
-    with pytest.raises(ModelError, match="WordPiece"):
-        ours(transformers.BertTokenizer())
+    with pytest.raises(ModelError, match="WordLevel"):
+        compile_vocabulary({"model": {"type": "WordLevel", "vocab": {"a": 0}}})

@@ -124,22 +124,33 @@ def _vocabulary(spec: dict[str, Any], settings: Json) -> Vocabulary:
             added[spelling] = {"id": ids[spelling], "content": spelling, "special": True}
     spec["added_tokens"] = list(added.values())
 
-    is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if is_llama and spec["model"].get("byte_fallback"):
-        # For this class the settings say where dummy spaces go, whatever tokenizer.json says.
-        scheme = "always" if settings.get("legacy") else "first"
-        metaspace = {
-            "type": "Metaspace",
-            "replacement": SPACE,
-            "prepend_scheme": "never" if settings.get("add_prefix_space") is False else scheme,
-            "split": False,
-        }
-        spec |= {"normalizer": None, "pre_tokenizer": metaspace, "decoder": metaspace}
-
-    vocabulary = compile_vocabulary(spec, named=named)
+    vocabulary = compile_vocabulary(spec | _own_stages(spec, settings), named=named)
     if settings.get("add_bos_token") and not vocabulary.prefix and named.get("bos_token") in added:
         return vocabulary._replace(prefix=[added[named["bos_token"]]["id"]])
     return vocabulary
+
+
+def _own_stages(spec: Json, settings: Json) -> dict[str, Any]:
+    """Some classes follow the settings, whatever tokenizer.json says."""
+    name = str(settings.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer")
+    scheme = "never" if settings.get("add_prefix_space") is False else "always"
+    metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme}
+    if name == "Llama" and spec["model"].get("byte_fallback"):
+        if scheme == "always" and not settings.get("legacy"):
+            metaspace["prepend_scheme"] = "first"
+        whole = metaspace | {"split": False}
+        return {"normalizer": None, "pre_tokenizer": whole, "decoder": whole}
+    if name in ("T5", "MT5", "XLMRoberta", "Camembert") and "unk_id" in spec["model"]:
+        splitters = [{"type": "WhitespaceSplit"}, metaspace]
+        return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters}}
+    normalizer = spec.get("normalizer") or {}
+    if (
+        name == "Bert"
+        and normalizer.get("type") == "BertNormalizer"
+        and "do_lower_case" in settings
+    ):
+        return {"normalizer": normalizer | {"lowercase": bool(settings["do_lower_case"])}}
+    return {}
 
 
 def _spelling(token: str | Json) -> str:

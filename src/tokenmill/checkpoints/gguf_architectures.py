@@ -107,10 +107,42 @@ _QWEN3_5 = Architecture(
     "qwen3_5_text", configs.qwen3_5, _HYBRID | _MLP, shifted_norms=True, gated_queries=True
 )
 
+_CLASSIFIER = {"cls.output": "classifier"}
+_ENCODER = _CLASSIFIER | {
+    "token_embd": "embeddings.word_embeddings",
+    "position_embd": "embeddings.position_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "token_embd_norm": "embeddings.LayerNorm",
+    "cls": "pooler.dense",
+}
+_BERT = _ENCODER | _layers(
+    {
+        "attn_q": "attention.self.query",
+        "attn_k": "attention.self.key",
+        "attn_v": "attention.self.value",
+        "attn_output": "attention.output.dense",
+        "attn_output_norm": "attention.output.LayerNorm",
+        "ffn_up": "intermediate.dense",
+        "ffn_down": "output.dense",
+        "layer_output_norm": "output.LayerNorm",
+    },
+    "encoder.layer",
+)
+_NOMIC_BERT = _ENCODER | _layers(
+    {
+        **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
+        **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+        "attn_output": "self_attn.o_proj",
+        "attn_output_norm": "post_attention_layernorm",
+        "layer_output_norm": "post_mlp_layernorm",
+    },
+    "layers",
+)
+
 ARCHITECTURES = {
     "llama": Architecture("llama", configs.llama, _LLAMA | _EXPERTS, paired=True),
     "qwen2": Architecture("qwen2", configs.qwen2, _LLAMA),
-    "qwen3": Architecture("qwen3", configs.qwen3, _LLAMA | _QK_NORMS),
+    "qwen3": Architecture("qwen3", configs.qwen3, _LLAMA | _QK_NORMS | _CLASSIFIER),
     "qwen3moe": Architecture("qwen3_moe", configs.qwen3_moe, _LLAMA | _QK_NORMS | _EXPERTS),
     "qwen35": _QWEN3_5,
     "qwen35moe": _QWEN3_5._replace(
@@ -126,4 +158,6 @@ ARCHITECTURES = {
     "gemma3": Architecture("gemma3_text", configs.gemma3, _GEMMA3, shifted_norms=True),
     "gemma4": Architecture("gemma4_text", configs.gemma4, _GEMMA4),
     "gpt-oss": Architecture("gpt_oss", configs.gpt_oss, _GPT_OSS),
+    "bert": Architecture("bert", configs.bert, _BERT),
+    "nomic-bert": Architecture("nomic_bert", configs.nomic_bert, _NOMIC_BERT),
 }

@@ -49,6 +49,7 @@ def qwen3_5(keys: Keys) -> Config:
         "linear_key_head_dim": keys.count("ssm.state_size"),
         "linear_value_head_dim": keys.count("ssm.inner_size") // value_heads,
         "tiled_value_heads": True,
+        "mrope_section": keys.values("rope.dimension_sections", int, [11, 11, 10])[:3],
     }
 
 
@@ -176,6 +177,21 @@ def gpt_oss(keys: Keys) -> Config:
         "attention_bias": True,
         "swiglu_limit": 7.0,
     }
+
+
+def bert(keys: Keys) -> Config:
+    """RoBERTa and XLM-R are stored as BERT, without the positions that they never use."""
+    keys.require("attention.causal", False)
+    types = keys.places.get("token_types.weight")
+    return _sizes(keys) | {
+        "type_vocab_size": math.prod(types.shape[:-1]) if types else 0,
+        "layer_norm_eps": keys.value("attention.layer_norm_epsilon", float),
+    }
+
+
+def nomic_bert(keys: Keys) -> Config:
+    config = bert(keys)
+    return config | {"rope_parameters": _rope(keys, config["head_dim"])}
 
 
 def _embeddings(keys: Keys) -> Config:

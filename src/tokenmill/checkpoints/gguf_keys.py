@@ -14,6 +14,7 @@ _HARMLESS = (
     "vocab_size",
     "tensor_data_layout",
     "pooling_type",
+    "classifier.output_labels",
     "rope.dimension_sections",  # a text token has the same position in every section
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
@@ -61,6 +62,10 @@ class Keys:
             raise ValueError(f"{key} has {len(values)} values for {self.blocks} layers")
         return values[: self.layers]
 
+    def values(self, key: str, kind: type[T], default: list[T]) -> list[T]:
+        self._read.add(key)
+        return self._metadata.values_of(self._prefix + key, kind, default)
+
     def require(self, key: str, value: object) -> None:
         """Refuse any other value, if the key is there."""
         self._read.add(key)
@@ -76,7 +81,8 @@ class Keys:
         return list(map(float, tensor_at(tensor, place, stamp).floats()[0]))
 
     def refuse_unread(self) -> None:
-        self.require("attention.causal", True)
+        if "attention.causal" not in self._read:
+            self.require("attention.causal", True)
         for name, value in self._metadata.items():
             key = name.removeprefix(self._prefix)
             # Converters write a zero for a feature that a model lacks.

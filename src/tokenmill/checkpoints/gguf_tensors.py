@@ -12,6 +12,8 @@ from tokenmill.errors import ModelError
 
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 _MEDIA = ("v.", "a.", "mm.")
+# Matrices that may have one row, and then lose that axis.
+_ONE_ROW = (".ffn_gate_inp_shexp.weight", "token_types.weight", "cls.output.weight")
 
 
 def unfused(places: Mapping[str, Place], architecture: Architecture) -> dict[str, Place]:
@@ -104,6 +106,6 @@ def restated(
         place = place._replace(undo="minus exp")
     elif stem.endswith(".ssm_conv1d"):
         place = place._replace(shape=(*place.shape[:-1], 1, place.shape[-1]))
-    elif stem.endswith(".ffn_gate_inp_shexp") and len(place.shape) == 1:
+    elif pattern.endswith(_ONE_ROW) and len(place.shape) == 1:
         place = place._replace(shape=(1, *place.shape))
     return ours.format(_layer(name)), place

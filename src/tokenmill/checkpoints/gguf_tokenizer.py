@@ -1,5 +1,6 @@
 """Builds a tokenizer from GGUF metadata alone, by restating it as a tokenizer.json."""
 
+from base64 import b64encode
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ _GPT4O = rf"(?:{_CASED_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_REST_WITH_SLASHES}
 PRE_TOKENIZERS = {
     name: pre_tokenizer
     for names, pre_tokenizer in {
-        "gpt-2 phi-2 mpt olmo": PreTokenizer((_GPT2,)),
+        "gpt-2 phi-2 mpt olmo roberta-bpe": PreTokenizer((_GPT2,)),
         "smollm starcoder refact command-r codeshell exaone": PreTokenizer((r"\p{N}", _GPT2)),
         "llama-bpe llama3 llama-v3 falcon3 pixtral": PreTokenizer((_LLAMA3,), True, True),
         "smaug-bpe dbrx": PreTokenizer((_LLAMA3,)),
@@ -60,6 +61,12 @@ _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn
 _CALL_ENDS = ("<|call|>", "<|tool_response>")
 # A chat model's EOS is the end of its turn, and it may still end a document.
 _TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "<|return|>")
+_USUAL_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101, "seperator": 102},
+    "t5": {"eos": 1, "unknown": 2},
+}
+_ENCODERS = ("bert", "nomic-bert")
 # The older names come first, and so give way.
 _FIM_KEYS = {"prefix": "pre", "suffix": "suf", "middle": "mid"}
 _FIM_KEYS |= {f"fim_{role}": role for role in ("pre", "suf", "mid", "pad", "rep", "sep")}
@@ -91,28 +98,37 @@ def fim_tokens(metadata: Metadata) -> dict[str, int]:
 
 def read_vocabulary(metadata: Metadata) -> Vocabulary:
     tokens, kinds = metadata.values_of("tokenizer.ggml.tokens", str), _kinds(metadata)
-    if metadata.get("tokenizer.ggml.remove_extra_whitespaces"):
+    model = metadata.value("tokenizer.ggml.model", str)
+    if metadata.get("tokenizer.ggml.remove_extra_whitespaces") and model != "t5":
         raise ModelError("tokenizer.ggml.remove_extra_whitespaces is not supported")
     bos, eos, unknown = (_token_id(metadata, name) for name in ("bos", "eos", "unknown"))
+    if model == "bert":
+        eos = _token_id(metadata, "seperator")  # as GGUF spells it
+        tokens = [_without_phantom_space(*token) for token in zip(tokens, kinds, strict=True)]
     # Some files type these as plain text, which users could then forge.
-    for id in (bos, *end_tokens(metadata)):
+    for id in (bos, eos, *end_tokens(metadata)):
         if id is not None and len(tokens[id]) > 1:
             kinds[id] = _CONTROL
     vocab = {token: id for id, token in enumerate(tokens) if kinds[id] != _UNUSED}
 
     ranks = None
-    if (model := metadata.value("tokenizer.ggml.model", str)) == "gpt2":
+    if model == "gpt2":
         spec, adds_bos = _byte_level(metadata)
     elif model == "llama":
         (spec, ranks), adds_bos = _sentencepiece(metadata, vocab), True
     elif model == "gemma4":
         merges = metadata.values_of("tokenizer.ggml.merges", str)
         spec, adds_bos = _with_byte_fallback(metadata, merges, dummy_space=False), True
+    elif model == "bert":
+        spec, adds_bos = _wordpiece(metadata), True
+    elif model == "t5":
+        spec, adds_bos = _unigram(metadata, vocab, unknown), False
     else:
         raise ModelError(
-            f"the GGUF tokenizer {model!r} is not supported (supported: gpt2, llama, gemma4)"
+            f"the GGUF tokenizer {model!r} is not supported "
+            "(supported: gpt2, llama, gemma4, bert, t5)"
         )
-    spec["model"] |= {"vocab": vocab, "unk_token": None}
+    spec["model"] = {"vocab": vocab, "unk_token": None} | spec["model"]
     if model != "gpt2" and unknown is not None:
         spec["model"]["unk_token"] = tokens[unknown]
     spec["added_tokens"] = [
@@ -130,7 +146,13 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     adds_bos = metadata.value("tokenizer.ggml.add_bos_token", bool, adds_bos) or model == "gemma4"
     adds_eos = metadata.value("tokenizer.ggml.add_eos_token", bool, False)
     # GGUF templates are written for llama.cpp, which adds the BOS if they do not.
-    return compile_vocabulary(spec, named=named, ranks=ranks, prefix_in_chat=True)._replace(
+    vocabulary = compile_vocabulary(spec, named=named, ranks=ranks, prefix_in_chat=True)
+    if metadata.get("general.architecture") in _ENCODERS and None not in (bos, eos):
+        # They never saw a text without these, whatever the keys say. RoBERTa doubles the middle.
+        adds_bos = adds_eos = True
+        typed = model == "bert"
+        vocabulary = vocabulary._replace(between=[eos or 0] * (1 if typed else 2), typed=typed)
+    return vocabulary._replace(
         prefix=[bos] if adds_bos and bos is not None else [],
         suffix=[eos] if adds_eos and eos is not None else [],
     )
@@ -146,8 +168,7 @@ def _kinds(metadata: Metadata) -> list[int]:
 
 def _token_id(metadata: Metadata, name: str) -> int | None:
     key = f"tokenizer.ggml.{name}_token_id"
-    is_llama = metadata.get("tokenizer.ggml.model") == "llama"
-    default = {"unknown": 0, "bos": 1, "eos": 2}.get(name, -1) if is_llama else -1
+    default = _USUAL_IDS.get(str(metadata.get("tokenizer.ggml.model")), {}).get(name, -1)
     if (id := metadata.value(key, int, default)) in (-1, 0xFFFFFFFF):
         return None
     if not 0 <= id < len(metadata["tokenizer.ggml.tokens"]):
@@ -183,10 +204,7 @@ def _byte_level(metadata: Metadata) -> tuple[dict[str, Any], bool]:
 
 def _sentencepiece(metadata: Metadata, vocab: dict[str, int]) -> tuple[dict[str, Any], list[int]]:
     """SentencePiece lists no merges: any two pieces that spell a third merge, best score first."""
-    count = len(metadata["tokenizer.ggml.tokens"])
-    scores = metadata.values_of("tokenizer.ggml.scores", float, [0.0] * count)
-    if len(scores) != count:
-        raise ValueError(f"it has {count} tokens but {len(scores)} scores")
+    scores = _scores(metadata)
     rank_of = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
     lengths = sorted({len(token) for token in vocab if token})
     merges = [
@@ -197,6 +215,61 @@ def _sentencepiece(metadata: Metadata, vocab: dict[str, int]) -> tuple[dict[str,
     ]
     ranks = [rank_of[scores[vocab[left + right]]] for left, right in merges]
     return _with_byte_fallback(metadata, merges, dummy_space=True), ranks
+
+
+def _scores(metadata: Metadata) -> list[float]:
+    count = len(metadata["tokenizer.ggml.tokens"])
+    scores = metadata.values_of("tokenizer.ggml.scores", float, [0.0] * count)
+    if len(scores) != count:
+        raise ValueError(f"it has {count} tokens but {len(scores)} scores")
+    return scores
+
+
+def _without_phantom_space(token: str, kind: int) -> str:
+    """GGUF marks the pieces that start a word, where WordPiece marks the others."""
+    if token.startswith(SPACE) or kind != _NORMAL or token in ("[CLS]", "[SEP]", "[UNK]"):
+        return token.removeprefix(SPACE)
+    return f"##{token}"
+
+
+def _wordpiece(metadata: Metadata) -> dict[str, Any]:
+    lowercase = metadata.value("tokenizer.ggml.normalizer.lowercase", bool, True)
+    strips = metadata.value("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
+    return {
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": True,
+            "lowercase": lowercase,
+            "strip_accents": strips,
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "model": {"type": "WordPiece"},
+    }
+
+
+def _unigram(metadata: Metadata, vocab: dict[str, int], unknown: int | None) -> dict[str, Any]:
+    table = metadata.values_of("tokenizer.ggml.precompiled_charsmap", int, [])
+    charsmap = b64encode(bytes(byte & 0xFF for byte in table)).decode()
+    dummy_space = metadata.value("tokenizer.ggml.add_space_prefix", bool, True)
+    scheme = "always" if dummy_space else "never"
+    metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme}
+    normalizers: list[Json] = [{"type": "Precompiled", "precompiled_charsmap": charsmap}] * bool(
+        table
+    )
+    strips = metadata.value("tokenizer.ggml.remove_extra_whitespaces", bool, False)
+    splitters = [{"type": "WhitespaceSplit"}, metaspace] if strips and dummy_space else [metaspace]
+    if strips and not dummy_space:
+        extra = {"Regex": r"\A +| +\z| +(?= )"}
+        normalizers.append({"type": "Replace", "pattern": extra, "content": ""})
+    pieces = zip(metadata["tokenizer.ggml.tokens"], _scores(metadata), strict=True)
+    listed = [(token, score) if token in vocab else ("", 0.0) for token, score in pieces]
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+        "model": {"type": "Unigram", "vocab": listed, "unk_id": unknown},
+        "decoder": metaspace,
+    }
 
 
 def _with_byte_fallback(metadata: Metadata, merges: list[Any], dummy_space: bool) -> dict[str, Any]:

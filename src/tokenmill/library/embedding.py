@@ -114,7 +114,7 @@ def start(model: "Model", inputs: Inputs, **options: Unpack[EmbedOptions]) -> Pe
         last_only=pooling == ("last",),
         lora=model.scales_for(options.get("lora")),
     )
-    return Pending(model, request, finish)
+    return Pending(model, partial(model.engine.submit_rows, request), finish)
 
 
 def _items(inputs: object) -> Sequence[Any]:

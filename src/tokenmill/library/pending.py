@@ -1,12 +1,11 @@
-"""Embeddings or scores on their way from the engine's thread to a caller, who blocks or awaits."""
+"""A whole result on its way from the engine's thread to a caller, who blocks or awaits."""
 
 import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from tokenmill.engine import RowsRequest
 from tokenmill.errors import TokenmillError
 
 if TYPE_CHECKING:
@@ -15,17 +14,25 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class Cancellable(Protocol):
+    def cancel(self) -> None: ...
+
+
 class Pending(Generic[T]):
     """Closing it, dropping it, or cancelling the task that awaits it cancels the work."""
 
     def __init__(
-        self, model: "Model", request: RowsRequest, finish: Callable[[list[Any]], T]
+        self,
+        model: "Model",
+        start: Callable[[Callable[[list[Any] | TokenmillError], None]], Cancellable],
+        finish: Callable[[list[Any]], T],
     ) -> None:
+        """`start` is given what to call, once, with the results or an error."""
         self._model = model  # A model that nobody refers to closes itself.
         self._finish = finish
         self._future: Future[list[Any]] = Future()
         self._future.set_running_or_notify_cancel()
-        ticket = model.engine.submit_rows(request, partial(_deliver, self._future))
+        ticket = start(partial(_deliver, self._future))
         self._cancel = weakref.finalize(self, ticket.cancel)
 
     def close(self) -> None:

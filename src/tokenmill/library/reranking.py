@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypedDict, Unpack
 
 import numpy as np
@@ -109,7 +110,8 @@ def start(
         return Ranking(results, scores, sum(given.rows for given in inputs))
 
     lora = model.scales_for(options.get("lora"))
-    return Pending(model, RowsRequest(inputs, reduce, last_only=True, lora=lora), finish)
+    request = RowsRequest(inputs, reduce, last_only=True, lora=lora)
+    return Pending(model, partial(model.engine.submit_rows, request), finish)
 
 
 def _pairs(

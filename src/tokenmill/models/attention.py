@@ -56,7 +56,7 @@ class SelfAttention:
             self.layer,
             rotary,
             self.sinks,
-            *([self.bias] if self.bias else []),
+            self.bias,
         )
         if "gate" in rows:
             return ops.multiply(y, ops.activate(keep(rows["gate"]), "sigmoid"))

@@ -59,9 +59,7 @@ class Decoder:
 
     def forward(self, ops: Ops[Rows]) -> Rows:
         require_learned(ops.context, self.positions)
-        x = getattr(ops, "substitute", every_row)(
-            scaled(ops, ops.embed(self.embeddings), self.embedding_gain)
-        )
+        x = ops.substitute(scaled(ops, ops.embed(self.embeddings), self.embedding_gain))
         if self.positions:
             x = ops.add(x, ops.embed(self.positions, by_position=True))
         if self.embedding_norm:
@@ -76,7 +74,7 @@ class Decoder:
             x = block.feed(ops, x, inputs)
         del inputs
 
-        x = getattr(ops, "hidden", every_row)(self.norm(ops, x) if self.norm else x)
+        x = ops.hidden(self.norm(ops, x) if self.norm else x)
         if not self.head:
             return x
         x = scaled(ops, ops.linear(x, self.head), self.logit_gain)
