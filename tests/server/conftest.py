@@ -1,12 +1,12 @@
 import http.client
 import json
-import signal
 import threading
 import warnings
 from contextlib import ExitStack, closing
 from functools import cached_property
 
 import anthropic
+import ollama
 import openai
 import pytest
 
@@ -20,11 +20,12 @@ class Served:
     """The real server on a loopback port, and clients for it."""
 
     def __init__(self, models, api_keys, **settings):
-        self.model = models[0]
+        self.model = next(iter(models))  # With a catalog, its first entry.
         sock = bind("127.0.0.1", 0)
         sock.listen()
         self.port = sock.getsockname()[1]
         self._server = Server(models, api_keys, **settings)
+        self.app = self._server.config.app
         self._thread = threading.Thread(target=self._server.run, args=([sock],))
         self._thread.start()
         self._url = f"http://127.0.0.1:{self.port}"
@@ -41,6 +42,10 @@ class Served:
     def anthropic(self):
         client = anthropic.Anthropic(base_url=self._url, **self._settings)
         return self._clients.enter_context(client)
+
+    @cached_property
+    def ollama(self):
+        return self._clients.enter_context(ollama.Client(self._url, timeout=PATIENCE))
 
     def chat(self, messages, model="any", **options):
         return self.client.chat.completions.create(model=model, messages=messages, **options)
@@ -73,10 +78,17 @@ class Served:
             assert name == f"event: {events[-1]['type']}"
         return events
 
+    @property
+    def running(self):
+        return self._thread.is_alive()
+
+    def signal(self, number):
+        self._server.handle_exit(number, None)
+
     def close(self):
         self._clients.close()
-        if self._thread.is_alive():
-            self._server.handle_exit(signal.SIGTERM, None)
+        if self.running:
+            self._server.stop()
             self._thread.join()
 
 
@@ -85,9 +97,9 @@ def serve():
     """Serves models. A string stands for a model that answers with it."""
     with ExitStack() as stack:
 
-        def start(*models, api_keys=(), **settings):
+        def start(*models, catalog=None, api_keys=(), **settings):
             models = [ScriptedModel(m) if isinstance(m, str) else m for m in models]
-            served = stack.enter_context(closing(Served(models, api_keys, **settings)))
+            served = stack.enter_context(closing(Served(catalog or models, api_keys, **settings)))
             for model in models:
                 stack.enter_context(model)
             return served

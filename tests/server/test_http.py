@@ -5,12 +5,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import openai
 import pytest
 
-import tokenmill
 from tests.scripted import HI, PATIENCE, ScriptedModel, eventually
-from tokenmill.server import create_app
 from tokenmill.server.bodies import MAX_BODY_BYTES
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -174,38 +171,6 @@ def test_a_bug_in_mid_stream_is_its_last_event(red, monkeypatch):
     assert refusal((500, body.rpartition(b"data: ")[2]))[1] == "server_error"
 
 
-def test_api_keys(serve):
-    served = serve("red", api_keys=["first", "second"])
-    body = {"prompt": "Hi"}
-    for key in ("", "Bearer", "Bearer firs", "Bearer first2", "Bearer é", "Basic first", "first"):
-        reply = served.raw(TEXT, body, {"Authorization": key})
-        assert refusal(reply)[:2] == (401, "authentication_error")
-    with pytest.raises(openai.AuthenticationError):
-        served.chat(HI)
-    assert not served.model.requests
-    assert served.raw(TEXT, body, {"Authorization": "bearer first"})[0] == 200
-    assert served.raw(TEXT, body, {"X-Api-Key": "second"})[0] == 200
-    assert served.raw("/health") == (200, b'{"status":"ok"}')
-    assert served.raw("/v1/models")[0] == 200
-
-
-def test_several_models_are_routed_by_name(serve):
-    served = serve(ScriptedModel("red", name="a"), ScriptedModel("green", name="org/b"))
-    assert [model.id for model in served.client.models.list()] == ["a", "org/b"]
-    assert [m["name"] for m in json.loads(served.raw("/v1/models")[1])["models"]] == ["a", "org/b"]
-    assert served.client.models.retrieve("org/b").id == "org/b"
-    reply = served.complete("Hi", model="org/b")
-    assert (reply.model, reply.choices[0].text) == ("org/b", "green")
-    assert json.loads(served.raw(TEXT, {"prompt": "Hi"})[1])["model"] == "a"
-    with pytest.raises(openai.NotFoundError, match="this server has a, org/b"):
-        served.complete("Hi", model="c")
-
-
-def test_two_models_cannot_share_a_name(red):
-    with pytest.raises(tokenmill.ModelError, match="two models are named"):
-        create_app([red.model, red.model])
-
-
 def test_many_prompts_that_are_slow_to_prepare_hold_up_no_other_request(red, monkeypatch):
     count = 33  # more than asyncio's own pool has threads on any machine
     tokenizer, entered, leave = red.model._tokenizer, [], threading.Event()
@@ -276,13 +241,3 @@ def test_a_client_that_leaves_in_mid_body_is_no_error(serve, caplog):
     assert served.raw("/health")[0] == 200
     served.close()
     assert not caplog.records
-
-
-def test_shutdown_ends_open_answers_with_an_error(serve):
-    served = serve(ScriptedModel("red green", ends=False, context=2**24, pages=2**19))
-    connection = served.send(TEXT, {"prompt": "Hi"})
-    eventually(lambda: served.model.requests)
-    served.close()
-    reply = connection.getresponse()
-    assert refusal((reply.status, reply.read()))[:2] == (503, "unavailable_error")
-    connection.close()

@@ -1,31 +1,45 @@
-"""The ASGI application: its routes, its API keys, and an envelope for every error."""
+"""The ASGI application: its routes, what stands before them, and an envelope for every error."""
 
-import hashlib
-import hmac
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.routing import Mount, Route
+from starlette.types import Scope
 
 from tokenmill.errors import TokenmillError
 from tokenmill.library import Model
-from tokenmill.server import anthropic, failures, openai, responses, tokens
+from tokenmill.server import (
+    anthropic,
+    failures,
+    native,
+    ollama,
+    openai,
+    page,
+    responses,
+    retrieval,
+    tokens,
+)
+from tokenmill.server.access import RefuseForeignPages, RequireKey
+from tokenmill.server.admission import Admission, Door
 from tokenmill.server.catalog import Catalog, Offer
+from tokenmill.server.openai import models as listing
 from tokenmill.server.settings import Settings
-from tokenmill.server.visits import Visits
+from tokenmill.server.visits import Visits, catalog_of
 
-_NO_KEY_NEEDED = frozenset({"/health", "/v1/health", "/models", "/v1/models"})
+_HEALTH = ("/health", "/v1/health")
+_DIALECTS = (openai, responses, anthropic, native, tokens, retrieval, ollama, listing)
 # By the start of the path, since an error may come before any route is chosen.
 _ENVELOPES: dict[str, failures.Envelope] = {
     "/messages": anthropic.envelope,
     "/responses": responses.envelope,
+    "/api/": ollama.envelope,
 }
 
 
@@ -35,12 +49,16 @@ def create_app(
     """The keywords are the fields of `Settings`."""
     chosen = Settings(**settings)
     catalog = models if isinstance(models, Catalog) else Catalog(models)
-    health = [Route("/health", _health), Route("/v1/health", _health)]
+    door, refuse = Door(chosen.max_requests), partial(error_response, prefix=chosen.api_prefix)
+    routes = [Route(path, _health) for path in _HEALTH]
+    routes += [route for dialect in _DIALECTS for route in dialect.ROUTES]
+    routes += page.ROUTES if chosen.page else []
     app = Starlette(
-        routes=[*health, *openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *tokens.ROUTES],
+        routes=[Mount(chosen.api_prefix, routes=routes)] if chosen.api_prefix else routes,
         middleware=[
-            Middleware(Visits, catalog, chosen.max_requests, _error_response),
-            *([Middleware(_RequireKey, api_keys)] if api_keys else []),
+            Middleware(Visits, catalog),
+            *_guards(api_keys, chosen, refuse),
+            Middleware(Admission, door, refuse),
         ],
         exception_handlers={
             HTTPException: _refuse,
@@ -49,22 +67,46 @@ def create_app(
             Exception: _refuse,  # Starlette raises this one again, for the log.
         },
     )
-    app.state.catalog = catalog
-    app.state.settings = chosen
-    app.state.allow_request_templates = chosen.allow_request_templates
+    app.state.catalog, app.state.settings, app.state.door = catalog, chosen, door
     return app
 
 
+def _guards(keys: Sequence[str], settings: Settings, refuse: failures.Refuse) -> list[Middleware]:
+    origins, guards = settings.allow_origins, []
+    # A page that has a key is welcome from anywhere, unless origins are named.
+    if "*" not in origins and (origins or not keys):
+        guards.append(Middleware(RefuseForeignPages, origins, bool(keys), refuse))
+    guards.append(
+        Middleware(
+            CORSMiddleware,
+            allow_origin_regex=".*",  # all that the first guard let through
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_credentials=True,
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
+    )
+    if keys:
+        open_paths = {settings.api_prefix + path for path in ("", *_HEALTH, *page.PATHS)}
+        guards.append(Middleware(RequireKey, keys, open_paths, refuse))
+    return guards
+
+
 async def _health(request: Request) -> Response:
+    if request.app.state.door.shut:
+        raise HTTPException(503, "the server is shutting down")
+    if not all(entry.model.alive for entry in catalog_of(request) if entry.model):
+        raise HTTPException(503, "a model has stopped: see the log, and restart the server")
     return JSONResponse({"status": "ok"})
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return _error_response(request.scope, error)
+    return error_response(request.scope, error, request.app.state.settings.api_prefix)
 
 
-def _error_response(scope: Scope, error: Exception) -> Response:
-    path = scope["path"].removeprefix("/v1")
+def error_response(scope: Scope, error: Exception, prefix: str = "") -> Response:
+    path = scope["path"].removeprefix(prefix).removeprefix("/v1")
     fitting = (envelope for start, envelope in _ENVELOPES.items() if path.startswith(start))
     content = next(fitting, failures.envelope)(error)
     headers = error.headers if isinstance(error, HTTPException) else None
@@ -72,27 +114,4 @@ def _error_response(scope: Scope, error: Exception) -> Response:
 
 
 async def _nobody_listens(request: Request, error: Exception) -> Response:
-    return Response(status_code=400)
-
-
-class _RequireKey:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app = app
-        # Digests are all of one length, so a comparison's time tells nothing of a key's.
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        guarded = scope["type"] == "http" and scope["path"] not in _NO_KEY_NEEDED
-        if guarded and not self._admits(Headers(scope=scope)):
-            message = "a valid API key is needed: send it as `Authorization: Bearer KEY`"
-            error = HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-            app = _error_response(scope, error)
-        await app(scope, receive, send)
-
-    def _admits(self, headers: Headers) -> bool:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            key = headers.get("x-api-key", "")
-        offered = hashlib.sha256(key.encode("latin-1").strip()).digest()
-        return any(hmac.compare_digest(offered, digest) for digest in self._digests)
+    return Response(status_code=499)  # nginx's, and only for the log

@@ -8,13 +8,15 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from tokenmill.errors import EngineError, ModelError
+from tokenmill.errors import EngineError, ModelError, TokenmillError
 from tokenmill.library import Model
+from tokenmill.library.describing import Info
+from tokenmill.server.failures import explain
 from tokenmill.server.workers import off_loop
 
 log = logging.getLogger(__name__)
@@ -26,9 +28,13 @@ class Offer:
 
     name: str
     load: Callable[[], Model]
-    describe: Callable[[], Any]
+    describe: Callable[[], Info]
     """Must not load it."""
     aliases: Sequence[str] = ()
+    ctx_size: int | None = None
+    """If it is known before the load."""
+    remote: bool = False
+    """Whether `describe` may have to download it."""
 
 
 @dataclass(eq=False)
@@ -65,21 +71,35 @@ class Entry:
     def status(self) -> str:
         return "loaded" if self.model else "loading" if self.stay else "unloaded"
 
+    def glance(self) -> Info | None:
+        """For a list, which is worth no download, and must not fail on one bad file."""
+        if model := self.model:
+            return model.info
+        with suppress(TokenmillError):
+            return None if self.offer.remote else self.offer.describe()
+        return None
+
+    def fail(self, error: Exception) -> None:
+        self.failure = explain(error)[1]
+        unforeseen = not isinstance(error, TokenmillError)
+        log.warning("%s was not loaded: %s", self.offer.name, error, exc_info=unforeseen)
+
 
 class Catalog:
     def __init__(
         self,
         models: Iterable[Model | Offer],
         *,
-        memory: float = math.inf,
-        most: float = math.inf,
-        keep_alive: float = math.inf,
+        memory: int | None = None,
+        most: int | None = None,
+        keep_alive: float | None = None,
         autoload: bool = True,
     ) -> None:
         """At `most` so many models are in memory, in `memory` bytes together."""
         self.created = int(time.time())
         self.autoload = autoload
-        self._memory, self._most, self._keep_alive = memory, most, keep_alive
+        self._memory, self._most = memory or math.inf, most or math.inf
+        self._keep_alive = math.inf if keep_alive is None else keep_alive
         self._entries: list[Entry] = []
         self._names: dict[str, Entry] = {}
         self._resident: dict[Stay, Model] = {}
@@ -95,27 +115,35 @@ class Catalog:
     def loaded(self) -> list[Model]:
         return list(self._resident.values())
 
-    def find(self, name):  # type: ignore[no-untyped-def]
-        return self.entry(name).model
-
     def entry(self, name: str | None) -> Entry:
         """A request that names no model gets the first. A lone model answers to any name."""
         if not name or len(self._entries) == 1:
             return self._entries[0]
+        return self.named(name)
+
+    def named(self, name: str) -> Entry:
         if (entry := self._names.get(_plain(name))) is None:
             offered = ", ".join(each.offer.name for each in self)
             raise HTTPException(404, f"no model is named {name[:200]!r}: this server has {offered}")
         return entry
 
-    def preload(self, entry: Entry) -> None:
+    def preload(self, entry: Entry, model: Model | None = None) -> None:
         """Before the server runs: load a model, unless another would have to go for it."""
-        if self._has_room(self._checked(entry, entry.offer.describe().weight_bytes)):
+        if model is None:
+            if not self._has_room(self._checked(entry, entry.offer.describe().weight_bytes)):
+                return
             model = entry.offer.load()
-            if self._resident and not self._has_room(model.memory_bytes):
-                model.close()
-            else:
+        with ExitStack() as unless_kept:
+            unless_kept.callback(model.close)
+            if self._has_room(self._checked(entry, model.memory_bytes)):
                 entry.stay = Stay(entry, model, keep_alive=self._keep_alive)
                 self._resident[entry.stay] = model
+                unless_kept.pop_all()
+
+    async def weigh(self, entry: Entry) -> None:
+        """Refuses a model that could never fit, if that shows at a glance."""
+        if info := await off_loop(entry.glance):
+            self._checked(entry, info.weight_bytes)
 
     def start_timers(self) -> None:
         """Once the loop runs, preloaded models can time out."""
@@ -183,9 +211,8 @@ class Catalog:
                 # Only now is the size of its cache known, of which no page is in use yet.
                 await self._make_room(self._checked(entry, model.memory_bytes))
                 stay.model = self._resident[stay] = model
-        except BaseException as error:
-            entry.failure = str(error)
-            log.warning("%s was not loaded: %s", entry.offer.name, error)
+        except Exception as error:
+            entry.fail(error)
             if entry.stay is stay:
                 entry.stay = None
             if model is not None:

@@ -1,10 +1,12 @@
-"""The socket, and uvicorn on it."""
+"""The socket, uvicorn on it, and how it stops."""
 
 import asyncio
 import logging
 import os
+import signal
 import socket
-from collections.abc import Callable, Iterator, Sequence
+import ssl
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -13,7 +15,11 @@ import uvicorn
 
 from tokenmill.errors import TokenmillError
 from tokenmill.library import Model
+from tokenmill.server.access import is_loopback
+from tokenmill.server.admission import Door
 from tokenmill.server.app import create_app
+from tokenmill.server.catalog import Catalog, Offer
+from tokenmill.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -37,19 +43,29 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve(
-    models: Sequence[Model],
+    models: Iterable[Model | Offer] | Catalog,
     sock: socket.socket,
     api_keys: Sequence[str] = (),
-    *,
-    allow_request_templates: bool = False,
+    **settings: Any,
 ) -> None:
-    """Answer until SIGINT or SIGTERM, which close the models."""
-    server = Server(models, api_keys, allow_request_templates=allow_request_templates)
+    """Answer until SIGINT or SIGTERM, which close the models. The keywords are `Settings`."""
+    server = Server(models, api_keys, **settings)
     host, port = sock.getsockname()[:2]
     with _naming_address(host, port):
         sock.listen(server.config.backlog)
-    log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    announce(host, port, api_keys, server.settings)
     server.run([sock])
+
+
+def announce(host: str, port: int, api_keys: Sequence[str], settings: Settings) -> None:
+    if not api_keys and not is_loopback(host):
+        log.warning(
+            "Warning: anyone who can reach %s can use this server. Set --api-key, or "
+            "listen on 127.0.0.1.",
+            "this machine" if host in ("0.0.0.0", "::") else host,
+        )
+    scheme, name = "https" if settings.certificate else "http", f"[{host}]" if ":" in host else host
+    log.info("Listening on %s://%s:%d%s", scheme, name, port, settings.api_prefix)
 
 
 class Server(uvicorn.Server):
@@ -57,12 +73,18 @@ class Server(uvicorn.Server):
 
     def __init__(
         self,
-        models: Sequence[Model],
+        models: Iterable[Model | Offer] | Catalog,
         api_keys: Sequence[str] = (),
         **settings: Any,
     ) -> None:
+        app = create_app(models, api_keys, **settings)
+        self.settings: Settings = app.state.settings
+        self._catalog: Catalog = app.state.catalog
+        self._door: Door = app.state.door
+        self._draining = False
+        self._wake: Callable[[], object] | None = None
         config = uvicorn.Config(
-            create_app(models, api_keys, **settings),
+            app,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -71,23 +93,39 @@ class Server(uvicorn.Server):
             # Longer than clients keep a connection, so that none is closed under a request.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=5,
+            ssl_certfile=self.settings.certificate,
+            ssl_keyfile=self.settings.private_key,
         )
+        try:
+            config.load()
+        except (OSError, ssl.SSLError) as error:
+            raise TokenmillError(f"cannot use the certificate and its key: {error}") from None
         super().__init__(config)
-        self._models = models
-        self._wake: Callable[[], object] | None = None
 
     async def main_loop(self) -> None:
-        loop, exiting = asyncio.get_running_loop(), asyncio.Event()
-        self._wake = lambda: loop.call_soon_threadsafe(exiting.set)
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: loop.call_soon_threadsafe(woken.set)
+        self._catalog.start_timers()
+        if not (self.should_exit or self._draining):
+            await woken.wait()
+        woken.clear()
         if not self.should_exit:
-            await exiting.wait()
-        # An answer could run for minutes. This ends each with an error that its client can read.
-        for model in self._models:
-            await asyncio.to_thread(model.close)
+            # We go on listening meanwhile, so that a load balancer sees /health turn red.
+            drain = loop.create_task(self._door.drain(self.settings.drain_seconds))
+            drain.add_done_callback(lambda _: woken.set())
+            await woken.wait()
+            drain.cancel()
+        self.should_exit, self._wake = True, None
+        await self._catalog.close()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        super().handle_exit(sig, frame)
-        self.stop()
+        """The first SIGTERM lets open requests finish. Any other signal ends them."""
+        if sig == signal.SIGTERM and not self._draining:
+            self._draining = True
+        else:
+            super().handle_exit(sig, frame)
+        if self._wake is not None:
+            self._wake()
 
     def stop(self) -> None:
         self.should_exit = True

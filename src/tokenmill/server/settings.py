@@ -8,21 +8,19 @@ from pathlib import Path
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     allow_request_templates: bool = False
-    allow_private_media: bool = False
-    """Whether a media URL may lead to a private or loopback address."""
     allow_origins: Sequence[str] = ()
     """Web pages that may call the server, such as https://chat.example.com, or * for all."""
-    allow_hosts: Sequence[str] | None = ()
-    """Names for the server besides localhost and its addresses. None admits any."""
     api_prefix: str = ""
     max_requests: int = 1024
     """Being answered or waiting. One more gets a 503."""
     drain_seconds: float = 25.0
     """How long SIGTERM lets open requests run on."""
+    certificate: Path | None = None
+    """A PEM file, for HTTPS."""
+    private_key: Path | None = None
 
     # llama-server's switches
     page: bool = True
-    metrics: bool = True
     slots: bool = True
     props: bool = False
     """Whether /props takes a POST."""

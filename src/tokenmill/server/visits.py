@@ -1,4 +1,4 @@
-"""A request's time in the server: its place under the limit, the model that it holds, its log line.
+"""A request's time in the server: the model that it holds, and its line in the log.
 
 A route calls `borrow`. The model is given back when the response has ended, however it ends.
 """
@@ -10,14 +10,12 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.errors import RequestError
 from tokenmill.library import Model, Usage
 from tokenmill.server.catalog import Catalog, Stay
-from tokenmill.server.failures import Refuse
 from tokenmill.server.settings import Settings
 
 log = logging.getLogger("tokenmill.requests")
@@ -72,31 +70,24 @@ def note_usage(scope: Scope, *usages: Usage) -> None:
 
 
 class Visits:
-    """Only a POST is work. A probe or a dashboard is never turned away, and keeps no model warm."""
-
-    def __init__(self, app: ASGIApp, catalog: Catalog, most: int, refuse: Refuse) -> None:
-        self._app, self._catalog, self._most, self._refuse = app, catalog, most, refuse
-        self._working = 0
+    def __init__(self, app: ASGIApp, catalog: Catalog) -> None:
+        self._app, self._catalog = app, catalog
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         visit = scope[_KEY] = _Visit()
-        app, started, work = self._app, time.perf_counter(), scope["method"] == "POST"
-        if work and self._working >= self._most:
-            message = f"the server has {self._most} requests already: try again in a moment"
-            app = self._refuse(scope, HTTPException(503, message, {"Retry-After": "1"}))
+        # A probe or a dashboard neither keeps a model warm nor fills the log.
+        started, work = time.perf_counter(), scope["method"] == "POST"
 
         def noting(message: Message) -> Awaitable[None]:  # no coroutine: it runs for each token
             if "status" in message:
                 visit.status = message["status"]
             return send(message)
 
-        self._working += work
         try:
-            await app(scope, receive, noting)
+            await self._app(scope, receive, noting)
         finally:
-            self._working -= work
             for stay in visit.stays:
                 self._catalog.give_back(stay, used=work)
             level = logging.INFO if work or visit.status >= 400 else logging.DEBUG

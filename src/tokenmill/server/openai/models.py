@@ -1,34 +1,91 @@
-"""The list of models."""
+"""The list of models, and llama.cpp's routes that load and unload one."""
 
 from typing import Any
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
+from starlette.routing import Route
 
-from tokenmill.library import Model
-from tokenmill.server.catalog import Catalog
+from tokenmill.errors import RequestError
+from tokenmill.server.bodies import Record, read_json
+from tokenmill.server.catalog import Entry
+from tokenmill.server.replies import json_response
+from tokenmill.server.visits import catalog_of
+from tokenmill.server.workers import off_loop
+
+
+class _Named(Record):
+    model: str
 
 
 async def list_models(request: Request) -> Response:
-    catalog: Catalog = request.app.state.catalog
-    data = [_describe(model, catalog) for model in catalog.loaded()]
+    catalog = catalog_of(request)
+    data = [await _describe(entry, catalog.created) for entry in catalog]
     # Ollama's shape, which some clients of this route read in place of `data`.
-    models = [
-        {"name": m.name, "model": m.name, "capabilities": ["completion"]} for m in catalog.loaded()
-    ]
-    return JSONResponse({"object": "list", "data": data, "models": models})
+    models = [{"name": m["id"], "model": m["id"], "capabilities": m["capabilities"]} for m in data]
+    return json_response({"object": "list", "data": data, "models": models})
 
 
 async def show_model(request: Request) -> Response:
-    catalog: Catalog = request.app.state.catalog
-    return JSONResponse(_describe(catalog.find(request.path_params["name"]), catalog))
+    catalog = catalog_of(request)
+    entry = catalog.entry(request.path_params["name"])
+    return json_response(await _describe(entry, catalog.created))
 
 
-def _describe(model: Model, catalog: Catalog) -> dict[str, Any]:
-    return {
-        "id": model.name,
+async def _describe(entry: Entry, created: int) -> dict[str, Any]:
+    model, status = entry.model, entry.status
+    failure = {"failed": True, "error": entry.failure} if entry.failure and not entry.stay else {}
+    info = await off_loop(entry.glance)
+    able = set(info.capabilities if info else ())
+    described = {
+        "id": entry.offer.name,
+        "aliases": list(entry.offer.aliases),
         "object": "model",
-        "created": catalog.created,
+        "created": created,
         "owned_by": "tokenmill",
-        "meta": {"n_ctx": model.ctx_size},
+        "status": {"value": status, **failure},
+        "capabilities": sorted(able | {"multimodal"} if able & {"vision", "audio"} else able),
     }
+    if info is None:
+        return described
+    meta = {
+        "n_vocab": info.vocab_size,
+        "n_ctx_train": info.trained_context,
+        "n_embd": info.width,
+        "n_params": info.parameters,
+        "size": info.bytes,
+    }
+    return described | {"meta": meta | {"n_ctx": model.ctx_size} if model else meta}
+
+
+async def _load(request: Request) -> Response:
+    """It answers at once, and the client watches the model's status."""
+    catalog = catalog_of(request)
+    entry = catalog.named((await read_json(request, _Named)).model)
+    if entry.stay is not None:
+        raise RequestError("model is already running")
+    await catalog.weigh(entry)
+    catalog.begin_load(entry)
+    return json_response({"success": True})
+
+
+async def _unload(request: Request) -> Response:
+    catalog = catalog_of(request)
+    name = (await read_json(request, _Named)).model
+    try:
+        entry = catalog.named(name)
+    except HTTPException as unknown:
+        raise RequestError(unknown.detail) from None
+    if entry.stay is None:
+        raise RequestError("model is not running")
+    if entry.pinned:
+        raise RequestError(f"{entry.offer.name} was handed to the server loaded, so it has to stay")
+    catalog.unload(entry.stay)
+    return json_response({"success": True})
+
+
+ROUTES = [
+    Route("/models/load", _load, methods=["POST"]),
+    Route("/models/unload", _unload, methods=["POST"]),
+]

@@ -1,0 +1,116 @@
+"""What a model is and can do, as far as its files tell without loading it."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenmill import models
+from tokenmill.chat import ChatFormat
+from tokenmill.chat.infill import NEEDED
+from tokenmill.checkpoints import Checkpoint, open_checkpoint
+from tokenmill.errors import ModelError
+from tokenmill.library.options import WEIGHTS
+
+Projector = str | os.PathLike[str] | bool | None
+
+_BITS = {"q4": 4.5, "q8": 8.5, "f16": 16, "f32": 32}
+
+
+@dataclass(frozen=True)
+class Info:
+    name: str
+    architecture: str
+    parameters: int
+    quantization: str
+    """Of the files, as in their names: Q4_K_M, BF16..."""
+    format: str
+    """Either "gguf" or "safetensors"."""
+    bytes: int
+    """Of the weights on disk."""
+    weight_bytes: int
+    """An estimate of the weights in memory."""
+    path: Path
+    width: int
+    vocab_size: int
+    trained_context: int
+    chat_template: str | None
+    capabilities: frozenset[str]
+    """Of completion, tools, thinking, infill, embedding, rerank, vision, audio, transcription."""
+
+
+def describe(
+    model: str | os.PathLike[str],
+    *,
+    weights: str = "auto",
+    mmproj: Projector = None,
+    pooling: str | None = None,
+    chat_template: str | None = None,
+) -> Info:
+    """The `info` that `load` would give a model. One on the hub is downloaded."""
+    checkpoint = open_checkpoint(model, families=models.FAMILIES)
+    networks = models.assemble(checkpoint, pooling=pooling)
+    return info_of(checkpoint, weights, mmproj, chat_template, networks)
+
+
+def info_of(
+    checkpoint: Checkpoint,
+    weights: str = "auto",
+    mmproj: Projector = None,
+    chat_template: str | None = None,
+    networks: models.Networks = models.Networks(None),  # noqa: B008
+) -> Info:
+    facts, template = checkpoint.facts, chat_template or checkpoint.chat_template
+    packed = int(facts.parameters * _BITS.get(WEIGHTS.get(weights, ""), _BITS["q8"]) / 8)
+    if weights == "auto":
+        packed = facts.bytes if checkpoint.is_gguf else min(packed, facts.bytes)
+    return Info(
+        name=checkpoint.name,
+        architecture=facts.architecture,
+        parameters=facts.parameters,
+        quantization=facts.quantization,
+        format=facts.format,
+        bytes=facts.bytes,
+        weight_bytes=packed,
+        path=facts.path,
+        width=facts.width,
+        vocab_size=facts.vocab_size,
+        trained_context=facts.trained_context,
+        chat_template=template,
+        capabilities=frozenset(_capabilities(checkpoint, networks, mmproj, template)),
+    )
+
+
+def _capabilities(
+    checkpoint: Checkpoint, networks: models.Networks, mmproj: Projector, template: str | None
+) -> Iterator[str]:
+    if networks.readout and (networks.readout.intended or not networks.generates):
+        yield "rerank" if networks.ranks else "embedding"
+    if networks.encoder and not networks.encoder.vocab_size:
+        yield "transcription"
+    elif networks.generates:
+        yield "completion"
+        if template is not None:
+            yield "tools"  # A template that knows none is taught them in its system prompt.
+            if ChatFormat(template, checkpoint.tokenizer).habits.tags:
+                yield "thinking"
+        if all(marker in checkpoint.fim for marker in NEEDED):
+            yield "infill"
+        if mmproj is not False:
+            yield from _senses(checkpoint, mmproj)
+
+
+def _senses(checkpoint: Checkpoint, mmproj: Projector) -> list[str]:
+    config = checkpoint.config
+    if path := mmproj if isinstance(mmproj, str | os.PathLike) else checkpoint.projector:
+        from tokenmill.checkpoints.projector import open_projector
+
+        try:
+            config = open_projector(Path(path).expanduser()).config
+        except ModelError:  # `load` says why.
+            return []
+    if not (kinds := [kind for kind in ("vision", "audio") if f"{kind}_config" in config]):
+        return []
+    from tokenmill.models.towers import TOWERS
+
+    return kinds if config.get("model_type") in TOWERS else []

@@ -1,0 +1,110 @@
+"""Who may call: holders of a key, and of all web pages only those that the operator named.
+
+With no key, any page in the user's browser could reach a server on their machine: openly from
+its own origin, or as if it were ours, by pointing its host name at 127.0.0.1.
+"""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+import socket
+from collections.abc import Collection, Sequence
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tokenmill.server.failures import Refuse
+
+# Editors that are built on a browser. No web page can have such an origin.
+_EDITORS = ("app://", "tauri://", "vscode-file://", "vscode-webview://")
+# No public name server answers for these. Docker's name for its host is among them.
+_PRIVATE_NAMES = (".localhost", ".internal")
+
+
+class RequireKey:
+    def __init__(
+        self, app: ASGIApp, keys: Sequence[str], open_paths: Collection[str], refuse: Refuse
+    ) -> None:
+        self._app, self._open_paths, self._refuse = app, open_paths, refuse
+        # Digests are all of one length, so a comparison's time tells nothing of a key's.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        guarded = scope["type"] == "http" and scope["path"] not in self._open_paths
+        if guarded and not self._admits(Headers(scope=scope)):
+            message = "a valid API key is needed: send it as `Authorization: Bearer KEY`"
+            app = self._refuse(scope, HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
+        await app(scope, receive, send)
+
+    def _admits(self, headers: Headers) -> bool:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            key = headers.get("x-api-key", "")
+        offered = hashlib.sha256(key.encode("latin-1").strip()).digest()
+        return any(hmac.compare_digest(offered, digest) for digest in self._digests)
+
+
+class RefuseForeignPages:
+    def __init__(self, app: ASGIApp, origins: Sequence[str], keyed: bool, refuse: Refuse) -> None:
+        self._app, self._keyed, self._refuse = app, keyed, refuse
+        self._origins = {origin.lower().rstrip("/") for origin in origins}
+        self._names = {socket.gethostname().lower(), *map(_host_name, self._origins)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and (objection := self._objection(scope)):
+            app = self._refuse(scope, HTTPException(403, objection))
+        await app(scope, receive, send)
+
+    def _objection(self, scope: Scope) -> str | None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+        if not self._keyed and _came_by_loopback(scope) and not self._is_ours(_host_name(host)):
+            return (
+                f"this server does not answer to the name {host[:100]!r}: use its address, or "
+                "start it with --api-key, or with --allow-origin and the URL that has this name"
+            )
+        if not origin:  # An image or a script tag sends none, yet could make us load a model.
+            embedded = headers.get("sec-fetch-dest", "document") != "document"
+            foreign = embedded and headers.get("sec-fetch-site") in ("cross-site", "same-site")
+            return "another site may not embed this server" if foreign else None
+        if origin in self._origins or origin.partition("://")[2] == host:
+            return None
+        local = "localhost" in self._origins and _is_local(_host_name(origin))
+        if local or origin.startswith(_EDITORS):
+            return None
+        return (
+            f"a page from {origin[:100]!r} may not call this server: start it with "
+            "--allow-origin and that origin"
+        )
+
+    def _is_ours(self, name: str) -> bool:
+        known = not name or name in self._names or f".{name}".endswith(_PRIVATE_NAMES)
+        return known or _address(name) is not None
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host.removeprefix("::ffff:"))
+    return address is not None and address.is_loopback
+
+
+def _is_local(name: str) -> bool:
+    return name == "localhost" or is_loopback(name)
+
+
+def _came_by_loopback(scope: Scope) -> bool:
+    return is_loopback((scope.get("server") or ("",))[0])
+
+
+def _host_name(url: str) -> str:
+    return re.sub(r"^[\w+.-]+://|:\d*$", "", url).strip("[]").removesuffix(".")
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None

@@ -1,0 +1,74 @@
+"""Ollama's embeddings: /api/embed, and the older /api/embeddings for one text."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tokenmill.errors import RequestError
+from tokenmill.library import Model
+from tokenmill.library.embedding import Embeddings
+from tokenmill.server.bodies import MAX_INPUTS, read_body
+from tokenmill.server.ollama.reply import Watch
+from tokenmill.server.ollama.request import Kept
+from tokenmill.server.replies import Later, json_response
+from tokenmill.server.visits import borrow
+from tokenmill.server.workers import off_loop
+
+
+class _Embed(Kept):
+    input: str | list[str] | None = None
+    truncate: bool | None = None
+    dimensions: int | None = None
+
+
+class _EmbedOne(Kept):
+    prompt: str | None = None
+
+
+async def _embed(request: Request) -> Response:
+    watch, body = Watch(), await read_body(request, _Embed)
+    if isinstance(body.input, list) and len(body.input) > MAX_INPUTS:
+        raise RequestError(f"input: a batch may have at most {MAX_INPUTS} inputs")
+    model = await borrow(request, body.model, keep_alive=body.seconds)
+    watch.note_loaded()
+    head = {"model": body.model or model.name}
+    if not body.input:
+        return json_response(head | {"embeddings": []})
+
+    def render(result: Embeddings) -> Response:
+        vectors = {"embeddings": [vector.tolist for vector in _pooled(result).vectors]}
+        counts = {"prompt_eval_count": result.prompt_tokens, **watch.durations()}
+        return json_response({**head, **vectors, **counts})
+
+    def start(model: Model, texts: str | list[str]) -> Response:
+        cut, size = body.truncate is not False, body.dimensions or None
+        return Later(model.aembed(texts, normalize=True, truncate=cut, dimensions=size), render)
+
+    return await off_loop(start, model, body.input)
+
+
+async def _embed_one(request: Request) -> Response:
+    body = await read_body(request, _EmbedOne)
+    model = await borrow(request, body.model, keep_alive=body.seconds)
+    if not body.prompt:
+        return json_response({"embedding": []})
+
+    def render(result: Embeddings) -> Response:
+        return json_response({"embedding": _pooled(result).vectors[0].tolist()})
+
+    def start(text: str) -> Response:
+        return Later(model.aembed(text, normalize=False, truncate=True), render)
+
+    return await off_loop(start, body.prompt)
+
+
+def _pooled(result: Embeddings) -> Embeddings:
+    if result.pooling == "none":
+        raise RequestError("with the pooling none, ask /embedding for a row for each token")
+    return result
+
+
+ROUTES = [
+    Route("/api/embed", _embed, methods=["POST"]),
+    Route("/api/embeddings", _embed_one, methods=["POST"]),
+]

@@ -1,0 +1,117 @@
+"""Ollama's lists of models. None of them loads one."""
+
+import hashlib
+from typing import Any
+
+from pydantic import AliasChoices, Field
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tokenmill.library.describing import Info
+from tokenmill.server.bodies import Record, read_json
+from tokenmill.server.catalog import Entry
+from tokenmill.server.ollama.reply import date
+from tokenmill.server.replies import json_response
+from tokenmill.server.visits import catalog_of
+from tokenmill.server.workers import off_loop
+
+VERSION = "0.12.11"
+"""Clients choose features by it, so it is Ollama's, not ours."""
+
+_NEVER = 2**33  # in the year 2242
+_CAPABILITIES = {
+    **{name: name for name in ("completion", "tools", "thinking", "vision", "embedding")},
+    "infill": "insert",
+}
+
+
+class _Show(Record):
+    model: str = Field(validation_alias=AliasChoices("model", "name"))
+
+
+async def _version(request: Request) -> Response:
+    return json_response({"version": VERSION})
+
+
+async def _tags(request: Request) -> Response:
+    catalog = catalog_of(request)
+    modified = {"modified_at": date(catalog.created)}
+    models = [_summary(entry, await off_loop(entry.glance)) | modified for entry in catalog]
+    return json_response({"models": models})
+
+
+async def _running(request: Request) -> Response:
+    models = []
+    for entry in catalog_of(request):
+        if (stay := entry.stay) and (model := stay.model):
+            state = {
+                "size": model.memory_bytes,
+                "size_vram": model.memory_bytes if model.device.startswith("cuda") else 0,
+                "expires_at": date(min(stay.used + stay.keep_alive, _NEVER)),
+                "context_length": model.ctx_size,
+            }
+            models.append(_summary(entry, await off_loop(entry.glance)) | state)
+    return json_response({"models": models})
+
+
+async def _show(request: Request) -> Response:
+    catalog = catalog_of(request)
+    entry = catalog.entry((await read_json(request, _Show)).model)
+    info = await off_loop(entry.offer.describe)
+    family = info.architecture
+    # Editors fill the context that they read here, so it must be the one that we can hold.
+    context = entry.model.ctx_size if entry.model else entry.offer.ctx_size or info.trained_context
+    return json_response(
+        {
+            "modelfile": f"FROM {_tagged(entry)}\n",
+            "parameters": f"num_ctx {context}",
+            "template": info.chat_template or "{{ .Prompt }}",
+            "details": _details(info),
+            "model_info": {
+                "general.architecture": family,
+                "general.basename": entry.offer.name,
+                "general.parameter_count": info.parameters,
+                f"{family}.context_length": context,
+                f"{family}.embedding_length": info.width,
+                f"{family}.vocab_size": info.vocab_size,
+            },
+            "capabilities": [
+                theirs for ours, theirs in _CAPABILITIES.items() if ours in info.capabilities
+            ],
+            "modified_at": date(catalog.created),
+        }
+    )
+
+
+def _summary(entry: Entry, info: Info | None) -> dict[str, Any]:
+    name, size = _tagged(entry), info.bytes if info else 0
+    # Clients only tell models apart by it, which is no reason to read gigabytes.
+    digest = hashlib.sha256(f"{name} {size}".encode()).hexdigest()
+    return {"name": name, "model": name, "size": size, "digest": digest, "details": _details(info)}
+
+
+def _tagged(entry: Entry) -> str:
+    name = entry.offer.name
+    return name if ":" in name else f"{name}:latest"
+
+
+def _details(info: Info | None) -> dict[str, Any]:
+    family, count = (info.architecture, info.parameters) if info else ("", 0)
+    size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
+    return {
+        "parent_model": "",
+        "format": info.format if info else "",
+        "family": family,
+        "families": [family],
+        "parameter_size": size if info else "",
+        "quantization_level": info.quantization if info else "",
+    }
+
+
+ROUTES = [
+    Route("/api/version", _version),
+    Route("/api/tags", _tags),
+    Route("/api/ps", _running),
+    Route("/api/show", _show, methods=["POST"]),
+]
