@@ -242,6 +242,7 @@ def test_serve_answers_sleeps_when_idle_and_stops_on_ctrl_c(gguf):
 
             eventually(no_thread_runs)
             server.send_signal(signal.SIGINT)
-            assert (server.wait(PATIENCE), server.stderr.read()) == (130, "")
+            assert server.wait(PATIENCE) == 130
+            assert [line.split()[3] for line in server.stderr] == ["200", "401"]
         finally:
             server.kill()

@@ -1,77 +1,120 @@
 """Parsing a command line: argparse, with a TOKENMILL_ variable behind every flag."""
 
 import argparse
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from tokenmill.errors import TokenmillError
 
-_BOOLEANS = {
-    **dict.fromkeys(("1", "true", "yes", "on"), True),
-    **dict.fromkeys(("0", "false", "no", "off"), False),
+Values = dict[str, Any]
+"""By the names that they have in the namespace."""
+
+BOOLEANS = {
+    **dict.fromkeys(("1", "true", "yes", "on", "enabled"), True),
+    **dict.fromkeys(("0", "false", "no", "off", "disabled"), False),
 }
 
 
 class Parser(argparse.ArgumentParser):
+    """Its namespace also has `given`: the values that came from the command line itself."""
+
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(allow_abbrev=False, **settings)
-        self._flags: list[argparse.Action] = []
+        self.flags: dict[str, argparse.Action] = {}
+        self.foreign: Callable[[list[str]], tuple[list[str], Values, Values]] | None = None
+        """Takes another program's flags out of the words, and reads those and its variables."""
         self._intermixing = False
 
     def flag(self, name: str, help: str, **settings: Any) -> None:
-        self._flags.append(self.add_argument(name, help=help, **settings))
+        self.flags[name] = self.add_argument(name, help=help, **settings)
 
-    def switch(self, name: str, help: str, *, default: bool | None = False) -> None:
+    def switch(self, name: str, help: str, *, default: bool | None = False, **more: Any) -> None:
         """A flag that is on or off, and its --no- form."""
-        self.flag(name, help, action=argparse.BooleanOptionalAction, default=default)
+        self.flag(name, help, action=argparse.BooleanOptionalAction, default=default, **more)
+
+    def read(self, name: str, text: str) -> Values:
+        """A flag's value as a variable or a file spells it. Call it within `naming`."""
+        flag = self.flags[name]
+        if isinstance(flag, argparse.BooleanOptionalAction):
+            return {flag.dest: boolean(text)}
+        value = flag.type(text) if callable(flag.type) else text
+        if flag.choices is not None and value not in flag.choices:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(flag.choices)}")
+        # A flag that may be repeated collects a list.
+        return {flag.dest: [value] if flag.default == [] and type(value) is not list else value}
 
     def error(self, message: str) -> NoReturn:
         raise TokenmillError(f"{message} (see `{self.prog} --help`)")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         # Intermixed parsing lets flags stand between MODEL and PROMPT. It calls this method.
-        if not self._flags or self._intermixing:
+        if not self.flags or self._intermixing:
             return super().parse_known_args(args, namespace)
-        unset = argparse.Namespace(**dict.fromkeys(flag.dest for flag in self._flags))
+        args, given, variables = self.foreign(args) if self.foreign else (args, {}, {})
+        unset = dict.fromkeys(flag.dest for flag in self.flags.values())
         self._intermixing = True
         try:
-            parsed, rest = self.parse_known_intermixed_args(args, unset)
+            parsed, rest = self.parse_known_intermixed_args(args, argparse.Namespace(**unset))
         finally:
             self._intermixing = False
-        for flag in self._flags:
-            if getattr(parsed, flag.dest) is None:
-                setattr(parsed, flag.dest, _from_environment(flag))
+        given |= {dest: value for dest in unset if (value := getattr(parsed, dest)) is not None}
+        for name, flag in self.flags.items():
+            variable = variable_of(name)
+            if flag.dest not in given and variable in os.environ:
+                with naming(variable):
+                    variables |= self.read(name, os.environ[variable])
+        defaults = {flag.dest: flag.default for flag in self.flags.values()}
+        vars(parsed).update(defaults | variables | given, given=given)
         return parsed, rest
 
 
-def _from_environment(flag: argparse.Action) -> object:
-    variable = f"TOKENMILL_{flag.dest.upper()}"
-    if (text := os.environ.get(variable)) is None:
-        return flag.default
-    if isinstance(flag, argparse.BooleanOptionalAction):
-        if text.lower() not in _BOOLEANS:
-            raise TokenmillError(f"{variable}: {text!r} is not one of {', '.join(_BOOLEANS)}")
-        return _BOOLEANS[text.lower()]
+def variable_of(flag: str) -> str:
+    return f"TOKENMILL_{flag.lstrip('-').replace('-', '_').upper()}"
+
+
+@contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Tells where a bad value came from."""
     try:
-        value = flag.type(text) if callable(flag.type) else text
+        yield
     except argparse.ArgumentTypeError as error:
-        raise TokenmillError(f"{variable}: {error}") from None
-    except ValueError:
-        raise TokenmillError(f"{variable}: {text!r} is not a valid number") from None
-    if flag.choices is not None and value not in flag.choices:
-        raise TokenmillError(f"{variable}: {text!r} is not one of {', '.join(flag.choices)}")
-    # A flag that may be repeated collects a list.
-    return [value] if flag.default == [] else value
+        raise TokenmillError(f"{source}: {error}") from None
+    except ValueError as error:  # from int or float, whose messages end with the text
+        text = str(error).partition(": ")[2]
+        raise TokenmillError(f"{source}: {text} is not a valid number") from None
+
+
+def boolean(text: str) -> bool:
+    if (value := BOOLEANS.get(text.lower())) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(BOOLEANS)}")
+    return value
 
 
 def integer(least: int, most: int | None = None) -> Callable[[str], int]:
     wanted = f"of at least {least}" if most is None else f"from {least} to {most}"
 
     def convert(text: str) -> int:
-        if not text.isdecimal() or int(text) < least or (most is not None and int(text) > most):
+        whole = text.removeprefix("-").isdecimal()
+        if not whole or int(text) < least or (most is not None and int(text) > most):
             raise argparse.ArgumentTypeError(f"{text!r} is not an integer {wanted}")
         return int(text)
 
     return convert
+
+
+def gibibytes(text: str) -> int:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of GiB")
+    return math.ceil(float(text) * 2**30)
+
+
+def file_text(path: str) -> str:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            return file.read()
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path}: {error}") from None

@@ -2,48 +2,136 @@
 
 import gc
 import logging
+import os
+import re
 from argparse import ArgumentTypeError, Namespace
-from contextlib import ExitStack
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
 
-from tokenmill.cli.flags import Parser, integer
-from tokenmill.cli.loading import MODEL_HELP, add_model_flags, load_model
+from tokenmill.cli.flags import Parser, Values, file_text, integer, naming
+from tokenmill.cli.loading import MODEL_HELP, add_context_flags, add_model_flags, import_library
+from tokenmill.errors import TokenmillError
 
-SUMMARY = "Serve models over OpenAI's and Anthropic's HTTP APIs."
+SUMMARY = "Serve models over OpenAI's, Anthropic's, llama.cpp's and Ollama's HTTP APIs."
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("models", metavar="MODEL", nargs="+", help=MODEL_HELP)
+    count: dict[str, Any] = {"metavar": "N"}
+    parser.add_argument("models", metavar="MODEL", nargs="*", help=MODEL_HELP)
     parser.flag("--host", "the address to listen on (default: 127.0.0.1)", default="127.0.0.1")
     parser.flag("--port", "default: 8080; 0 takes a free one", type=integer(0, 65535), default=8080)
     parser.flag(
         "--api-key",
         "a key that clients must send, or several with commas between",
         type=_keys,
-        default=(),
+        action="extend",
+        default=[],
         metavar="KEY",
+    )
+    parser.flag(
+        "--allow-origin",
+        "a web page that may call the server, or * for all; repeatable",
+        type=_origins,
+        action="extend",
+        default=[],
+        dest="allow_origins",
+        metavar="URL",
     )
     parser.switch(
         "--allow-request-templates",
         "let a request bring a chat_template, with which any client can stall the server",
     )
+    parser.flag("--max-requests", "open at once (default: 1024)", type=integer(1), **count)
+    parser.flag("--drain-seconds", "after SIGTERM (default: 25)", type=integer(0), **count)
+    parser.flag("--models-dir", "offer the models in it, on demand", metavar="PATH")
+    parser.flag("--models-max", "loaded at once (default: 4)", type=integer(0), default=4, **count)
+    parser.flag("--slot-save-path", "where /slots may keep files", type=_folder, metavar="PATH")
     add_model_flags(parser)
+    add_context_flags(parser)
+
+    def take_llama_flags(words: list[str]) -> tuple[list[str], Values, Values]:
+        from tokenmill.cli import llama
+
+        return llama.take(parser, words)
+
+    parser.foreign = take_llama_flags
+    parser.set_defaults(parser=parser)
+    parser.epilog = f"{parser.epilog or ''} llama-server's flags and variables work too."
 
 
 def execute(args: Namespace) -> None:
+    prepare(args)
+    from tokenmill.cli.offers import open_catalog
     from tokenmill.server import bind, serve
 
-    logging.getLogger("tokenmill").setLevel(logging.INFO)
-    with bind(args.host, args.port) as sock, ExitStack() as stack:
-        models = [stack.enter_context(load_model(name, args)) for name in args.models]
+    keys, settings = keys_of(args), settings_of(args)
+    with bind(args.host, args.port) as sock:
+        catalog = open_catalog(args)
         # A full collection of all that loading built would stall every stream.
         gc.collect()
         gc.freeze()
-        serve(models, sock, args.api_key, allow_request_templates=args.allow_request_templates)
+        serve(catalog, sock, keys, **settings)
+
+
+def prepare(args: Namespace) -> None:
+    """What applies to the whole process."""
+    given, log = vars(args), logging.getLogger("tokenmill")
+    log.setLevel("ERROR" if given.get("quiet") else "DEBUG" if given.get("verbose") else "INFO")
+    if path := given.get("log_file"):
+        try:
+            logging.root.addHandler(logging.FileHandler(path, encoding="utf-8"))
+        except OSError as error:
+            raise TokenmillError(f"--log-file: cannot write {path}: {error.strerror}") from None
+    if given.get("offline"):
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    if token := given.get("hf_token"):
+        os.environ["HF_TOKEN"] = token
+    import_library()
+
+
+def keys_of(args: Namespace) -> list[str]:
+    keys: list[str] = [*args.api_key]
+    with naming("--api-key-file"):
+        for path in getattr(args, "key_files", ()):
+            lines = (line.strip() for line in file_text(path).split("\n"))
+            keys += _checked([line for line in lines if line and not line.startswith("#")])
+    return keys
+
+
+def settings_of(args: Namespace) -> dict[str, Any]:
+    from tokenmill.server import Settings
+
+    given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+    if prefix := given["api_prefix"]:
+        if not re.fullmatch(r"(/[\w.~-]+)*/?", prefix, re.ASCII):
+            raise TokenmillError(f"--api-prefix: {prefix!r} is not a path such as /llm")
+        given["api_prefix"] = prefix.rstrip("/")
+    if given["private_key"] and not given["certificate"]:
+        raise TokenmillError("--ssl-key-file needs --ssl-cert-file")
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _keys(text: str) -> list[str]:
-    keys = [key.strip() for key in text.split(",")]
+    return _checked([key.strip() for key in text.split(",")])
+
+
+def _checked(keys: list[str]) -> list[str]:
     # An empty key is likely an unset shell variable, and must not leave the server open.
-    if not all(key and key.isascii() and key.isprintable() for key in keys):
+    if not keys or not all(key and key.isascii() and key.isprintable() for key in keys):
         raise ArgumentTypeError("a key must be printable ASCII, and not empty")
     return keys
+
+
+def _origins(text: str) -> list[str]:
+    origins = [origin.strip() for origin in text.split(",")]
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|localhost|[\w+.-]+://[^/\s*]+/?", origin):
+            raise ArgumentTypeError(f"{origin!r} is not an origin such as https://chat.example.com")
+    return origins
+
+
+def _folder(text: str) -> Path:
+    if not (path := Path(text).expanduser()).is_dir():
+        raise ArgumentTypeError(f"{text} is not a folder")
+    return path.resolve()

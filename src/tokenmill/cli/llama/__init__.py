@@ -1,0 +1,126 @@
+"""llama-server's command lines and variables, read into the values of `tokenmill serve`."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+from tokenmill.cli.flags import BOOLEANS, Parser, Values, boolean, naming, variable_of
+from tokenmill.cli.llama.effects import Effect, NoEffectError
+from tokenmill.cli.llama.table import TABLE
+from tokenmill.errors import TokenmillError
+
+log = logging.getLogger(__name__)
+
+
+class Spelling(NamedTuple):
+    """One way to name a row of the table."""
+
+    row: str
+    negated: bool = False
+
+
+def take(parser: Parser, words: list[str]) -> tuple[list[str], Values, Values]:
+    """The words that are not llama-server's, the values of its flags, and of its variables."""
+    rest: list[str] = []
+    given: Values = {}
+    rows, pending = set(), words[::-1]
+    while pending:
+        word = pending.pop()
+        if word == "--":
+            rest += [word, *reversed(pending)]
+            break
+        name, equals, text = word.partition("=")
+        name = name.replace("_", "-")
+        if not name.startswith("-") or (spelling := _spellings().get(name)) is None:
+            rest.append(word)
+            continue
+        rows.add(spelling.row)
+        _add(given, _read(parser, spelling, name, text if equals else _value(name, pending)))
+    variables: Values = {}
+    for name, spelling in _spellings().items():
+        if name in os.environ and spelling.row not in rows:
+            # The mere presence of LLAMA_ARG_NO_MMAP counts, as it does for llama-server.
+            text = "1" if spelling.negated else os.environ[name]
+            variables |= _read(parser, spelling, name, text)
+    return rest, given, variables
+
+
+def read_preset(parser: Parser, section: Mapping[str, str], where: str) -> Values:
+    """Its keys are flags without their dashes, theirs or ours, or else variables."""
+    values: Values = {}
+    for key, text in section.items():
+        long, source = f"--{key.lower().replace('_', '-')}", f"{where}: {key}"
+        known = (
+            _spellings().get(name) for name in (f"-{key}", long, f"-{key.lower()}", key.upper())
+        )
+        if spelling := next(filter(None, known), None):
+            _add(values, _read(parser, spelling, source, text))
+        elif long in parser.flags:
+            with naming(source):
+                _add(values, parser.read(long, text))
+        elif (switch := long.replace("--no-", "--", 1)) in parser.flags:
+            with naming(source):
+                _add(values, parser.read(switch, str(not boolean(text))))
+        else:
+            raise TokenmillError(f"{source} is not a flag of `tokenmill serve`")
+    return values
+
+
+@cache
+def _spellings() -> dict[str, Spelling]:
+    """Flags and variables. Of two variables for one row, the later wins."""
+    theirs, ours = {}, {}
+    for row in TABLE:
+        on, _, off = row.partition("|")
+        for word in row.split():
+            if word.startswith("-"):
+                theirs[word] = Spelling(row, word in off.split())
+            elif word.startswith("$"):
+                theirs[word[1:]] = Spelling(row)
+            elif word.isupper():
+                theirs[f"LLAMA_ARG_{word}"] = Spelling(row)
+                if "--" in off:
+                    theirs[f"LLAMA_ARG_NO_{word}"] = Spelling(row, negated=True)
+        if long := re.search(r"--\S+", on):
+            ours[variable_of(long[0])] = Spelling(row)
+    return theirs | ours
+
+
+def _value(flag: str, pending: list[str]) -> str:
+    marks, following = _spellings()[flag].row.split(), pending[-1] if pending else ""
+    if "|" in marks:
+        return "1"
+    if "?" in marks:
+        return pending.pop() if following.lower() in (*BOOLEANS, "auto") else "on"
+    if not pending:
+        raise TokenmillError(f"{flag} needs a value")
+    text = pending.pop()
+    # Older command lines have the scale as a second word.
+    if flag == "--lora-scaled" and pending and re.fullmatch(r"-?[\d.]+", pending[-1]):
+        return f"{text}:{pending.pop()}"
+    return text
+
+
+def _read(parser: Parser, spelling: Spelling, source: str, text: str) -> Values:
+    effect: Effect | str = TABLE[spelling.row]
+    try:
+        with naming(source):
+            text = str(not boolean(text)) if spelling.negated else text
+            return parser.read(effect, text) if isinstance(effect, str) else effect(text)
+    except NoEffectError as reason:
+        log.warning("%s has no effect here: %s.", source, reason)
+        return {}
+
+
+def _add(values: Values, more: Values) -> None:
+    """A flag that is repeated adds to its list or table, and else replaces its value."""
+    for name, value in more.items():
+        before = values.get(name)
+        if isinstance(value, list) and isinstance(before, list):
+            value = before + value
+        elif isinstance(value, dict) and isinstance(before, dict):
+            value = before | value
+        values[name] = value

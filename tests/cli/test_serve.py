@@ -1,0 +1,255 @@
+"""`tokenmill serve`: llama-server's command lines, and which models are offered."""
+
+import logging
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import ollama
+import pytest
+
+import tokenmill.library
+import tokenmill.server
+from tests import tiny
+from tests.scripted import HI, PATIENCE, ScriptedModel
+from tokenmill.cli import main
+from tokenmill.cli.llama.table import TABLE
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    folder = tiny.write_folder(tmp_path_factory.mktemp("tiny"))
+    return tiny.write_gguf(folder, tmp_path_factory.mktemp("gguf") / "tiny.gguf", "Q8_0")
+
+
+@pytest.fixture
+def start(monkeypatch, caplog):
+    """Runs a command line up to the point of serving. Any name loads."""
+    seen = SimpleNamespace(loads=[], models=[])
+
+    def load(source, **options):
+        seen.loads.append(options | {"source": source})
+        seen.models.append(ScriptedModel("red", name=options.get("name")))
+        return seen.models[-1]
+
+    def serve(catalog, sock, keys, **settings):
+        seen.catalog, seen.keys, seen.settings = catalog, keys, settings
+        seen.names = {entry.offer.name: entry.status for entry in catalog}
+
+    def run(line, **variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        assert main(["serve", "--port", "0", *shlex.split(line)]) == 0
+        return seen
+
+    monkeypatch.setattr(tokenmill.library, "load", load)
+    monkeypatch.setattr(tokenmill.server, "serve", serve)
+    with caplog.at_level(logging.INFO, "tokenmill"):
+        yield run
+    for model in seen.models:
+        model.close()
+
+
+def test_a_llama_server_command_line(start, tmp_path):
+    (keys := tmp_path / "keys").write_bytes(b"\xef\xbb\xbfk3\r\n\r\n# a comment\r\n k4 \r\n")
+    seen = start(
+        "-m m.gguf -a fast,quick -c 4096 -n 64 -np 8 -t -1 -ngl 0 -ctk q8_0 -ctv q8_0 -md d.gguf "
+        "--lora a,b --lora-scaled c:0.5 --lora-scaled d -1 --mmproj p.gguf --temp 0.5 --top_k=7 "
+        "-s -1 -l 5+1 -l 6-inf --samplers 'top_k;temperature' -r 'a\\n' -r b --context-shift "
+        "--keep -1 --cache-reuse 256 --chat-template-kwargs '{\"a\": 1}' --reasoning-format none "
+        f"-b 512 --no-slots --props --api-prefix /llm/ --slot-save-path {tmp_path} --no-webui "
+        f"--api-key k1 --api-key k2 --api-key-file {keys} --numa distribute --pooling mean"
+    )
+    (loaded,) = seen.loads
+    assert loaded.pop("defaults") == {
+        **{"max_tokens": 64, "temperature": 0.5, "top_k": 7, "logit_bias": {5: 1.0, 6: False}},
+        **{"samplers": ("top_k", "temperature"), "stop": ["a\n", "b"], "context_shift": True},
+        **{"n_keep": -1, "cache_reuse": 256, "chat_template_kwargs": {"a": 1}},
+        "reasoning_format": "none",
+    }
+    assert list(loaded.pop("lora").items()) == [("a", 1), ("b", 1), ("c", 0.5), ("d", -1)]
+    assert {name: value for name, value in loaded.items() if value is not None} == {
+        **{"source": "m.gguf", "name": "fast", "ctx_size": 4096, "parallel": 8, "device": "cpu"},
+        **{"kv_type": "q8", "draft": "d.gguf", "mmproj": "p.gguf", "numa": "distribute"},
+        **{"pooling": "mean", "weights": "auto", "speculate": True},
+    }
+    assert seen.catalog.named("quick").offer.name == "fast"
+    assert seen.keys == ["k1", "k2", "k3", "k4"]
+    wanted = {"batch_size": 512, "slots": False, "props": True, "api_prefix": "/llm", "page": False}
+    assert seen.settings.items() >= (wanted | {"slot_save_path": tmp_path.resolve()}).items()
+
+
+@pytest.mark.parametrize(
+    ("line", "wanted"),
+    [
+        ("-hf a/b:Q4_0", {"source": "a/b:Q4_0"}),
+        ("-hf a/b:Q4_0 -hff c.gguf -m ignored", {"source": "a/b:c.gguf"}),
+        ("--fim-qwen-3b-default", {"source": "ggml-org/Qwen2.5-Coder-3B-Q8_0-GGUF"}),
+        ("-fa m -c 0", {"source": "m", "ctx_size": None}),
+        ("-fa auto m -dev CUDA0,CUDA2", {"source": "m", "device": "cuda:0,2"}),
+        ("m -ngl 0 --device cuda", {"device": "cuda"}),
+        ("m -ctk q8_0 -ctv f16", {"kv_type": "f16"}),
+        ("m --draft 16", {"draft": None}),
+        ("m --lora a --lora-init-without-apply --no-mmproj", {"lora": {"a": 0}, "mmproj": False}),
+        ("m --no-disk-cache --disk-cache-size 1", {"disk_cache": False}),
+        ("m --disk-cache-size 0.5 --weights int8", {"disk_cache": 2**29, "weights": "int8"}),
+        ("m --replicas 2 --allow-private-urls", {"replicas": 2, "allow_private_urls": True}),
+        ("m --grp-attn-n 2 -gaw 64", {"defaults": {"grp_attn_n": 2, "grp_attn_w": 64}}),
+    ],
+)
+def test_flags_reach_the_library(start, line, wanted):
+    assert start(line).loads[0].items() >= wanted.items()
+
+
+def test_a_flag_beats_our_variable_which_beats_theirs(start):
+    variables = {"MODEL": "theirs", "CTX_SIZE": "11", "THREADS": "x", "N_PARALLEL": "3"}
+    variables |= {"ENDPOINT_SLOTS": "0", "NO_PREFILL_ASSISTANT": "", "PORT": "1", "TOP_K": "4"}
+    variables = {f"LLAMA_ARG_{name}": value for name, value in variables.items()}
+    seen = start("-t 2", TOKENMILL_CTX_SIZE="22", LLAMA_API_KEY="a,b", **variables)
+    wanted = {"source": "theirs", "ctx_size": 22, "threads": 2, "parallel": 3}
+    assert seen.loads[0].items() >= (wanted | {"defaults": {"top_k": 4}}).items()
+    assert seen.keys == ["a", "b"]
+    assert seen.settings.items() >= {"slots": False, "prefill_assistant": False}.items()
+    assert start("mine -t 1").loads[-1]["source"] == "mine"
+
+
+def test_a_flag_that_means_nothing_here_has_one_line_in_the_log(start, caplog):
+    start("m -fa on -ub 512 -ngl 99 --no-mmap --jinja --metrics", LLAMA_ARG_FIT="1")
+    named = [line.partition(" has no effect here: ")[0] for line in caplog.messages]
+    assert named == ["-fa", "-ub", "-ngl", "--no-mmap", "--jinja", "--metrics", "LLAMA_ARG_FIT"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("m --rope-scaling yarn", "--rope-scaling: not supported"),
+        ("m --control-vector v", "--control-vector: not supported"),
+        ("m -ctk q4_0", "-ctk: 'q4_0'"),
+        ("m -np many", "-np: 'many'"),
+        ("m --temp hot", "--temp: 'hot'"),
+        ("m -c", "-c needs a value"),
+        ("m -l 5", "-l: '5'"),
+        ("m -j [", "-j: it is not JSON"),
+        ("m -hff f", "--hf-repo"),
+        ("m --api-prefix llm", "--api-prefix"),
+        (f"m --api-key-file {os.devnull}", "--api-key-file: a key"),
+        ("m --allow-origin example.com", "not an origin"),
+        ("m --slot-save-path absent", "absent is not a folder"),
+        ("m --memory nan", "--memory"),
+        ("a b -a c", "--alias"),
+        ("", "no model to serve"),
+        ("--models-dir absent", "cannot read absent"),
+        ("--models-preset absent", "cannot read absent"),
+        ("GGUF --top-p 2", "top_p"),
+        ("GGUF --memory 0.00001", "budget"),
+        ("GGUF --ssl-cert-file absent", "certificate"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(capsys, gguf, line, cause):
+    assert main(["serve", "--port", "0", *line.replace("GGUF", str(gguf)).split()]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_no_spelling_is_in_two_rows_and_few_are_in_the_help(capsys):
+    counts = Counter(word for row in TABLE for word in row.split() if word not in "|?")
+    assert [word for word, count in counts.items() if count > 1] == []
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    shown = capsys.readouterr().out
+    assert "--models-dir" in shown and "llama-server" in shown and "--flash-attn" not in shown
+
+
+def test_a_folder_offers_its_models_and_opens_none(start, tmp_path):
+    for name in (
+        *("a.gguf", "B-00001-of-00002.GGUF", "B-00002-of-00002.GGUF", "mmproj-a.gguf", ".x.gguf"),
+        *("c/c-Q4_0.gguf", "c/mmproj.gguf", "d/config.json", "e/notes.txt", "notes.txt"),
+    ):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    seen = start(f"--models-dir {tmp_path}")
+    assert seen.names == dict.fromkeys("Bacd", "unloaded") and not seen.loads
+
+
+@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+def test_presets_stand_between_the_command_line_and_variables(start, tmp_path, gguf, saved):
+    shutil.copy(gguf, tmp_path / "a.gguf")
+    text = f"""version = 1
+        ; for all
+        [*]
+        c = 100
+        load-on-startup = true
+        temp = 0.5
+
+        [a]
+        LLAMA_ARG_CTX_SIZE = 200  ; for one
+        Weights = q4
+        no-speculate = true
+        threads = 9
+        [own]
+        model = {gguf}
+        alias = also
+        [far/away:Q4_0]
+        load-on-startup = false
+    """
+    (path := tmp_path / "presets.ini").write_bytes(saved(text).encode())
+    seen = start(f"--models-dir {tmp_path} --models-preset {path} -t 1", LLAMA_ARG_CTX_SIZE="50")
+    assert seen.names == {"a": "loaded", "own": "loaded", "far/away:Q4_0": "unloaded"}
+    keys = "name", "ctx_size", "weights", "speculate", "threads", "defaults"
+    assert [tuple(map(options.get, keys)) for options in seen.loads] == [
+        ("a", 200, "q4", False, 1, {"temperature": 0.5}),
+        ("own", 100, "auto", True, 1, {"temperature": 0.5}),
+    ]
+    assert seen.catalog.named("also").offer.name == "own"
+    assert seen.catalog.named("far/away:Q4_0").glance() is None
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("[a]\nshoe-size = 4", "[a]: shoe-size"), ("[a]\nc = x", "[a]: c: 'x'"), ("c = 1", "line: 1")],
+)
+def test_a_bad_preset_is_named(capsys, tmp_path, text, cause):
+    (path := tmp_path / "presets.ini").write_text(text)
+    assert main(["serve", "--port", "0", "--models-preset", str(path)]) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.skipif(shutil.which("bash") is None, reason="needs bash")
+def test_bash_completes_flags(capsys):
+    with pytest.raises(SystemExit):
+        main(["--completion", "bash"])
+    typing = "COMP_WORDS=(tokenmill serve --models-d); COMP_CWORD=2; _shtab_tokenmill"
+    script = f'{capsys.readouterr().out}\n{typing}; echo "${{COMPREPLY[@]}}"'
+    done = subprocess.run(["bash"], input=script, capture_output=True, text=True)
+    assert done.stdout == "--models-dir\n"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGTERM")
+def test_real_models_take_turns_beside_one_that_is_too_large(gguf, tmp_path):
+    for name in "ab":
+        shutil.copy(gguf, tmp_path / f"{name}.gguf")
+    (tmp_path / "damaged.gguf").write_bytes(b"GGUF")
+    large = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    command = [sys.executable, "-m", "tokenmill", "serve", "--models-dir", tmp_path, large]
+    command += ["--port", "0", "--memory", "0.1", "--models-max", "1", "-t", "1", "-n", "3"]
+    with subprocess.Popen([*command, "--ignore-eos"], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line.split()[-1] for line in server.stderr if line.startswith("Listening"))
+            with ollama.Client(url, timeout=PATIENCE) as client:
+                assert len(client.list().models) == 4
+                for name in "aba":
+                    assert client.chat(name, HI).eval_count == 3
+                    for unfit, cause in [(large, "needs at least 143 MB"), ("damaged", "damaged")]:
+                        with pytest.raises(ollama.ResponseError, match=cause):
+                            client.chat(unfit, HI)
+                    assert [model.name for model in client.ps().models] == [f"{name}:latest"]
+            server.send_signal(signal.SIGTERM)
+            assert server.wait(PATIENCE) == 0
+            log = server.stderr.read()
+            assert log.count("POST /api/chat 200") == 3 and "Traceback" not in log
+        finally:
+            server.kill()
