@@ -123,9 +123,8 @@ def load(
         on_failure.pop_all()  # The model has them now.
         on_failure.callback(loaded.close)
         loaded.name = name or loaded.name
-        if first.runner:
-            for engine in loaded.engines:
-                disk.attach(engine, first.runner, disk_cache)
+        for engine in loaded.engines:
+            disk.attach(engine, first.runner, disk_cache)
         if defaults and "completion" in loaded.capabilities:
             _check_defaults(loaded)
         on_failure.pop_all()

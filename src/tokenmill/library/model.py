@@ -1,5 +1,6 @@
 """A loaded model: it turns text, ids or messages into requests to its engine."""
 
+import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -13,6 +14,7 @@ from tokenmill.engine import Engine, Stats
 from tokenmill.errors import RequestError
 from tokenmill.library import embedding, infilling, reranking
 from tokenmill.library.adapters import Adapter, rescaled
+from tokenmill.library.chat_settings import ChatSettings
 from tokenmill.library.conversation import Chat
 from tokenmill.library.defaults import Defaults
 from tokenmill.library.describing import Info, Projector, info_of
@@ -141,12 +143,13 @@ class Model:
         """`stream`, for `async for`. It needs no event loop until it is read."""
         return AsyncStream(self, self._plan(prompt, parse_special, options))
 
-    def chat(self, *, system: str | None = None, **options: Unpack[Options]) -> Chat:
-        """Open a conversation. The options are the defaults of its turns."""
-        chat = Chat(self, system, options)
-        # A missing template or a bad option is refused now, not after the first message is typed.
-        chat._plan([*chat.messages, {"role": "user", "content": "Hi"}], {})
-        return chat
+    def chat(self, **settings: Unpack[ChatSettings]) -> Chat:
+        """Open a conversation. The options among the settings are the defaults of its turns."""
+        return Chat(self, settings)
+
+    def resume(self, path: str | os.PathLike[str], **changes: Unpack[ChatSettings]) -> Chat:
+        """Go on with a chat that `Chat.save` wrote, with any model."""
+        return Chat.resume(self, path, changes)
 
     def infill(
         self, prefix: str, suffix: str, *, extra: infilling.Files = (), **options: Unpack[Options]
