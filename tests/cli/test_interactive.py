@@ -23,16 +23,26 @@ def converse(model, keys):
     """The prompts that these keys lead to."""
     with create_pipe_input() as typed, create_app_session(typed, DummyOutput()):
         typed.send_text(keys)
-        interactive.converse(model, "Be brief.", {})
+        interactive.Terminal(model.chat(system="Be brief."), "m", {}, False).converse()
     return [smol().tokenizer.decode(request.prompt) for request in model.requests]
 
 
 def test_turns_build_on_each_other_until_clear(model, capsys):
-    keys = f"one\r\rdropped{CTRL_C}two{ALT_ENTER}lines\r/clear\rthree\r{CTRL_D}"
+    keys = f"one\rdropped{CTRL_C}two{ALT_ENTER}lines\r/clear\rthree\r{CTRL_D}"
     _, second, third = converse(model, keys)
     assert second.endswith("one\nassistant\nred green blue\nuser\ntwo\nlines\nassistant\n")
     assert third == "system\nBe brief.\nuser\nthree\nassistant\n"
     assert capsys.readouterr().out == "red green blue\n" * 3
+
+
+def test_an_empty_line_continues_the_answer(model):
+    _, second = converse(model, f"one\r\r{CTRL_D}")
+    assert second.endswith("one\nassistant\nred green blue")
+
+
+def test_a_command_that_fails_leaves_the_chat_open(model, capsys):
+    (prompt,) = converse(model, f"\r/image absent.png\r/save\r/usr/bin is what?\r{CTRL_D}")
+    assert "/usr/bin is what?" in prompt and capsys.readouterr().err.count("error: ") == 3
 
 
 def test_a_message_that_does_not_fit_leaves_the_chat_open(model, capsys):

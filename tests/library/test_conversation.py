@@ -79,8 +79,8 @@ def test_a_failed_turn_leaves_the_chat_intact(model):
     before = chat.messages
     with pytest.raises(tokenmill.ContextLengthError):
         chat.send("word " * 600)
-    with pytest.raises(tokenmill.RequestError, match="empty"):
-        chat.send("")
+    with pytest.raises(tokenmill.RequestError, match="no answer to continue"):
+        model.chat().send("")
     with pytest.raises(tokenmill.RequestError, match="still answering"):
         chat.send("Hi", on_token=lambda token: chat.send("Again"))
     with pytest.raises(ZeroDivisionError):
@@ -106,3 +106,25 @@ def test_stop_from_another_thread_keeps_what_was_said(model, message, said):
         assert (turn.result().text, turn.result().finish_reason) == (said, "cancelled")
     assert chat.messages[-1] == {"role": "assistant", "content": said}
     assert chat.send("Go on").text == "red green blue"
+
+
+def test_stop_drops_what_a_slow_callback_has_not_seen(model):
+    chat, tokens = model.chat(), []
+
+    def dawdle(token):
+        model.wait_until_idle()
+        tokens.append(token)
+        chat.stop()
+
+    answer = chat.send("Hi", on_token=dawdle, ignore_eos=True, max_tokens=9)
+    assert (answer.text, answer.finish_reason) == ("red", "cancelled")
+    assert [token.last for token in tokens] == [False, True]
+    assert chat.send("").text == " green blue"
+    assert chat.messages[1:] == [{"role": "assistant", "content": "red green blue"}]
+
+
+def test_on_progress_follows_a_long_prompt(model):
+    seen = []
+    answer = model.chat().send("word " * 100, on_progress=lambda *counts: seen.append(counts))
+    total = answer.usage.prompt_tokens
+    assert len(seen) > 3 and seen == sorted(seen) and seen[-1] == (total, total)

@@ -1,52 +1,72 @@
 """The chat in the terminal."""
 
 import signal
+from pathlib import Path
+from typing import Any
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 
 from tokenmill.cli.terminal import AnswerPrinter, print_error, print_note
-from tokenmill.errors import RequestError
-from tokenmill.library import Chat, Model, Options
+from tokenmill.errors import ContextLengthError, RequestError, SavedFileError
+from tokenmill.library import Chat
 
-_HELP = "Ctrl-C stops an answer, Alt-Enter adds a line, /clear starts over, Ctrl-D or /exit leaves."
+_HELP = """\
+Ctrl-C stops an answer, and Enter alone continues it. Alt-Enter adds a line. Ctrl-D leaves.
+/image FILE, /audio FILE, /save FILE, /clear, /exit"""
 
 
-def converse(model: Model, system: str | None, options: Options) -> None:
-    chat = model.chat(system=system, **options)
-    keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
-    # The history stays in memory: what people tell a local model is not written to disk.
-    session: PromptSession[str] = PromptSession([("bold", "> ")], key_bindings=keys)
-    print_note(f"{model.name}\n{_HELP}\n")
-    while True:
+class Terminal:
+    def __init__(self, chat: Chat, title: str, media: dict[str, Any], markdown: bool) -> None:
+        """`media` has the images and the audio for the first message."""
+        self._chat, self._title, self._media, self._markdown = chat, title, media, markdown
+
+    def converse(self) -> Chat:
+        """Returns the chat that was open at the end."""
+        keys = KeyBindings()
+        keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+        # The history stays in memory: what people tell a local model is not written to disk.
+        session: PromptSession[str] = PromptSession([("bold", "> ")], key_bindings=keys)
+        print_note(f"{self._title}\n{_HELP}\n")
+        while True:
+            try:
+                if (line := session.prompt()).strip() == "/exit":
+                    return self._chat
+                self._obey(line)
+            except KeyboardInterrupt:
+                continue
+            except EOFError:
+                return self._chat
+            except (RequestError, SavedFileError) as error:
+                print_error(error)
+                full = isinstance(error, ContextLengthError)
+                print_note("The message was not sent. /clear starts over.\n" if full else "")
+
+    def _obey(self, line: str) -> None:
+        match line.strip().split(maxsplit=1):
+            case ["/clear"]:
+                self._chat, self._media = self._chat.afresh(), {}
+            case ["/save", name]:
+                self._chat.save(Path(name).expanduser())
+                print_note(f"Saved. Go on with --resume {name}\n")
+            case ["/image" | "/audio" as command, name]:
+                if not (path := Path(name).expanduser()).is_file():
+                    raise RequestError(f"there is no file {name}")
+                self._media.setdefault("images" if command == "/image" else "audio", []).append(
+                    path
+                )
+                print_note("It goes with your next message.\n")
+            case ["/save" | "/image" | "/audio" as command]:
+                raise RequestError(f"{command} needs a file's name")
+            case words:
+                self._turn(line if words else "")
+
+    def _turn(self, text: str) -> None:
+        media, self._media = self._media, {}  # One that is refused must not spoil every message.
+        previous = signal.signal(signal.SIGINT, lambda *_: self._chat.stop())
         try:
-            text = session.prompt()
-        except KeyboardInterrupt:
-            continue
-        except EOFError:
-            return
-        match text.strip():
-            case "":
-                pass
-            case "/exit":
-                return
-            case "/clear":
-                chat = model.chat(system=system, **options)
-            case _:
-                _turn(chat, text)
-
-
-def _turn(chat: Chat, text: str) -> None:
-    previous = signal.signal(signal.SIGINT, lambda *_: chat.stop())
-    printer = AnswerPrinter()
-    try:
-        answer = chat.send(text, on_token=lambda token: printer.show(token.reasoning, token.text))
-    except RequestError as error:
-        print_error(error)
-        print_note("The message was not sent. /clear starts over.\n")
-    else:
-        printer.show("", "\n")
+            with AnswerPrinter(self._markdown) as printer:
+                answer = printer.send(self._chat, text, media)
+        finally:
+            signal.signal(signal.SIGINT, previous)
         print_note("[out of tokens]\n" if answer.finish_reason == "length" else "")
-    finally:
-        signal.signal(signal.SIGINT, previous)

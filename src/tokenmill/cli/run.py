@@ -1,17 +1,27 @@
-"""`tokenmill run`: one answer, or a chat in the terminal."""
+"""`tokenmill run`: one answer, or a chat in the terminal. The model decides what the job is."""
 
 import io
+import json
 import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.cli.flags import Parser, integer
-from tokenmill.cli.loading import MODEL_HELP, add_model_flags, load_model
-from tokenmill.cli.terminal import AnswerPrinter, print_note
-from tokenmill.errors import RequestError
+from tokenmill.cli import run_flags as flags
+from tokenmill.cli.flags import Parser
+from tokenmill.cli.loading import (
+    MODEL_HELP,
+    add_context_flags,
+    add_model_flags,
+    load_model,
+    load_options,
+)
+from tokenmill.cli.terminal import AnswerPrinter, print_note, print_text
+from tokenmill.errors import RequestError, SavedFileError
 
 if TYPE_CHECKING:
-    from tokenmill.library import Model, Options, Prompt
+    from tokenmill.library import Chat, Model
 
 SUMMARY = "Answer one prompt, or chat in the terminal."
 
@@ -24,77 +34,145 @@ def add_arguments(parser: Parser) -> None:
         nargs="?",
         help="default: standard input if it is a pipe or a file, else a chat opens",
     )
-    parser.flag("--system", "the system prompt", metavar="TEXT")
-    parser.switch("--raw", "continue the prompt as it is, with no chat template")
-    parser.flag("--max-tokens", "the most tokens in an answer", type=integer(0), metavar="N")
-    parser.flag(
-        "--stop", "end before this; repeatable", action="append", default=[], metavar="TEXT"
-    )
-    parser.switch("--ignore-eos", "go on past the model's end token")
-    parser.flag("--temperature", "0 always takes the best token", type=float, metavar="T")
-    parser.flag("--top-k", "keep the K best tokens (0: all)", type=integer(0), metavar="K")
-    parser.flag("--top-p", "keep the best tokens that add up to P", type=float, metavar="P")
-    parser.flag("--min-p", "keep tokens at least P times the best", type=float, metavar="P")
-    parser.flag("--seed", "makes an answer repeatable", type=int, metavar="N")
-    parser.switch("--thinking", "let the model reason (default: as its template)", default=None)
-    parser.flag("--reasoning-effort", "none, minimal, low, medium or high", metavar="LEVEL")
-    parser.flag("--reasoning-budget", "the most tokens of reasoning", type=integer(0), metavar="N")
+    flags.add_run_flags(parser)
+    add_context_flags(parser)
     add_model_flags(parser)
 
 
 def execute(args: Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    options: Options = {
-        "max_tokens": args.max_tokens,
-        "stop": args.stop,
-        "ignore_eos": args.ignore_eos,
-        "temperature": args.temperature,
-        "top_k": args.top_k,
-        "top_p": args.top_p,
-        "min_p": args.min_p,
-        "seed": args.seed,
-        "enable_thinking": args.thinking,
-        "reasoning_effort": args.reasoning_effort,
-        "reasoning_budget": args.reasoning_budget,
-    }
-    prompt = _prompt(args)
+    if args.raw:
+        for name in flags.given(
+            args, [*flags.CHAT, "system", "resume", "chat_template", "chat_template_file"]
+        ):
+            raise RequestError(f"{flags.spell(name)} is for a chat, which --raw leaves out")
+    text = _prompt(args)
     with load_model(args.model, args) as model:
-        if model.chat_template is None and not args.raw:
-            raise RequestError(f"{model.name} has no chat template: use --raw to continue a text")
-        if prompt is None:
-            from tokenmill.cli.interactive import converse
-
-            converse(model, args.system, options)
+        if "transcription" in model.capabilities:
+            _transcribe(model, text, args)
+        elif args.document or "rerank" in model.capabilities:
+            _rerank(model, _required(text, "a query"), args)
+        elif args.embed or "completion" not in model.capabilities:
+            _embed(model, _required(text, "a text to embed"), args)
+        elif model.networks.encoder:
+            _convert(model, _required(text, "a text to read"), args)
         else:
-            _answer(model, prompt, options)
+            _converse(model, text, args)
 
 
-def _prompt(args: Namespace) -> "Prompt | None":
+def _prompt(args: Namespace) -> str | None:
     """None asks for a chat."""
-    if args.raw and args.system is not None:
-        raise RequestError("--system needs the chat template, which --raw leaves out")
-    if args.raw and (args.chat_template or args.chat_template_file):
-        raise RequestError("--raw leaves the chat template out, so it takes none")
     text: str | None = args.prompt
     if text is None and not sys.stdin.isatty():
         text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "replace").read()
-    if text is None and args.raw:
-        raise RequestError("--raw needs a prompt to continue")
-    if text == "":
+    if text == "" and not (args.image or args.audio or args.resume):
         raise RequestError("the prompt is empty")
-    if text is None or args.raw:
-        return text
-    system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    return [*system, {"role": "user", "content": text}]
+    return _required(text, "a prompt to continue with --raw") if args.raw else text
 
 
-def _answer(model: "Model", prompt: "Prompt", options: "Options") -> None:
-    printer = AnswerPrinter()
-    with model.stream(prompt, **options) as stream:
+def _required(text: str | None, what: str) -> str:
+    if not text:
+        raise RequestError(f"give {what}, as the PROMPT or on standard input")
+    return text
+
+
+def _only(args: Namespace, job: str, *groups: Collection[str]) -> None:
+    for name in flags.given(args, flags.ALL):
+        if not any(name in group for group in groups):
+            raise RequestError(f"{flags.spell(name)} does not apply to {job}")
+
+
+def _converse(model: "Model", text: str | None, args: Namespace) -> None:
+    _only(args, "a chat model", flags.ANSWER, flags.CHAT, flags.CONVERSATION)
+    settings: Any = flags.given(args, [*flags.ANSWER, *flags.CHAT, "system", "escape"])
+    settings |= flags.given(args, ["parse_special"])
+    settings |= load_options(args).get("defaults", {})  # so that they are saved with the chat
+    if args.raw:  # A chat of nothing but its opening, which an empty message continues.
+        settings, text = {"n_keep": 0, **settings, "format": "raw", "system": text}, ""
+    elif model.chat_template is None and not (args.resume or settings.keys() & flags.FORMAT):
+        raise RequestError(
+            f"{model.name} has no chat template: use --raw to continue a text, or --format to chat"
+        )
+    chat = model.resume(args.resume, **settings) if args.resume else model.chat(**settings)
+    if args.prompt_cache:
+        _load_prompt_cache(model, args.prompt_cache)
+    media: Any = {"images": args.image, "audio": args.audio}
+    markdown = args.markdown is not False and not args.raw
+    if text is None:
+        from tokenmill.cli.interactive import Terminal
+
+        chat = Terminal(chat, model.name, media, markdown).converse()
+    else:
+        with AnswerPrinter(markdown) as printer:
+            answer = printer.send(chat, text, media)
+        full = answer.finish_reason == "length" and answer.usage.total_tokens == model.ctx_size
+        if full and not settings.get("context_shift"):
+            print_note(
+                f"The answer was cut off: the context of {model.ctx_size} tokens is full. "
+                "--context-shift goes on past it."
+            )
+    if args.save:
+        chat.save(args.save)
+    if args.prompt_cache:
+        _save_prompt_cache(model, chat, args.prompt_cache)
+
+
+def _load_prompt_cache(model: "Model", path: Path) -> None:
+    from tokenmill.library import prefixes, saved
+
+    if not path.exists():
+        return
+    if not saved.is_expendable(path):
+        raise SavedFileError(f"--prompt-cache: {path} is no prompt cache, so name another file")
+    try:
+        prefixes.restore(model, path)
+    except SavedFileError as error:
+        print_note(f"{error}, so the prompt is read anew.")
+
+
+def _save_prompt_cache(model: "Model", chat: "Chat", path: Path) -> None:
+    from tokenmill.library import prefixes, saved
+
+    if chat.prefix.tokens and (not path.exists() or saved.is_expendable(path)):
+        prefixes.save(model, chat.prefix, path)
+
+
+def _convert(model: "Model", text: str, args: Namespace) -> None:
+    _only(args, "an encoder-decoder model", flags.ANSWER, ["raw", "parse_special"])
+    options: Any = flags.given(args, [*flags.ANSWER, "parse_special"])
+    with AnswerPrinter(markdown=False) as printer, model.stream(text, **options) as stream:
         for delta in stream:
             printer.show(delta.reasoning, delta.text)
-    printer.show("", "\n")
-    assert delta.usage is not None
-    if delta.finish_reason == "length" and delta.usage.total_tokens >= model.ctx_size:
-        print_note(f"The answer was cut off: the context of {model.ctx_size} tokens is full.")
+
+
+def _embed(model: "Model", text: str, args: Namespace) -> None:
+    _only(args, "an embedding", ["embed", "parse_special"])
+    vectors = model.embed(text, parse_special=bool(args.parse_special)).vectors
+    for vector in vectors:  # As float32 prints, with no digits that it does not have.
+        print_text(f"{json.dumps([float(str(value)) for value in vector])}\n")
+
+
+def _rerank(model: "Model", query: str, args: Namespace) -> None:
+    _only(args, "reranking", ["document"])
+    if not args.document:
+        raise RequestError(f"{model.name} ranks texts for a query: give each with --document")
+    for result in model.rerank(query, args.document).results:
+        print_text(f"{result.score:.4f}\t{' '.join(args.document[result.index].split())}\n")
+
+
+def _transcribe(model: "Model", prompt: str | None, args: Namespace) -> None:
+    _only(args, "a transcription", flags.SPEECH, ["audio", "temperature", "seed"])
+    if not args.audio:
+        raise RequestError(f"{model.name} transcribes speech: give it a file with --audio")
+    options: Any = flags.given(args, ["language", "temperature", "seed"])
+    for path in args.audio:
+        transcript = model.transcribe(
+            path,
+            task="translate" if args.translate else "transcribe",
+            prompt=prompt or None,
+            timestamps=bool(args.subtitles) or None,
+            **options,
+        )
+        formats = {"srt": transcript.srt, "vtt": transcript.vtt}
+        print_text(formats[args.subtitles]() if args.subtitles else f"{transcript.text.strip()}\n")

@@ -1,12 +1,19 @@
 """What the commands show: answers on stdout, and all else on stderr."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from tokenmill.cli.markdown import LiveMarkdown
+    from tokenmill.library import Answer, Chat
 
 # A terminal obeys these, and a model writes whatever its prompt leads it to.
 _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
+_PATIENCE = 0.5  # seconds that a prompt may take without a progress bar
 
 
 def print_text(text: str) -> None:
@@ -17,11 +24,28 @@ def print_text(text: str) -> None:
 class AnswerPrinter:
     """Shows one answer as it streams. Its reasoning goes to stderr, dimmed on a terminal."""
 
-    def __init__(self) -> None:
-        self._reasoning = False
+    def __init__(self, markdown: bool) -> None:
+        self._renders = markdown and sys.stdout.isatty()
+        self._markdown: LiveMarkdown | None = None
+        self._bar = ExitStack()
+        self._reasoning = self._wrote = False
+
+    def send(self, chat: "Chat", text: str, options: dict[str, Any]) -> "Answer":
+        bar = progress_bar("Reading the prompt", counts=True, after=_PATIENCE)
+        answer = chat.send(
+            text,
+            on_token=lambda token: self.show(token.reasoning, token.text),
+            on_progress=self._bar.enter_context(bar),
+            **options,
+        )
+        if answer.stopped_by in chat.reverse_prompts:  # It is the user's cue.
+            self.show("", answer.stopped_by)
+        return answer
 
     def show(self, reasoning: str, text: str) -> None:
+        self._bar.close()
         if reasoning:
+            self._end_markdown()
             shown = reasoning.translate(_CONTROLS)
             sys.stderr.write(f"\x1b[2m{shown}\x1b[0m" if sys.stderr.isatty() else shown)
             sys.stderr.flush()
@@ -30,7 +54,32 @@ class AnswerPrinter:
             if self._reasoning:
                 print_note("\n")
                 self._reasoning = False
+            self._write(text)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._bar.close()
+        if self._markdown:
+            self._end_markdown()
+        elif self._wrote or not failure:
+            print_text("\n")
+
+    def _write(self, text: str) -> None:
+        if not self._renders:
+            self._wrote = True
             print_text(text)
+            return
+        from tokenmill.cli.markdown import LiveMarkdown  # A pipe never imports rich.
+
+        self._markdown = self._markdown or LiveMarkdown()
+        self._markdown.write(text.translate(_CONTROLS))
+
+    def _end_markdown(self) -> None:
+        if self._markdown:
+            self._markdown.close()
+        self._markdown = None
 
 
 def print_note(note: str) -> None:
@@ -42,18 +91,29 @@ def print_error(error: Exception) -> None:
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A callback for bytes done and their total. The bar appears with its first call."""
+def progress_bar(
+    title: str, *, counts: bool = False, after: float = 0
+) -> Iterator[Callable[[int, int], None] | None]:
+    """A callback for what is done and its total, in bytes unless it `counts` things.
+
+    The bar appears with the first call that comes `after` so many seconds.
+    """
+    due = time.monotonic() + after
     with ExitStack() as stack:
 
         @cache
         def start() -> Callable[[int, int], None]:
             from rich.console import Console
-            from rich.progress import DownloadColumn, Progress
+            from rich.progress import DownloadColumn, MofNCompleteColumn, Progress
 
-            columns = (*Progress.get_default_columns(), DownloadColumn())
+            amount = MofNCompleteColumn() if counts else DownloadColumn()
+            columns = (*Progress.get_default_columns(), amount)
             bar = Progress(*columns, console=Console(stderr=True), transient=True)
             task = stack.enter_context(bar).add_task(title)
             return lambda done, total: bar.update(task, completed=done, total=total)
 
-        yield (lambda done, total: start()(done, total)) if sys.stderr.isatty() else None
+        def report(done: int, total: int) -> None:
+            if time.monotonic() >= due:
+                start()(done, total)
+
+        yield report if sys.stderr.isatty() else None

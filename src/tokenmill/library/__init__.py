@@ -3,24 +3,31 @@
 from tokenmill.chat import ToolCall, ToolCallDelta
 from tokenmill.engine import Logprob, Progress, Stats, Timings
 from tokenmill.library.adapters import Adapter
-from tokenmill.library.conversation import Chat, Token
+from tokenmill.library.chat_settings import ChatSettings
+from tokenmill.library.conversation import Chat
 from tokenmill.library.describing import Info, describe
 from tokenmill.library.embedding import Embeddings
+from tokenmill.library.following import Token
 from tokenmill.library.loading import load
 from tokenmill.library.model import Model
 from tokenmill.library.options import Options, Prompt
 from tokenmill.library.pending import Pending
 from tokenmill.library.reranking import Ranked, Ranking
 from tokenmill.library.results import Answer, Choice, Delta, FinishReason, Usage
+from tokenmill.library.runtime import Runtime
 from tokenmill.library.streams import AsyncStream, Stream
+from tokenmill.media.parts import Embedded
+from tokenmill.media.transcript import Segment, Transcript
 
 __all__ = [
     "Adapter",
     "Answer",
     "AsyncStream",
     "Chat",
+    "ChatSettings",
     "Choice",
     "Delta",
+    "Embedded",
     "Embeddings",
     "FinishReason",
     "Info",
@@ -32,12 +39,15 @@ __all__ = [
     "Prompt",
     "Ranked",
     "Ranking",
+    "Runtime",
+    "Segment",
     "Stats",
     "Stream",
     "Timings",
     "Token",
     "ToolCall",
     "ToolCallDelta",
+    "Transcript",
     "Usage",
     "describe",
     "load",

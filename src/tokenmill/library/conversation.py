@@ -1,167 +1,225 @@
-"""A conversation of many turns. It keeps messages; the prefix cache remembers their tokens."""
+"""A conversation of many turns. It keeps messages; the cache remembers their tokens."""
 
 import copy
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Unpack
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from tokenmill import engine
-from tokenmill.errors import RequestError
+from tokenmill.engine import Prefix, Session
+from tokenmill.errors import EngineError, RequestError
+from tokenmill.library import saved
+from tokenmill.library.chat_planning import UNTIL_FULL, ChatPlanner
+from tokenmill.library.chat_records import from_record, to_record
+from tokenmill.library.chat_settings import ChatSettings, split_settings, unescape
+from tokenmill.library.following import Follower, Token
 from tokenmill.library.options import Options
-from tokenmill.library.planning import Plan
-from tokenmill.library.results import Answer, Delta, make_answer, merge
+from tokenmill.library.results import Answer
 from tokenmill.library.streams import Stream
-from tokenmill.text import TextStream
+from tokenmill.library.threads import on_own_thread, on_this_loop
 
 if TYPE_CHECKING:
     from tokenmill.library.model import Model
 
+Messages = list[dict[str, Any]]
 
-@dataclass(frozen=True, slots=True)
-class Token:
-    """One token of an answer, as `on_token` gets it. It prints as its text."""
 
-    step: int
-    """How many tokens of this answer came before it."""
-    id: int | None
-    """None if the answer ends with nothing more to show, as on an end token."""
-    text: str
-    """The whole characters that it adds to the answer's text."""
-    last: bool
-    reasoning: str = ""
-    """And those that it adds to the reasoning."""
-
-    def __str__(self) -> str:
-        return self.text
+class TurnOptions(Options, total=False):
+    on_token: Callable[[Token], object] | None
+    """By returning False it ends the answer before the token that it got, unless that is last."""
+    on_progress: Callable[[int, int], object] | None
+    """Gets how many of the prompt's tokens have been read, and their total."""
+    images: Sequence[Any] | None
+    audio: Sequence[Any] | None
 
 
 class Chat:
-    """Made by `Model.chat`. It answers one message at a time."""
+    """Made by `Model.chat` and `Model.resume`. It answers one message at a time."""
 
-    def __init__(self, model: "Model", system: str | None, options: Options) -> None:
-        self._model = model
-        self._options = options
-        self._messages: list[dict[str, Any]] = (
-            [] if system is None else [{"role": "system", "content": system}]
-        )
-        self._answering = threading.Lock()
-        self._stream: Stream | None = None
-        self._stopped = False
+    UNTIL_FULL = UNTIL_FULL
+
+    def __init__(self, model: "Model", settings: ChatSettings) -> None:
+        self._model, self._settings = model, settings
+        self._style, self._options = split_settings(settings)
+        self._started = time.time()
+        self._planner = ChatPlanner(model, self._style, self._started)
+        self.reverse_prompts = self._style.reverse_prompts
+        system = self._style.system
+        messages: Messages = [] if system is None else [{"role": "system", "content": system}]
+        # One value, which is never changed in place, so that any thread may read or save it.
+        self._said = messages, Prefix((), session=Session())
+        self._starting, self._answering = threading.Lock(), threading.Lock()
+        self._follower: Follower | None = None
+        self._thread: int | None = None
+        self.closed = False
+        # A missing template or a bad option is refused now, not after the first message is typed.
+        asked = [*messages, {"role": "user", "content": "Hi"}]
+        model.engine.check(self._planner.plan(asked, self._options, self._said[1]).request)
+
+    @classmethod
+    def resume(cls, model: "Model", path: saved.FilePath, changes: ChatSettings) -> Self:
+        session = Session()
+        found = saved.read(path, model, session)
+        messages, settings, started = from_record(found.chat, path)
+        chat = cls(model, settings | changes)
+        chat._started, chat._planner = started, ChatPlanner(model, chat._style, started)
+        later = messages[1:] if messages and messages[0]["role"] == "system" else messages
+        chat._said = [*chat.messages, *later], found.prefix or Prefix((), session=session)
+        return chat
 
     @property
-    def messages(self) -> list[dict[str, Any]]:
+    def messages(self) -> Messages:
         """A copy of what has been said."""
-        return copy.deepcopy(self._messages)
+        return copy.deepcopy(self._said[0])
 
-    def send(
-        self,
-        text: str,
-        *,
-        on_token: Callable[[Token], object] | None = None,
-        **options: Unpack[Options],
-    ) -> Answer:
-        """Answer a message. If this raises, the chat is as it was before.
+    @property
+    def prefix(self) -> Prefix:
+        """The `tokens` that the model has read and written, those that were shifted out too."""
+        return self._said[1]
 
-        `on_token` runs on the caller's thread. By returning False it ends the answer before
-        the token that it was given, unless that is the last.
+    def send(self, text: str, **options: Unpack[TurnOptions]) -> Answer:
+        """Answer a message, or go on with the last answer if it is empty.
+
+        If this raises, the chat is as it was before. Callbacks run on the caller's thread.
         """
-        if not isinstance(text, str) or not text:
-            raise RequestError("a message must be text, and not empty")
-        return self._answer([{"role": "user", "content": text}], on_token, options)
+        return self._turn(partial(self._with_message, text), options)()
 
-    def send_results(
-        self,
-        results: Sequence[object],
-        *,
-        on_token: Callable[[Token], object] | None = None,
-        **options: Unpack[Options],
-    ) -> Answer:
+    def send_results(self, results: Sequence[object], **options: Unpack[TurnOptions]) -> Answer:
         """Go on with a result for each call of the last answer, in order: text, or JSON values."""
-        calls = self._messages[-1].get("tool_calls") if self._messages else None
-        if not calls:
-            raise RequestError("the last answer called no tool")
-        if not isinstance(results, list | tuple) or len(results) != len(calls):
-            raise RequestError(f"results must be a list of {len(calls)}, one for each call")
-        messages = [
-            {"role": "tool", "tool_call_id": call["id"], "content": _as_text(result)}
-            for call, result in zip(calls, results, strict=True)
-        ]
-        return self._answer(messages, on_token, options)
+        return self._turn(partial(self._with_results, results), options)()
+
+    async def asend(self, text: str, **options: Unpack[TurnOptions]) -> Answer:
+        """`send`, for asyncio. Cancelling the task is as `stop`.
+
+        A callback that is a coroutine function runs on the loop, and any other on a thread.
+        """
+        return await self._await(partial(self._with_message, text), options)
+
+    async def asend_results(
+        self, results: Sequence[object], **options: Unpack[TurnOptions]
+    ) -> Answer:
+        return await self._await(partial(self._with_results, results), options)
 
     def stop(self) -> None:
         """End the answer in progress, from any thread. The chat keeps what was said of it."""
-        self._stopped = True
-        if stream := self._stream:
-            stream.close()
+        if follower := self._follower:
+            follower.stop()
 
-    def _plan(self, messages: list[dict[str, Any]], options: Options) -> Plan:
-        plan = self._model._plan(messages, False, self._options | options)
-        if plan.request.n > 1:
-            raise RequestError("n must be 1 in a chat, which can go on from only one answer")
-        return plan
+    def save(self, path: saved.FilePath) -> None:
+        """Write the finished turns, the settings and the cache, for `Model.resume`."""
+        messages, prefix = self._said
+        saved.write(path, self._model, prefix, to_record(messages, self._settings, self._started))
 
-    def _answer(
-        self,
-        news: list[dict[str, Any]],
-        on_token: Callable[[Token], object] | None,
-        options: Options,
-    ) -> Answer:
-        if not self._answering.acquire(blocking=False):
-            raise RequestError("this chat is still answering another message")
+    def afresh(self) -> "Chat":
+        """A new chat with the same model and settings."""
+        return Chat(self._model, self._settings)
+
+    def close(self) -> None:
+        """Stop, and take no more messages. Dropping a chat frees it just as well."""
+        self.closed = True
+        self.stop()
+
+    def _with_message(self, text: str, media: Messages) -> Messages:
+        if not isinstance(text, str):
+            raise RequestError(f"a message must be text, not {type(text).__name__}")
+        messages, text = self._said[0], unescape(text) if self._style.escape else text
+        if media:
+            message = {"role": "user", "content": [*media, {"type": "text", "text": text}]}
+            return [*messages, self._model.senses.settle(message)]
+        if text:
+            return [*messages, {"role": "user", "content": text}]
+        last = messages[-1] if messages else {}
+        if "tool_calls" in last:
+            raise RequestError("the last answer called a tool: go on with send_results")
+        if last.get("role") != "assistant" and not (last and self._style.format == "raw"):
+            raise RequestError("the message is empty, and there is no answer to continue")
+        return messages
+
+    def _with_results(self, results: Sequence[object], media: Messages) -> Messages:
+        messages = self._said[0]
+        if not (calls := messages[-1].get("tool_calls") if messages else None):
+            raise RequestError("the last answer called no tool")
+        if not isinstance(results, list | tuple) or len(results) != len(calls):
+            raise RequestError(f"results must be a list of {len(calls)}, one for each call")
+        if media:
+            raise RequestError("images and audio go with a message, not with results")
+        return messages + [
+            {"role": "tool", "tool_call_id": call["id"], "content": _as_text(result)}
+            for call, result in zip(calls, results, strict=True)
+        ]
+
+    async def _await(self, ask: Callable[[Messages], Messages], options: TurnOptions) -> Answer:
+        options["on_token"] = on_this_loop(options.get("on_token"))
+        options["on_progress"] = on_this_loop(options.get("on_progress"))
+        answer = self._turn(ask, options)
+        follower = self._follower
+        assert follower
         try:
-            self._stopped = False
-            asked = [*self._messages, *news]
-            plan = self._plan(asked, options)
-            with Stream(self._model, plan) as self._stream:
-                stream = self._stream
-                if self._stopped:  # stop() came while there was no stream to close.
-                    stream.close()
-                answer = self._follow(stream, plan, on_token) if on_token else stream.answer()
-            message = answer.message
-            if answer.finish_reason != "tool_calls":  # Calls that were cut off get no results.
-                message.pop("tool_calls", None)
-            self._messages = [*asked, message]
-            return answer
-        finally:
-            self._stream = None
-            self._answering.release()
+            return await on_own_thread(answer)
+        except BaseException:
+            follower.stop()
+            raise
 
-    def _follow(self, stream: Stream, plan: Plan, on_token: Callable[[Token], object]) -> Answer:
-        preserved = plan.request.preserved_tokens
-        decoder = TextStream(self._model._tokenizer, starts_text=True, preserved=preserved)
-        pieces = _by_token(stream._unparsed(), decoder)
-        kept: list[Delta] = []
-        for step, delta in enumerate(map(stream._translate, pieces)):
-            last = delta.finish_reason is not None
-            id = delta.token_ids[0] if delta.token_ids else None
-            if on_token(Token(step, id, delta.text, last, delta.reasoning)) is False and not last:
-                stream.close()
-                *_, end = pieces  # It has the usage.
-                assert end.usage is not None
-                kept.append(Delta(0, [], "", "cancelled", stream._translate.usage(end.usage)))
-                break
-            kept.append(delta)
-        return make_answer([merge(kept)], plan.schema)
+    def _turn(self, ask: Callable[[Messages], Messages], given: Any) -> Callable[[], Answer]:
+        """Claim the chat, so that `stop` counts from now on. The result must be called."""
+        follower = Follower(given.pop("on_token", None), given.pop("on_progress", None))
+        media = [
+            *_parts("image", "images", given.pop("images", None)),
+            *_parts("audio", "audio", given.pop("audio", None)),
+        ]
+        with self._starting:
+            # A turn that was stopped is waited for, unless this is its own callback.
+            busy = self._follower
+            if busy and (not busy.stopped or self._thread == threading.get_ident()):
+                raise RequestError("this chat is still answering another message")
+            self._follower = follower
+
+        def answer() -> Answer:
+            try:
+                with self._answering:
+                    self._thread = threading.get_ident()
+                    try:
+                        return self._answer(ask(media), self._options | given, follower)
+                    finally:
+                        self._thread = None
+            finally:
+                with self._starting:
+                    if self._follower is follower:
+                        self._follower = None
+
+        return answer
+
+    def _answer(self, asked: Messages, options: Options, follower: Follower) -> Answer:
+        if self.closed:
+            raise EngineError("the chat is closed")
+        model = self._model
+        if follower.on_progress:
+            options = options | {"return_progress": True}
+        plan = self._planner.plan(asked, options, self._said[1])
+        answer = follower.read(Stream(model, plan), plan, model._tokenizer)
+
+        message = answer.message
+        if answer.finish_reason != "tool_calls":  # Calls that were cut off get no results.
+            message.pop("tool_calls", None)
+        if answer.stopped_by in self._planner.reverse_prompts:
+            message["content"] += answer.stopped_by
+        if self._planner.transcript and answer.end_token is not None:
+            message["end_token"] = model.token_bytes(answer.end_token).decode(errors="replace")
+        if asked[-1]["role"] == "assistant":
+            *asked, start = asked
+            for key in start.keys() & {"content", "reasoning_content"}:
+                message[key] = start[key] + message.get(key, "")
+        prefix = model.engine.prefix(plan.request, answer.token_ids)
+        self._said = [*asked, message], prefix
+        return answer
 
 
-def _by_token(deltas: Iterator[engine.Delta], decoder: TextStream) -> Iterator[engine.Delta]:
-    """Split deltas, which hold any number of tokens, into single ones with the same in all."""
-    unclaimed, prompt = "", None
-    for delta in deltas:
-        unclaimed += delta.text
-        prompt = delta.prompt_logprobs or prompt
-        ids, logprobs = delta.token_ids, delta.logprobs
-        count = max(len(ids) - (delta.finish_reason is not None), 0)
-        for at, token in enumerate(ids[:count]):
-            text = unclaimed[: len(decoder.push(token)[1])]
-            unclaimed = unclaimed[len(text) :]
-            own = logprobs and logprobs[at : at + 1]
-            yield engine.Delta(0, [token], text, logprobs=own, prompt_logprobs=prompt)
-        if delta.finish_reason is not None:
-            rest: dict[str, Any] = {"logprobs": logprobs and logprobs[count:], "text": unclaimed}
-            yield replace(delta, token_ids=ids[count:], prompt_logprobs=prompt, **rest)
+def _parts(kind: str, name: str, items: object) -> Messages:
+    if not isinstance(items, list | None):
+        raise RequestError(f"{name} must be a list, not {type(items).__name__}")
+    return [{"type": kind, kind: item} for item in items or ()]
 
 
 def _as_text(result: object) -> str:

@@ -1,0 +1,56 @@
+"""Markdown on a terminal, rendered while it streams.
+
+A terminal cannot redraw what has scrolled away. So each block is printed for good once the next
+has begun, and only the end of the last one is redrawn.
+"""
+
+from collections.abc import Iterator
+
+from markdown_it import MarkdownIt
+from rich.console import Console, ConsoleOptions
+from rich.live import Live
+from rich.markdown import Markdown
+from rich.segment import Segment, SegmentLines
+
+# rich would parse HTML and then show none of it, not even the <int> of vector<int>.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+_PARSER.disable("reference")  # A definition would vanish, and its links are in other blocks.
+
+
+class LiveMarkdown:
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or Console()
+        self._open = ""  # the text from the last block on
+        self._live = Live(self, console=self._console, transient=True, refresh_per_second=8)
+        self._live.start()
+
+    def write(self, text: str) -> None:
+        self._open += text
+        if "\n" not in text:
+            return
+        lines = self._open.split("\n")
+        # The last line may still turn out to belong to the block before it.
+        tokens = _PARSER.parse("\n".join(lines[:-1]))
+        starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
+        if len(starts) > 1:
+            self._open = "\n".join(lines[starts[-1] :])
+            self._print([*self._render("\n".join(lines[: starts[-1]])), []])
+
+    def close(self) -> None:
+        rest, self._open = self._open, ""
+        self._live.stop()
+        self._print(self._render(rest))
+
+    def __rich_console__(self, console: Console, _: ConsoleOptions) -> Iterator[SegmentLines]:
+        yield SegmentLines(self._render(self._open)[1 - console.height :], new_lines=True)
+
+    def _print(self, lines: list[list[Segment]]) -> None:
+        self._console.print(SegmentLines(lines, new_lines=True))
+
+    def _render(self, text: str) -> list[list[Segment]]:
+        markdown = Markdown("", hyperlinks=False)  # A link shows where it leads.
+        markdown.parsed = _PARSER.parse(text)
+        lines = self._console.render_lines(markdown, pad=False)
+        while lines and not Segment.get_line_length(lines[0]):  # rich puts one above a list
+            del lines[0]
+        return lines

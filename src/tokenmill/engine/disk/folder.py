@@ -1,0 +1,103 @@
+"""The files of the prompt cache, within a cap. Any number of processes may share them.
+
+There is no index and no lock: a file appears whole by a rename, is checked when it is read, and may
+vanish at any time. Its time of modification says when it was last used.
+"""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenmill import storage
+from tokenmill.engine.cache import Piece
+from tokenmill.engine.disk import records
+
+_LEFT_FREE = 1 << 30  # bytes of the disk that a cache which nobody asked for must not take
+
+
+class Name(NamedTuple):
+    key: bytes
+    """The hash of a prefix."""
+    end: int
+    """Its length."""
+    kind: str
+
+
+class Folder:
+    """Any thread may read, and one may write."""
+
+    def __init__(self, path: Path, limit: int) -> None:
+        self.path, self._limit = path, limit
+        self.kept = limit - limit // 16
+        """How many bytes are left by a round of evictions."""
+        self._allowance = 0  # what may be written before the folder is measured again
+
+    def size(self, name: Name) -> int:
+        """0 if there is no such file."""
+        try:
+            return os.stat(self._path(name)).st_size
+        except OSError:
+            return 0
+
+    def ends(self, kind: str) -> set[int]:
+        """The lengths at which any prefix has a file of this kind."""
+        return {
+            int(end)
+            for path in self.path.glob(f"*.*.{kind}")
+            if (end := path.name.split(".")[1]).isdecimal()
+        }
+
+    def read(self, name: Name) -> list[Piece]:
+        """Nothing if the file is missing or damaged. A damaged one makes way for a sound one."""
+        with suppress(OSError):
+            with open(self._path(name), "rb") as file:
+                pieces = []
+                while piece := records.unpack(file, name.key):
+                    pieces.append(piece)
+            if pieces and pieces[-1].kind == name.kind:
+                return pieces
+            os.unlink(self._path(name))
+        return []
+
+    def write(self, name: Name, pieces: Sequence[Piece]) -> int:
+        """The last piece is of the name's kind. Returns the file's size, or raises OSError."""
+        chunks = [chunk for piece in pieces for chunk in records.pack(piece, name.key)]
+        size = sum(map(len, chunks))
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        if shutil.disk_usage(self.path).free < size + _LEFT_FREE:
+            raise OSError(errno.ENOSPC, "the disk is nearly full")
+        if size > self._allowance:
+            self._make_room(size)
+        self._allowance -= size
+        return storage.replace(Path(self._path(name)), chunks, private=True, durable=False)
+
+    def touch(self, names: Iterable[Name], now_ns: int) -> None:
+        """Later pages count as older, since they are of no use without those before them."""
+        for name in names:
+            with suppress(OSError):
+                os.utime(self._path(name), ns=(now_ns, now_ns - 1000 * name.end))
+
+    def _path(self, name: Name) -> str:
+        return f"{self.path}/{name.key.hex()}.{name.end}.{name.kind}"
+
+    def _make_room(self, size: int) -> None:
+        """What a killed writer has left counts, and ages, like any other file."""
+        files = []
+        with os.scandir(self.path) as entries:
+            for entry in entries:
+                with suppress(OSError):
+                    status = entry.stat()
+                    files.append((status.st_mtime_ns, status.st_size, entry.path))
+        used = sum(file[1] for file in files)
+        for _, freed, path in sorted(files):
+            if used + size <= self.kept:
+                break
+            with suppress(OSError):
+                os.unlink(path)
+            used -= freed
+        # Measured again soon, since other processes write too.
+        self._allowance = size + self._limit - self.kept

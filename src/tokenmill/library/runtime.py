@@ -1,0 +1,185 @@
+"""Conversations by id, for hosts that hold no Python objects. It loads and frees their models."""
+
+import os
+import threading
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self, Unpack
+
+from tokenmill.errors import ChatExistsError, ChatNotFoundError, EngineError
+from tokenmill.library.chat_settings import ChatSettings
+from tokenmill.library.conversation import Chat, TurnOptions
+from tokenmill.library.loading import load
+from tokenmill.library.model import Model
+from tokenmill.library.results import Answer
+from tokenmill.library.threads import on_own_thread
+
+Path = str | os.PathLike[str]
+
+
+class _Shared:
+    """A model, and how many conversations are on it or are being opened on it."""
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        self.name, self.options = name, options
+        self.users = 0
+        self.model: Model | None = None
+        self._loading = threading.Lock()
+
+    def load(self) -> Model:
+        with self._loading:
+            self.model = self.model or load(self.name, **self.options)
+            return self.model
+
+
+class Runtime:
+    """Any number of threads and tasks may use it at once. `loading` has options of `load`."""
+
+    def __init__(self, **loading: Any) -> None:
+        self._loading = loading
+        self._lock = threading.Lock()  # never held while a model loads, answers or closes
+        self._models: list[_Shared] = []
+        self._chats: dict[Hashable, tuple[Chat, _Shared]] = {}
+        self._opening: set[Hashable] = set()
+        self._closed = False
+
+    def create(
+        self,
+        id: Hashable,
+        model: Path,
+        *,
+        resume: Path | None = None,
+        loading: Mapping[str, Any] | None = None,
+        **settings: Unpack[ChatSettings],
+    ) -> None:
+        """Open a conversation, or `resume` a saved one. `loading` adds to the runtime's options."""
+        name = os.path.realpath(model) if os.path.exists(model) else os.fspath(model)
+        shared = self._reserve(id, name, {**self._loading, **(loading or {})})
+        try:
+            loaded = shared.load()
+            chat = loaded.chat(**settings) if resume is None else loaded.resume(resume, **settings)
+            with self._lock:
+                self._check_open()
+                self._chats[id] = chat, shared
+        except BaseException:
+            self._release(shared)
+            raise
+        finally:
+            self._opening.remove(id)
+
+    def chat(self, id: Hashable, text: str, **options: Unpack[TurnOptions]) -> Answer:
+        """As `Chat.send`."""
+        with self._using(id) as chat:
+            return chat.send(text, **options)
+
+    def stop(self, id: Hashable) -> None:
+        """As `Chat.stop`."""
+        self[id].stop()
+
+    def destroy(self, id: Hashable) -> None:
+        """End a conversation, and any answer in progress. The last one on a model frees that."""
+        with self._lock:
+            chat, shared = self._find(id)
+            del self._chats[id]
+        chat.close()
+        self._release(shared)
+
+    def close(self) -> None:
+        """Destroy every conversation."""
+        with self._lock:
+            self._closed = True
+            chats, self._chats = self._chats, {}
+        for chat, shared in chats.values():
+            chat.close()
+            self._release(shared)
+
+    async def acreate(
+        self,
+        id: Hashable,
+        model: Path,
+        *,
+        resume: Path | None = None,
+        loading: Mapping[str, Any] | None = None,
+        **settings: Unpack[ChatSettings],
+    ) -> None:
+        """If the task is cancelled, the conversation is destroyed as soon as it has opened."""
+        await on_own_thread(
+            lambda: self.create(id, model, resume=resume, loading=loading, **settings),
+            undo=lambda: self.destroy(id),
+        )
+
+    async def achat(self, id: Hashable, text: str, **options: Unpack[TurnOptions]) -> Answer:
+        with self._using(id) as chat:
+            return await chat.asend(text, **options)
+
+    async def astop(self, id: Hashable) -> None:
+        self.stop(id)
+
+    async def adestroy(self, id: Hashable) -> None:
+        await on_own_thread(lambda: self.destroy(id))
+
+    async def aclose(self) -> None:
+        await on_own_thread(self.close)
+
+    @property
+    def ids(self) -> list[Hashable]:
+        return list(self._chats)
+
+    def __contains__(self, id: Hashable) -> bool:
+        return id in self._chats
+
+    def __getitem__(self, id: Hashable) -> Chat:
+        """The conversation itself, for its `messages`, `save` and `send_results`."""
+        return self._find(id)[0]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _find(self, id: Hashable) -> tuple[Chat, _Shared]:
+        if (found := self._chats.get(id)) is None:
+            raise ChatNotFoundError(f"there is no conversation {id!r:.80}: create it first")
+        return found
+
+    @contextmanager
+    def _using(self, id: Hashable) -> Iterator[Chat]:
+        chat = self[id]
+        try:
+            yield chat
+        except EngineError:
+            if chat.closed:
+                raise ChatNotFoundError(f"the conversation {id!r:.80} was destroyed") from None
+            raise
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineError("the runtime is closed")
+
+    def _reserve(self, id: Hashable, name: str, options: Mapping[str, Any]) -> _Shared:
+        with self._lock:
+            self._check_open()
+            if id in self._chats or id in self._opening:
+                raise ChatExistsError(f"the conversation {id!r:.80} exists: destroy it first")
+            self._opening.add(id)
+            shared = next((s for s in self._models if (s.name, s.options) == (name, options)), None)
+            if shared is None:
+                self._models.append(shared := _Shared(name, options))
+            shared.users += 1
+            return shared
+
+    def _release(self, shared: _Shared) -> None:
+        with self._lock:
+            shared.users -= 1
+            if shared.users:
+                return
+            self._models.remove(shared)
+        if shared.model:
+            shared.model.close()

@@ -1,0 +1,143 @@
+"""The file of a saved chat or a saved prefix: JSON, and after it what was cached of its tokens.
+
+    magic, version, the JSON's size, its checksum | JSON | records (see engine/disk/records.py)
+
+The JSON stands alone, so a chat outlives a cache that is damaged, cut off or another model's.
+"""
+
+import json
+import logging
+import os
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from tokenmill import storage
+from tokenmill.engine import Prefix, Session
+from tokenmill.engine.disk import records
+from tokenmill.errors import SavedFileError
+
+if TYPE_CHECKING:
+    from tokenmill.library.model import Model
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+_CHAT, _CACHE = b"tokenmill chat\0\0", b"tokenmill cache\0"
+_HEADER = struct.Struct("<16sIQ4s")
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    chat: Any
+    """JSON values, or None if only a prefix was saved."""
+    prefix: Prefix | None
+    """None if another model wrote the file, or the same one with other weights or kernels."""
+    cached: int
+    """How many of its tokens the cache has now."""
+    bytes: int
+
+
+def write(path: FilePath, model: "Model", prefix: Prefix, chat: Any = None) -> int:
+    """Returns the file's size. If there is no room for a chat's cache, it is saved without."""
+    path = Path(os.path.realpath(path))  # A link goes on leading to the file.
+    head = {
+        "chat": chat,
+        "model": _identity(model),
+        "tokens": list(prefix.tokens),
+        "salts": list(prefix.salts.items()),
+    }
+    try:
+        text = json.dumps(head).encode()
+    except (TypeError, ValueError) as error:
+        raise SavedFileError(f"a chat's options must be JSON values to be saved: {error}") from None
+    magic = _CACHE if chat is None else _CHAT
+    start = [_HEADER.pack(magic, VERSION, len(text), storage.checksum(text)), text]
+    pieces = model.engine.export(prefix) if prefix.tokens else ()
+    cache = chain.from_iterable(map(partial(records.pack, tag=records.digest(text)), pieces))
+    try:
+        try:
+            return storage.replace(path, chain(start, cache), private=True)
+        except OSError as error:
+            if chat is None:
+                raise
+            size = storage.replace(path, start, private=True)
+            log.warning("%s was saved without its cache: %s", path.name, error.strerror)
+            return size
+    except OSError as error:
+        raise SavedFileError(f"cannot write {path.name}: {error.strerror}") from None
+
+
+def read(path: FilePath, model: "Model", session: Session | None = None) -> Saved:
+    """Put as much of the file's cache into the model's as is sound and is that model's own."""
+    with _opened(path) as file:
+        text, head = _head(file, path)
+        prefix, cached = None, 0
+        if head["model"] == _identity(model):
+            if not all(0 <= token < model.vocab_size for token in head["tokens"]):
+                raise damaged(path)
+            prefix = Prefix(head["tokens"], dict(head["salts"]), session)
+        if prefix and prefix.tokens:
+            pieces = iter(partial(records.unpack, file, records.digest(text)), None)
+            with suppress(ValueError):  # Its pieces do not fit the model after all.
+                cached = model.engine.restore(prefix, pieces)
+        return Saved(head["chat"], prefix, cached, os.fstat(file.fileno()).st_size)
+
+
+def is_expendable(path: FilePath) -> bool:
+    """Whether a file holds only a cache, or the start of one, so that it may be written over."""
+    with _opened(path) as file:
+        return _CACHE.startswith(file.read(len(_CACHE)))
+
+
+def damaged(path: FilePath) -> SavedFileError:
+    return SavedFileError(f"{Path(path).name} is damaged")
+
+
+@contextmanager
+def _opened(path: FilePath) -> Iterator[BinaryIO]:
+    try:
+        with open(path, "rb") as file:
+            yield file
+    except OSError as error:
+        raise SavedFileError(f"cannot read {Path(path).name}: {error.strerror}") from None
+
+
+def _head(file: BinaryIO, path: FilePath) -> tuple[bytes, Mapping[str, Any]]:
+    header = file.read(_HEADER.size)
+    if not header.startswith((_CHAT, _CACHE)):
+        raise SavedFileError(f"{Path(path).name} is not a chat or a cache that tokenmill saved")
+    if len(header) < _HEADER.size:
+        raise damaged(path)
+    _, version, size, checksum = _HEADER.unpack(header)
+    if version != VERSION:
+        raise SavedFileError(
+            f"{Path(path).name} is in version {version} of the format, and this tokenmill reads "
+            f"version {VERSION}: upgrade it"
+        )
+    text = file.read(min(size, os.fstat(file.fileno()).st_size))
+    try:
+        head: Any = json.loads(text) if storage.checksum(text) == checksum else None
+    except (ValueError, RecursionError):
+        head = None
+    match head:
+        case {"chat": _, "model": str(), "tokens": list(tokens), "salts": list(salts)} if _integers(
+            tokens
+        ) and all(_integers(pair) and len(pair) == 2 for pair in salts):
+            return text, head
+    raise damaged(path)
+
+
+def _integers(values: object) -> bool:
+    return isinstance(values, list) and all(type(value) is int for value in values)
+
+
+def _identity(model: "Model") -> str:
+    return records.root(model.engine.layout).hex()

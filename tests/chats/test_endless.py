@@ -1,0 +1,105 @@
+"""Chats that outgrow their context, and guided ones."""
+
+import pytest
+
+import tokenmill
+
+CONTEXT = 128
+SYSTEM = "The sky is blue. The grass is green."
+OPTIONS = {"temperature": 0, "ignore_eos": True, "logprobs": 20, "max_tokens": 20}
+
+
+@pytest.fixture(scope="module")
+def model(folder_of):
+    with tokenmill.load(folder_of("llama"), ctx_size=CONTEXT, threads=1, disk_cache=False) as model:
+        ban = {t: False for t in range(384) if t < 3 or not model.token_bytes(t).isascii()}
+        model.open = lambda **settings: model.chat(logit_bias=ban, **OPTIONS | settings)
+        yield model
+
+
+@pytest.mark.parametrize("format", ["template", "instruct"])
+def test_ten_contexts_in_flat_memory_with_the_system_prompt_kept(model, format):
+    chat, sizes = model.open(system=SYSTEM, format=format, context_shift=True), []
+    start = model.stats().computed_tokens
+    while len(chat.prefix.tokens) < 10 * CONTEXT:
+        assert chat.send("Go on").usage.completion_tokens == 20
+        sizes.append(sum(len(held.pages) for held in chat.prefix.session.held))
+    assert 0 < max(sizes) <= CONTEXT // 32 and model.stats().pages_in_use == 0
+    assert model.stats().computed_tokens - start < 2 * len(chat.prefix.tokens)
+    assert chat.messages[0]["content"] == SYSTEM
+
+    # Shifts fall at fixed places, so the next turn is that of one unbroken request.
+    before = len(chat.prefix.tokens)
+    answer = chat.send("Last")
+    prompt = chat.prefix.tokens[: -len(answer.token_ids)]
+    request = chat._planner.plan(chat.messages[:-1], chat._options, chat.prefix).request
+    assert before < len(prompt) and SYSTEM in model.detokenize(prompt[: request.n_keep])
+    assert "Go on" not in model.detokenize(prompt[: request.n_keep])
+    again = model.open(system=SYSTEM, format=format, context_shift=True)
+    again._said = (
+        chat.messages[:-2],
+        tokenmill.engine.Prefix(prompt, session=type(request.session)()),
+    )
+    assert again.send("Last").logprobs == answer.logprobs
+
+
+def test_without_a_shift_a_full_chat_refuses_and_stays_intact(model):
+    chat = model.open(system=SYSTEM, max_tokens=None)
+    assert chat.send("Hi").usage.total_tokens == CONTEXT
+    before = chat.messages
+    with pytest.raises(tokenmill.ContextLengthError):
+        chat.send("More")
+    assert chat.messages == before
+    assert chat.send("More", context_shift=True, max_tokens=3).usage.completion_tokens == 3
+
+
+def test_a_message_that_a_shift_would_cut_is_refused(model):
+    chat = model.open(system=SYSTEM, context_shift=True)
+    chat.send("Hi")
+    before = chat.messages
+    with pytest.raises(tokenmill.ContextLengthError):
+        chat.send("~" * CONTEXT)
+    assert chat.messages == before and chat.send("Hi").text
+
+
+def test_a_turn_has_a_limit_or_none_or_ends_with_the_context(model):
+    chat = model.open(context_shift=True)
+    assert chat.send("Hi", max_tokens=chat.UNTIL_FULL).usage.total_tokens == CONTEXT
+    assert 0 < chat.send("", max_tokens=chat.UNTIL_FULL).usage.completion_tokens < CONTEXT
+    endless = chat.send("Hi", max_tokens=-1, on_token=lambda token: token.step < 3 * CONTEXT)
+    assert len(endless.token_ids) == 3 * CONTEXT
+
+
+def test_how_far_the_engine_ran_past_a_stop_does_not_change_the_next_turn(model):
+    stopped, limited = (model.open(system=SYSTEM, context_shift=True) for _ in range(2))
+
+    def dawdle(token):
+        if token.step == 150:
+            while model.stats().running:
+                pass
+        return token.step < 150
+
+    stopped.send("Hi", max_tokens=400, on_token=dawdle)
+    limited.send("Hi", max_tokens=150)
+    assert stopped.send("More").logprobs == limited.send("More").logprobs
+
+
+@pytest.mark.parametrize("system", [SYSTEM, None])
+def test_the_negative_prompt_stands_in_for_the_system_prompt_in_every_turn(model, system):
+    guided = {"cfg_scale": 3.0, "max_tokens": 5}
+    chat = model.open(system=system, negative_prompt="Be rude.", **guided)
+    chat.send("One")
+    answer = chat.send("Two")
+    prompt = chat.prefix.tokens[:-5]
+    opening = (
+        []
+        if system is None
+        else model.prompt_tokens(chat.messages[:1], add_generation_prompt=False)
+    )
+    rude = model.prompt_tokens(
+        [{"role": "system", "content": "Be rude."}], add_generation_prompt=False
+    )
+    options = chat._options | {"negative_prompt": [*rude, *prompt[len(opening) :]]}
+    assert model.generate(prompt, **options).logprobs == answer.logprobs
+    unguided = model.generate(prompt, **options | {"cfg_scale": None, "negative_prompt": None})
+    assert unguided.token_ids != answer.token_ids
