@@ -34,6 +34,8 @@ class Isa:
     signed_bias = 0
     """What `operands` adds to signed weights."""
     register_class = "v"
+    accumulates = False
+    """`dot` adds to a total at no cost, so its totals may as well start from any number."""
     has_pairs = False
     """It has `dot_of_pairs`, which is then faster than multiplying floats."""
 
@@ -167,7 +169,7 @@ class Avx2(Isa):
 class AvxVnni(Avx2):
     """`vpdpbusd` adds four unsigned-by-signed products in 32 bits."""
 
-    name, proven, signed_bias = "avxvnni", False, 128
+    name, proven, signed_bias, accumulates = "avxvnni", False, 128, True
     features = (*Avx2.features, "avxvnni")
 
     def operands(self, weights: Value, peak: int | None) -> list[Value]:

@@ -13,6 +13,7 @@ from tokenmill.backends.cpu.ir import F32, I8, I32, I64, Integer, Pointer, Value
 from tokenmill.backends.cpu.isa import Amx
 from tokenmill.backends.cpu.jit import Kernel
 from tokenmill.backends.cpu.kernels import lora, unpack
+from tokenmill.backends.cpu.kernels.arithmetic import ROUNDER
 from tokenmill.backends.cpu.kernels.prepare import Input
 from tokenmill.backends.cpu.panels import strip_group_bytes
 from tokenmill.backends.cpu.step import Record
@@ -61,6 +62,8 @@ def matmul(
             for panel in range(isa.panels):
                 k.store(tiles.total(token, panel), k.value(0, k.floats))
 
+        places = [(out, out_stride), (residual, residual_stride)][: 1 + has_residual]
+        tiles.outputs = [(at + first * step + strip * (4 * isa.strip), step) for at, step in places]
         for group in k.range(0, groups, 8):
             chunk = weights + (packed * groups + group) * tiles.group_bytes
             tiles.run(chunk, k.min(groups - group, 8), form.at(x, first, group), count)
@@ -85,12 +88,19 @@ class _Tiles:
         self.k, self.name, self.form = k, format, form
         self.group_bytes = strip_group_bytes(format, k.isa.strip)
         self.panels = range(k.isa.panels)
+        self.outputs: list[tuple[Value, Value]] = []
+        """The first rows that the task will write or add, and their strides."""
 
     def run(self, chunk: Value, groups: Value, x: Value, count: Value) -> None:
         raise NotImplementedError
 
     def total(self, token: Value, panel: int) -> Value:
         return self.k.scratch + token * (4 * self.k.isa.strip) + panel * 4 * self.k.isa.lanes
+
+    def fetch(self, token: Value) -> None:
+        """Many rows of outputs do not stay in the caches, and the CPU cannot foresee a strip's."""
+        for (first, stride), line in product(self.outputs, range(0, 4 * self.k.isa.strip, 64)):
+            self.k.prefetch(first + token * stride + line, locality=2)
 
     def ahead(self, reading: Value, size: int) -> list[Value]:
         """The lines to prefetch while `size` bytes are read.
@@ -166,6 +176,8 @@ class _QuantizedTiles(_Tiles):
 
         def tile(first: Value, size: int, weights: Weights = self._unpacked) -> None:
             for group in k.range(0, groups):
+                if size == k.isa.tokens:
+                    self.fetch(first + group % size)
                 self._group(x, group, first, size, weights)
 
         with k.when(count >= size):
@@ -185,6 +197,8 @@ class _QuantizedTiles(_Tiles):
         lines = [] if weights == self._loaded else self.ahead(reading, self.group_bytes)
         for start in range(0, 8, self.span):
             sums: dict[tuple[int, int], Value] = {}
+            for t in range(size) if self.form.primed else ():
+                sums |= dict.fromkeys(product([t], self.panels), self._start(inputs[t], start))
             for step in range(start, start + self.span):
                 for line in lines[step * len(lines) // 8 : (step + 1) * len(lines) // 8]:
                     k.prefetch(line)
@@ -211,12 +225,20 @@ class _QuantizedTiles(_Tiles):
                     for t in range(isa.matrix_tokens):
                         row = self.sums + t * 4 * isa.strip
                         exact = [k.load(vector(I32, 16), row + 64 * p) for p in self.panels]
-                        self._add(
-                            first + t, inputs + t * self.form.row_bytes, start, exact, factors
-                        )
+                        own = inputs + t * self.form.row_bytes
+                        exact = [total + self._start(own, start) for total in exact]
+                        self._add(first + t, own, start, exact, factors)
 
     def _input(self, x: Value, token: Value, group: Value) -> Value:
         return x + token * self.form.row_bytes + group * self.form.group_bytes
+
+    def _start(self, x: Value, step: int) -> Value:
+        """What a span's integer sums start from, in a primed form."""
+        k = self.k
+        start = k.value(ROUNDER, F32).view(I32)
+        if self.form.starts:
+            start = k.load(I32, x + (36 + 4 * (4 * step // self.form.summed)))
+        return k.value(start, vector(I32, k.isa.lanes))
 
     def _factors(self, group: Value, step: int) -> list[list[Value]]:
         """For each panel its scales, and its minimums if it has any."""
@@ -231,14 +253,18 @@ class _QuantizedTiles(_Tiles):
         index, within = divmod(4 * step, self.form.summed)
         x_scale = k.value(k.load(F32, x + 32), k.floats)
         x_sum = None
-        if self.form.factor and not within:
+        if self.form.factor and not within and not self.form.starts:
             x_sum = k.value(k.load(F32, x + (36 + 4 * index)), k.floats)
+        if self.form.primed:
+            undo = k.value(k.load(F32, x + (self.form.group_bytes - 4)), k.floats)
         for panel, (scale, *minimum) in enumerate(factors):
-            products, total = sums[panel].to(F32), k.load(k.floats, self.total(token, panel))
-            if x_sum is None or minimum:
-                total = fma(products * x_scale, scale, total)
+            if self.form.primed:
+                products = fma(sums[panel].view(F32), x_scale, undo)
+            elif x_sum is None or minimum:
+                products = sums[panel].to(F32) * x_scale
             else:
-                total = fma(fma(products, x_scale, x_sum), scale, total)
+                products = fma(sums[panel].to(F32), x_scale, x_sum)
+            total = fma(products, scale, k.load(k.floats, self.total(token, panel)))
             if x_sum is not None and minimum:
                 total = fma(minimum[0], x_sum, total)
             k.store(self.total(token, panel), total)

@@ -7,11 +7,11 @@ one stream, whatever their size.
 from typing import NamedTuple
 
 from tokenmill.backends.cpu.formats import FORMATS
-from tokenmill.backends.cpu.ir import F32, Integer, Pointer, Value
+from tokenmill.backends.cpu.ir import F32, I32, Integer, Pointer, Value
 from tokenmill.backends.cpu.isa import Isa
 from tokenmill.backends.cpu.jit import Kernel
-from tokenmill.backends.cpu.kernels.arithmetic import quantize, to_bytes
-from tokenmill.backends.cpu.kernels.formula import Span, Term, within
+from tokenmill.backends.cpu.kernels.arithmetic import ROUNDER, quantize, to_bytes
+from tokenmill.backends.cpu.kernels.formula import GROUP, Span, Term, within
 from tokenmill.backends.cpu.panels import CHUNK
 
 
@@ -20,11 +20,16 @@ class Input(NamedTuple):
 
     A group is 32 floats, or else 32 bytes, their scale, and for each `summed` of them their
     sum times the scale times `factor`. The sums undo the weights' offset, or apply their minimum.
+
+    If `primed`, a matmul's integer sums start from the bits of ROUNDER, and so are floats with no
+    conversion. The group then ends in -ROUNDER * scale, and sums that undo an offset are integers
+    to start from.
     """
 
     rows: int
     summed: int = 0
     factor: int = 0
+    primed: bool = False
 
     @classmethod
     def of(cls, format: str, isa: Isa, rows: int) -> "Input":
@@ -32,13 +37,18 @@ class Input(NamedTuple):
             return cls(rows)
         weights = FORMATS[format]
         offset = weights.offset + (isa.signed_bias if weights.peak is None else 0)
-        return cls(rows, weights.group, 1 if weights.minimum else -offset)
+        return cls(rows, weights.group, 1 if weights.minimum else -offset, isa.accumulates)
+
+    @property
+    def starts(self) -> bool:
+        """The sums are integers to start from."""
+        return self.primed and self.factor < 0
 
     @property
     def group_bytes(self) -> int:
         if not self.summed:
             return 128
-        return 36 + (128 // self.summed if self.factor else 0)
+        return 36 + (128 // self.summed if self.factor else 0) + 4 * self.primed
 
     @property
     def row_bytes(self) -> int:
@@ -82,13 +92,17 @@ def evaluate(
         row, first = task // per_row, task % per_row * CHUNK
         for start in k.range(first, width if span else first + 1, size):
             read = Span(k, rows, operands, row, start, size).reader(term)
-            for offset in k.range(0, k.min(k.value(width) - start, size), 32):
+            length = k.min(k.value(width) - start, size)
+            for offset in k.range(0, length, 32):
                 values, column = read(offset), start + offset
                 if form is None:
                     k.store(out + row * out_stride + column * 4, values)
                 else:
-                    target = form.at(out, row, column // 32)
-                    _write(k, form, target, within(k, values, column, width))
+                    k.store(k.scratch + offset * 4, within(k, values, column, width))
+            if form:  # in a loop of its own, as the CPU overlaps short chains of steps better
+                for offset in k.range(0, length, 32):
+                    target = form.at(out, row, (start + offset) // 32)
+                    _write(k, form, target, k.load(GROUP, k.scratch + offset * 4))
 
 
 def _write(k: Kernel, form: Input, target: Value, values: Value) -> None:
@@ -96,9 +110,13 @@ def _write(k: Kernel, form: Input, target: Value, values: Value) -> None:
         k.store(target, values)
         return
     integers, scale = quantize(k, values)
+    if form.primed:  # ROUNDER has two significant bits, and its product with this must be exact
+        scale = (scale.view(I32) & -4).view(F32)
+        k.store(target + (form.group_bytes - 4), scale * -ROUNDER)
     k.store(target, to_bytes(k, integers))
     k.store(target + 32, scale)
     for index, first in enumerate(range(0, 32, form.summed) if form.factor else ()):
         part = integers.pick(range(first, first + form.summed))
         total = k.intrinsic("vector.reduce.add", part) * form.factor
-        k.store(target + (36 + 4 * index), total.to(F32) * scale)
+        word = total + k.value(ROUNDER, F32).view(I32) if form.starts else total.to(F32) * scale
+        k.store(target + (36 + 4 * index), word)

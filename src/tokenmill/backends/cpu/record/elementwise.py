@@ -4,6 +4,7 @@ import numpy as np
 
 from tokenmill.backends.cpu.kernels import prepare
 from tokenmill.backends.cpu.kernels.formula import Term
+from tokenmill.backends.cpu.pool import SCRATCH_BYTES
 from tokenmill.backends.cpu.program import Argument, Program, Tasks
 from tokenmill.backends.cpu.record.values import Buffers, Formula, Lease, Stored, Value
 from tokenmill.backends.cpu.step import RowList
@@ -12,8 +13,8 @@ from tokenmill.backends.tensor import Tensor
 
 
 class ElementwiseOps:
-    def __init__(self, program: Program) -> None:
-        self.program, self.buffers = program, Buffers()
+    def __init__(self, program: Program, huge: bool) -> None:
+        self.program, self.buffers = program, Buffers(huge)
 
     def normalize(self, x: Value, eps: float, size: int = 0, centered: bool = False) -> Value:
         assert x.width % (size or x.width) == 0
@@ -79,6 +80,7 @@ class ElementwiseOps:
     def _evaluate(self, x: Value, form: prepare.Input | None, out: dict[str, Argument]) -> None:
         operands: list[Argument] = []
         term, span = _term(x, operands), _span(x)
+        assert 4 * (span + 32) <= SCRATCH_BYTES
         self.program.add(
             "norm" if span else "element-wise",
             Tasks(x.rows.counter("rows"), across=prepare.tasks_per_row(x.width, span)),

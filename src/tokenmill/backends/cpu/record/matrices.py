@@ -12,7 +12,7 @@ from tokenmill.backends.cpu.panels import round_up
 from tokenmill.backends.cpu.program import Argument, Program, Tasks
 from tokenmill.backends.cpu.record.elementwise import ElementwiseOps
 from tokenmill.backends.cpu.record.values import Lease, Stored, Value
-from tokenmill.backends.cpu.step import RowList, Step
+from tokenmill.backends.cpu.step import MAX_ROWS, RowList, Step
 from tokenmill.backends.cpu.weights import Weights
 from tokenmill.backends.cpu.work import Work
 from tokenmill.backends.ops import Linear, Routing
@@ -31,7 +31,8 @@ class RoutedRows(RowList):
 
 class MatrixOps(ElementwiseOps):
     def __init__(self, program: Program, step: Step, weights: Weights) -> None:
-        super().__init__(program)
+        # A decoder often has a single row, for which huge pages would waste memory.
+        super().__init__(program, huge=step.all.capacity > MAX_ROWS)
         self.step, self.weights, self.work = step, weights, Work()
         self._routed = cache(RoutedRows)
         self.uses: dict[RowList, Uses] = {}

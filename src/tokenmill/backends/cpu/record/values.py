@@ -63,12 +63,13 @@ Value = Stored | Formula
 
 
 class Buffers:
-    def __init__(self) -> None:
+    def __init__(self, huge: bool) -> None:
+        self._huge = huge
         self._free: defaultdict[int, list[Bytes]] = defaultdict(list)
 
     def lease(self, size: int) -> Lease:
         free = self._free[size]
-        lease = Lease(free.pop() if free else memory.allocate(size))
+        lease = Lease(free.pop() if free else memory.allocate(size, self._huge))
         weakref.finalize(lease, free.append, lease.buffer)
         return lease
 
