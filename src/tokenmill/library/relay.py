@@ -6,7 +6,6 @@ from queue import SimpleQueue
 from typing import Any
 
 from tokenmill.engine import Delta, Request, Ticket
-from tokenmill.engine.job import Sink
 from tokenmill.errors import EngineError, TokenmillError
 
 Script = Generator[Request, list[int], Any]
@@ -18,7 +17,7 @@ class Relay:
 
     def __init__(
         self,
-        submit: Callable[[Request, Sink], Ticket],
+        submit: Callable[[Request, Callable[[Delta | TokenmillError], None]], Ticket],
         script: Script,
         deliver: Callable[[list[Any] | TokenmillError], None],
     ) -> None:

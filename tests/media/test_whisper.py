@@ -1,0 +1,174 @@
+"""whisper-tiny on espeak-ng's speech, against transformers."""
+
+import asyncio
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import tokenmill
+from tests import tiny
+from tests.media.samples import SENTENCE, STORY, recorded, spoken
+from tokenmill.checkpoints import open_checkpoint
+from tokenmill.errors import EngineError, RequestError
+from tokenmill.media.reading import Reader
+
+NAME = "openai/whisper-tiny"
+GERMAN = "Guten Morgen, wie geht es Ihnen heute? Ich habe ein kleines Haus in der Stadt.", "de"
+
+
+@pytest.fixture(scope="module")
+def exact():
+    with tokenmill.load(NAME, weights="f32") as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def model():
+    with tokenmill.load(NAME) as model:
+        yield model
+
+
+class Reference:
+    def __init__(self):
+        folder = open_checkpoint(NAME).path
+        self.model = transformers.WhisperForConditionalGeneration.from_pretrained(folder).eval()
+        self.features = transformers.WhisperFeatureExtractor()
+        self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+    def inputs(self, file):
+        samples = Reader().sound(file).decode()
+        whole = {"truncation": False, "padding": "longest"} if len(samples) > 480000 else {}
+        return self.features(samples, sampling_rate=16000, return_tensors="pt", **whole)
+
+    def text(self, tokens):
+        return self.tokenizer.decode([t for t in tokens.tolist() if t < 50257])
+
+    def transcribe(self, file, **options):
+        return self.text(self.model.generate(**self.inputs(file), **options)[0]).strip()
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    return Reference()
+
+
+def requests_of(model, monkeypatch, **changes):
+    """The engine's requests with these changes, and the logprobs that come back."""
+    seen, submit = [], model.engine.submit
+
+    def watched(request, sink):
+        seen.append((request, logprobs := []))
+
+        def tee(delta):
+            logprobs.extend(getattr(delta, "logprobs", None) or [])
+            sink(delta)
+
+        return submit(replace(request, **changes), tee)
+
+    monkeypatch.setattr(model.engine, "submit", watched)
+    return seen
+
+
+def test_f32_logits_match_transformers(exact, theirs, monkeypatch):
+    seen = requests_of(exact, monkeypatch, logprobs=10)
+    exact.transcribe(spoken(SENTENCE), language="en")
+    [(request, steps)] = seen
+    ids = torch.tensor([[*request.prompt, *(step.id for step in steps[:-1])]])
+    with torch.no_grad():
+        logits = theirs.model(**theirs.inputs(spoken(SENTENCE)), decoder_input_ids=ids).logits
+    assert len(steps) > 8
+    for step, row in zip(steps, logits[0, -len(steps) :].log_softmax(-1), strict=True):
+        wanted = row[[top.id for top in step.top]]
+        np.testing.assert_allclose([top.logprob for top in step.top], wanted, atol=2e-3)
+
+
+def test_long_audio_has_transformers_segments(exact, theirs):
+    transcript = exact.transcribe(spoken(STORY))
+    options = {"return_timestamps": True, "return_segments": True}
+    [segments] = theirs.model.generate(**theirs.inputs(spoken(STORY)), **options)["segments"]
+    assert transcript.duration > 30 and transcript.prompt_tokens == 2 * 1500
+    assert [s.text for s in transcript.segments] == [theirs.text(s["tokens"]) for s in segments]
+    times = [[s["start"], min(s["end"], transcript.duration)] for s in segments]
+    np.testing.assert_allclose([[s.start, s.end] for s in transcript.segments], times)
+    assert transcript.srt().count("-->") == len(segments) > 5
+
+
+def test_default_weights_transcribe_as_transformers_does(model, theirs):
+    speech = spoken(STORY.partition(" Please")[0])
+    transcript = model.transcribe(speech)
+    assert transcript.text == theirs.transcribe(speech)
+    assert "welcome to the station" in transcript.text
+    assert (transcript.language, transcript.language_name) == ("en", "english")
+    assert [(s.start, s.end) for s in transcript.segments] == [(0, transcript.duration)]
+    samples = Reader().sound(speech).decode()
+    assert model.transcribe(recorded(samples, format="MP3")).text.startswith("Good morning")
+
+
+def test_language_task_and_prompt_are_as_in_transformers(exact, theirs):
+    speech = spoken(*GERMAN)
+    transcript = exact.transcribe(speech)
+    assert (transcript.language, transcript.text) == ("de", theirs.transcribe(speech))
+    earlier = torch.tensor([50361, *exact.tokenize(" A <|en|> letter.")])
+    expected = theirs.transcribe(speech, language="de", task="translate", prompt_ids=earlier)
+    options = {"language": "German", "task": "translate", "prompt": "A <|en|> letter."}
+    assert exact.transcribe(speech, **options).text == expected != transcript.text
+
+
+def test_the_bits_depend_on_the_audio_alone(model, monkeypatch):
+    seen = requests_of(model, monkeypatch, logprobs=5)
+    for _ in range(2):
+        model.transcribe(spoken(SENTENCE), language="en")
+    with tokenmill.load(NAME, threads=1) as busy:
+        beside = requests_of(busy, monkeypatch, logprobs=5)
+
+        async def both():
+            files = spoken(*GERMAN), spoken(SENTENCE)
+            await asyncio.gather(*(busy.atranscribe(file, language="en") for file in files))
+
+        asyncio.run(both())
+    [same] = [steps for request, steps in beside if request.source.key == seen[0][0].source.key]
+    assert seen[0][1] == seen[1][1] == same != []
+
+
+def test_a_cancel_ends_the_work(model, monkeypatch):
+    seen = requests_of(model, monkeypatch)
+    pending = model.atranscribe((np.resize(Reader().sound(spoken(STORY)).decode(), 10**7), 16000))
+    pending.close()
+    with pytest.raises(EngineError, match="cancelled"):
+        pending.result()
+    for thread in threading.enumerate():
+        if thread.name == "tokenmill-relay":
+            thread.join()
+    assert len(seen) < 10
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"language": "klingon"}, "language must be one of af, am"),
+        ({"language": 7}, "language"),
+        ({"task": "sing"}, "task"),
+        ({"prompt": ["a"]}, "prompt"),
+        ({"prompt": "\ud800"}, "Unicode"),
+        ({"timestamps": "yes"}, "timestamps"),
+        ({"temperature": -1}, "temperature"),
+        ({"beam_size": 5}, "unknown option"),
+    ],
+)
+def test_bad_options_are_refused_at_once(model, options, message):
+    with pytest.raises(RequestError, match=message):
+        model.atranscribe(spoken(SENTENCE), **options)
+
+
+def test_whisper_only_transcribes_and_only_whisper_does(model, tmp_path):
+    with pytest.raises(RequestError, match="transcribe"):
+        model.generate("Hi")
+    with pytest.raises(RequestError, match="not WAV"):
+        model.atranscribe(b"Hi")
+    llama = tokenmill.load(tiny.write_folder(tmp_path), threads=1)
+    with llama, pytest.raises(RequestError, match="cannot transcribe"):
+        llama.transcribe(spoken(SENTENCE))
