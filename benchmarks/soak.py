@@ -29,9 +29,10 @@ from workloads import NOUNS, TOPICS, open_url
 
 HANGING_UP = 0.2
 MOST_GROWTH_MB = 16
-CONTEXT = 512  # The cache holds eight contexts, and the clients want about twice that.
+CONTEXT = 384  # The cache holds eight contexts, and the clients want about twice that.
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "people": {"type": "integer"}}}
-CONSTRAINTS = [{"json_schema": CITY}, {"grammar": 'root ::= ([a-z]+ " "){3,12} "."'}, {}, {}]
+WORDS = 'root ::= ([a-z]+ " "){3,12} "."'
+OPTIONS = [{"json_schema": CITY}, {"grammar": WORDS}, {}, {"ignore_eos": True}]
 
 
 class Dialect(NamedTuple):
@@ -83,16 +84,16 @@ DIALECTS = {
 def make_requests(count: int) -> list[tuple[str, str]]:
     """Routes and bodies. Their system prompts are few, so they share prefixes."""
     rng, requests = random.Random(0), []
-    systems = [" ".join(rng.choices(TOPICS + NOUNS, k=rng.randrange(20, 160))) for _ in range(8)]
+    systems = [" ".join(rng.choices(TOPICS + NOUNS, k=rng.randrange(20, 120))) for _ in range(8)]
     for seed in range(count):
         route = rng.choice([*DIALECTS])
-        question = f"Tell me about {', '.join(rng.choices(TOPICS, k=rng.randrange(1, 80)))}."
-        body = DIALECTS[route].body(rng.choice(systems), question, rng.randrange(16, 96))
+        question = f"Tell me about {', '.join(rng.choices(TOPICS, k=rng.randrange(1, 40)))}."
+        body = DIALECTS[route].body(rng.choice(systems), question, rng.randrange(16, 200))
         if route == "/api/chat":
             body |= rng.choice([{"format": CITY}, {}])
         else:
             lora = [{"id": id, "scale": 0.5} for id in rng.sample(range(2), rng.randrange(3))]
-            body |= {"seed": seed, "lora": lora, **rng.choice(CONSTRAINTS)}
+            body |= {"seed": seed, "lora": lora, **rng.choice(OPTIONS)}
         requests.append((route, json.dumps(body | {"model": "soak", "stream": True})))
     return requests
 

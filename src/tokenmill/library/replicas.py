@@ -13,7 +13,7 @@ _WORTH_A_WAIT = 64  # Tokens. Every replica has a template's first few, or soon 
 _SLACK = 4
 
 
-def choose(held: Sequence[int], loads: Sequence[int]) -> int:
+def choose(held: Sequence[int], loads: Sequence[float]) -> int:
     """The least busy of the replicas that hold most of a prompt, and are not much busier than all.
 
     Much busier is more than twice the lightest load, and a few sequences on top.
