@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use."""
+"""Which cores and how much memory this process may really use."""
 
 import math
 import os
@@ -6,6 +6,24 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Core(NamedTuple):
+    node: int
+    cpus: tuple[int, ...]
+    """Its hardware threads."""
+
+
+def cores(root: Path = Path("/")) -> list[Core]:
+    """The physical cores within the affinity mask, by NUMA node. Only Linux tells."""
+    siblings: dict[tuple[int, str], list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = max((int(link.name[4:]) for link in folder.glob("node[0-9]*")), default=0)
+        core = _read(folder / "topology/thread_siblings_list") or str(cpu)
+        siblings.setdefault((node, core), []).append(cpu)
+    return sorted(Core(node, tuple(cpus)) for (node, _), cpus in siblings.items())
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -14,11 +32,7 @@ def usable_cores(root: Path = Path("/")) -> int:
         import psutil
 
         return psutil.cpu_count(logical=False) or 1
-    cores = {
-        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
-        for cpu in os.sched_getaffinity(0)
-    }
-    limits = [len(cores)]
+    limits = [len(cores(root))]
     for group in _cgroups(root, "cpu"):
         old = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         quota, _, period = (_read(group / "cpu.max") or old).partition(" ")

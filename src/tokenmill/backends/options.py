@@ -1,5 +1,7 @@
 """How a model is to be run, and what follows from that for every back end."""
 
+import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,8 +13,9 @@ _FORMATS = {"q8": "Q8_0", "q4": "Q4_0", "f16": "F16", "f32": "F32"}
 _CHOICES = {
     "weights": ("stored", "auto", *_FORMATS),
     "kv_type": ("auto", "f16", "f32", "q8"),
-    "device": ("auto", "cpu", "reference"),
 }
+_DEVICE = re.compile(r"auto|cpu|reference|cuda(:[0-9]{1,3})?")
+_NUMA = ("distribute", "isolate", "numactl")
 _LIMITS = {
     "context": (2, 2**24),
     "threads": (1, 1024),
@@ -36,10 +39,18 @@ class Options:
     """Told how many bytes of how many are packed, when there is packing to do."""
     memory: int | None = None
     """The most bytes for the weights and the caches, if not all that the machine has."""
+    numa: str | None = None
+    """Pin threads and place weights: on one node with "isolate", and else on all."""
+    replica: tuple[int, int] = (0, 1)
+    """Which of how many on this device. They share the weights, and split cores and memory."""
 
     def __post_init__(self) -> None:
-        if str(self.device).startswith("cuda"):
-            raise ModelError(f"device {self.device!r} is not supported: there is no GPU back end")
+        if not _DEVICE.fullmatch(str(self.device)):
+            raise ModelError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+        if self.numa not in (None, *_NUMA):
+            raise ModelError(f"numa must be one of {', '.join(_NUMA)}, not {self.numa!r}")
+        if self.numa and (sys.platform != "linux" or self.on_card):
+            raise ModelError("numa applies only to the CPU, and only on Linux")
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ModelError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
@@ -47,6 +58,15 @@ class Options:
             value = getattr(self, name)
             if value is not None and not (type(value) is int and low <= value <= high):
                 raise ModelError(f"{name} must be a whole number from {low} to {high}: {value!r}")
+        if self.on_card:
+            from tokenmill.backends.cuda import card
+
+            card.find(self.device)
+
+    @property
+    def on_card(self) -> bool:
+        """Never for "auto", as long as the CUDA back end has not run on hardware."""
+        return self.device.startswith("cuda")
 
     @property
     def cache_type(self) -> str:

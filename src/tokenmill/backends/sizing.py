@@ -48,17 +48,25 @@ class CacheSize(NamedTuple):
     states: int = 0
 
 
-def _room(options: Options, weights: int) -> tuple[int, int]:
+class Room(NamedTuple):
+    """A device's bytes, and what each replica needs of them beside its weights and caches."""
+
+    memory: int
+    overhead: int = _OVERHEAD
+
+
+def _room(options: Options, weights: int, room: Room | None) -> tuple[int, int]:
     """The bytes that there are, and those that are left beside the weights."""
-    memory = host.usable_memory()
-    if options.memory and options.memory < memory - _OVERHEAD:
+    memory, each = room or Room(host.usable_memory())
+    overhead = each * options.replica[1]
+    if options.memory and options.memory < memory - overhead:
         return options.memory, options.memory - weights
-    return memory, memory - weights - _OVERHEAD
+    return memory, memory - weights - overhead
 
 
-def check_weights(options: Options, weights: int) -> None:
+def check_weights(options: Options, weights: int, room: Room | None = None) -> None:
     """For a model that has no cache."""
-    memory, spare = _room(options, weights)
+    memory, spare = _room(options, weights, room)
     if spare < 0:
         raise ModelError(
             f"the model needs {(memory - spare) / 1e9:.2f} GB of memory, but there is "
@@ -66,9 +74,13 @@ def check_weights(options: Options, weights: int) -> None:
         )
 
 
-def size_cache(options: Options, network: Network, footprint: Footprint) -> CacheSize:
+def size_cache(
+    options: Options, network: Network, footprint: Footprint, room: Room | None = None
+) -> CacheSize:
     """Says how much memory is needed, if not even one sequence fits."""
-    memory, spare = _room(options, footprint.weights)
+    memory, left = _room(options, footprint.weights, room)
+    replicas = options.replica[1]
+    spare = left // replicas
     trained, cost = network.trained_context, footprint.caches
     cross = network.cross_context if isinstance(network, CrossNetwork) else 0
     window = max((c.window for c in network.caches if isinstance(c, Attention)), default=0)
@@ -86,10 +98,11 @@ def size_cache(options: Options, network: Network, footprint: Footprint) -> Cach
     size = one_sequence(tokens)._replace(context=context)
     if cost(size) > spare:
         raise ModelError(
-            f"the model needs {(memory - spare + cost(size)) / 1e9:.1f} GB of memory, "
+            f"the model needs {(memory - left + cost(size) * replicas) / 1e9:.1f} GB of memory, "
             f"but there is {memory / 1e9:.1f} GB: the weights need "
             f"{footprint.weights / 1e9:.1f} GB and a cache of {tokens} tokens "
-            f"{cost(size) / 1e9:.1f} GB. Choose a smaller context or fewer bits per weight"
+            f"{cost(size) / 1e9:.1f} GB{' in each replica' * (replicas > 1)}. "
+            "Choose a smaller context or fewer bits per weight"
         )
     if context > trained:
         log.warning("The context of %d tokens is past the trained %d.", context, trained)

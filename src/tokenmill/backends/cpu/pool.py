@@ -1,15 +1,20 @@
-"""The process's one pool of threads. They run programs in native code, and sleep in Python."""
+"""The process's threads: one pool, or one for each replica. They run programs in native code,
+and sleep in Python."""
 
 import ctypes
 import os
 import sys
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 
-from tokenmill.backends.cpu import jit, memory
+from tokenmill.backends import host
+from tokenmill.backends.cpu import jit, memory, numa
 from tokenmill.backends.cpu.isa import SETS
 from tokenmill.backends.cpu.kernels import walk
+from tokenmill.backends.host import Core
+from tokenmill.backends.options import Options
 
 SCRATCH_BYTES = 2**20
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
@@ -38,15 +43,17 @@ class _Walker:
 class Pool:
     """Programs take turns, so that several models never spin against each other."""
 
-    def __init__(self) -> None:
-        self._turn = threading.Lock()
+    def __init__(self, seats: tuple[Core, ...] = ()) -> None:
+        self.seats = seats
+        """The core of each thread, if they are pinned."""
+        self.turn = threading.Lock()
         self._shared = memory.allocate(8 * walk.SHARED_WORDS).view(np.int64)
         self._leader: _Walker | None = None
         self._alarms: list[threading.Event] = []
 
     def run(self, program: int, threads: int) -> None:
         """Run the program at an address, on the calling thread and `threads - 1` workers."""
-        with self._turn:
+        with self.turn:
             self._leader = self._leader or _Walker(self._shared, 0)
             while len(self._alarms) < threads - 1:
                 self._hire()
@@ -55,13 +62,16 @@ class Pool:
             for alarm in self._alarms[: threads - 1]:
                 if not alarm.is_set():
                     alarm.set()
-            self._leader.walk(program)
+            with numa.pinned(self.seats[0]) if self.seats else nullcontext():
+                self._leader.walk(program)
 
     def _hire(self) -> None:
         alarm, number = threading.Event(), len(self._alarms) + 1
         walker = _Walker(self._shared, number)
 
         def work() -> None:
+            if self.seats:
+                os.sched_setaffinity(0, self.seats[number].cpus)
             while alarm.wait():
                 # Cleared first: a worker that is on its way to sleep must hear of the next program.
                 alarm.clear()
@@ -72,5 +82,24 @@ class Pool:
 
 
 POOL = Pool()
+_pools: dict[tuple[int, tuple[Core, ...]], Pool] = {(0, ()): POOL}
+
+
+def pool_for(options: Options) -> tuple[Pool, int]:
+    """The pool that a model runs on, and with how many threads.
+
+    Replicas of one model run side by side, and the same replica of all models by turns.
+    """
+    seats = numa.seats(options)
+    own = numa.share(len(seats) or options.threads or host.usable_cores(), options.replica)
+    key = options.replica[0], tuple(seats[own])
+    return _pools.setdefault(key, Pool(key[1])), own.stop - own.start
+
+
+def _forget_threads() -> None:
+    for pool in _pools.values():
+        Pool.__init__(pool, pool.seats)
+
+
 if sys.platform != "win32":  # a forked child has none of the threads
-    os.register_at_fork(after_in_child=lambda: Pool.__init__(POOL))
+    os.register_at_fork(after_in_child=_forget_threads)

@@ -4,14 +4,15 @@ import logging
 import math
 import mmap
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from itertools import product
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tokenmill import storage
-from tokenmill.backends.cpu import memory, panels
+from tokenmill.backends.cpu import memory, numa, panels
 from tokenmill.backends.cpu.formats import FORMATS
 from tokenmill.backends.cpu.lora import AdapterWeights
 from tokenmill.backends.ops import Matrices
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _PIECE = 2**20
 """Weights that are packed at a time, which bounds the memory that loading needs."""
+_shared: WeakValueDictionary[Hashable, Bytes] = WeakValueDictionary()
+"""The blocks in use, so that the replicas of a network have one between them."""
 
 
 class Weights:
@@ -51,6 +54,19 @@ class Weights:
         return lambda: self._address + self._offsets[key]
 
     def load(self) -> None:
+        seats = numa.seats(self._options)
+        formats = tuple(self.formats.values())
+        key = (*self._offsets, formats, self._strip, *seats)
+        if (block := _shared.get(key)) is None:
+            block = self._packed()
+            if seats:
+                block = numa.placed(
+                    block, numa.readers([*self._offsets.values()], len(block), seats)
+                )
+            _shared[key] = block
+        self.block, self._address = block, int(block.ctypes.data)
+
+    def _packed(self) -> Bytes:
         fingerprint = self._options.fingerprint
         mapped = self._from_disk(fingerprint()) if fingerprint else None
         if mapped is None:
@@ -58,8 +74,7 @@ class Weights:
             for piece in self._pack():
                 mapped[done : done + len(piece)] = piece
                 done += len(piece)
-        self._block = mapped
-        self._address = int(mapped.ctypes.data)
+        return mapped
 
     def _from_disk(self, fingerprint: str) -> Bytes | None:
         layout = [[(m.name, m.shape, self.formats[m]) for m in key] for key in self._offsets]

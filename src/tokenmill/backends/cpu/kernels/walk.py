@@ -39,11 +39,13 @@ def walk(
 
     with k.while_(wanted):
         walker.idle.value += 1
-        walker.claim(thread, own=True)
+        # Neighbours share a range, since they are on one NUMA node.
+        home = thread * walker.ranges() // walker.get(THREADS)
+        walker.claim(home, own=True)
         with k.when(walker.idle.value > 0):
             walker.report()
             with k.when(walker.get(DEALT) > 0):
-                walker.claim(thread + walker.idle.value, own=False)
+                walker.claim(home + walker.idle.value, own=False)
         with k.when(walker.idle.value > 0):
             k.asm("pause" if "x86" in k.isa.target()[0] else "yield", "", VOID)
             with k.when(walker.idle.value > _SPINS):
