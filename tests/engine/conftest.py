@@ -1,5 +1,6 @@
 import pytest
 
+from tests.engine.cells import ADAPTERS, CellEncoder, CellRunner
 from tests.engine.fakes import Clock, FakeRunner, Rig, noise
 
 
@@ -20,6 +21,32 @@ def rig(clock):
     def make(model=noise, *, end_tokens=(), speculate=True, draft=None, **runner):
         runner = FakeRunner(clock, model, **runner)
         engines.append(Rig(runner, end_tokens=end_tokens, speculate=speculate, draft=draft))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture
+def cells(clock):
+    """Makes engines over runners that have the whole contract."""
+    engines = []
+
+    def make(*, parallel=None, speculate=True, end_tokens=(), draft=None, **sizes):
+        encoder = CellEncoder(clock) if sizes.get("cross_context") else None
+        engines.append(
+            Rig(
+                CellRunner(clock, **sizes),
+                end_tokens=end_tokens,
+                speculate=speculate,
+                draft=draft,
+                adapters=ADAPTERS,
+                encoder=encoder,
+                parallel=parallel,
+            )
+        )
+        engines[-1].encoder = encoder
         return engines[-1]
 
     yield make

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tokenmill.engine.cache.table import PageTable, keys_of
-from tokenmill.engine.cache.table import Piece as Piece
 from tokenmill.engine.session import Session
 
 

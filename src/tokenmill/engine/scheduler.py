@@ -125,8 +125,11 @@ class Scheduler:
                 self.resume(sequence)
         elif gap > 1:
             self.resume(sequence)
-        if computed == sequence.public:
-            self._unseat(sequence)  # It comes back in pages of its own.
+        if sequence.layout:
+            if computed == sequence.public:
+                self._unseat(sequence)  # It comes back in pages of its own.
+            if computed == sequence.fallback_at:
+                sequence.fallback = self.cache.copy_out(sequence)
 
     def _take_out(self, sequence: Sequence) -> None:
         at = bisect_left(self.waiting, sequence.rank, key=_rank)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 
-from tokenmill.backends.batch import pages_for
+from tokenmill.backends.batch import PAGE_TOKENS, pages_for
 from tokenmill.engine.cache.index import common
 from tokenmill.engine.cache.table import PageTable, Piece, Swapped
 
@@ -12,7 +12,7 @@ class Session:
     """That cache is in no index. It is held here as bytes, and is freed with the session.
 
     A move of keys cannot be undone, and the next prompt may leave the last answer at any token. So
-    if there was a move in a turn, the cache that the turn started from is kept too.
+    if keys moved during an answer, the cache from before that is kept too.
     """
 
     def __init__(self) -> None:
@@ -30,16 +30,17 @@ class Session:
             fits = held.layout == repr(layout) and pages <= len(held.pages)
             if fits and same_epoch and length > best:
                 table.swap(Swapped(held.layout, keys[:length], held.pages[:pages]))
-                table.origin, best = table.swapped, length
+                table.fallback, best = table.swapped, length
+        # A template may rewrite the few tokens that open the answer, too.
+        table.fallback_at = layout.next_seam(max(best, len(table.tokens) - PAGE_TOKENS) - 1)
 
     def keep(self, tables: Iterable[PageTable], copy_out: Callable[[PageTable], Swapped]) -> None:
         """Hold the private tables of a turn that has ended, in place of the turn's before."""
         held = []
         for table in tables:
             held.append(last := copy_out(table))
-            layout, origin = table.layout, table.origin
-            if layout and origin and len(last.keys) > layout.next_seam(len(origin.keys) - 1):
-                held.append(origin)
+            if table.fallback and len(last.keys) > table.fallback_at:
+                held.append(table.fallback)
         # A turn that was stopped early must not cost what the next may start from.
         self._held = held or self._held
 

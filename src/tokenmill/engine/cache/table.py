@@ -60,8 +60,10 @@ class PageTable:
         """It has left: it shares no page, and is swapped out rather than computed again."""
         self.swapped: Swapped | None = None
         """What a private table has computed, while it has no seat."""
-        self.origin: Swapped | None = None
-        """What a session lent it."""
+        self.fallback: Swapped | None = None
+        """For a session: the cache from before the moves that the answer may bring."""
+        self.fallback_at = 0
+        """The length at which that is copied."""
 
         self.window_pages: list[int] = []
         self.passed = 0
