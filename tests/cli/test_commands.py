@@ -87,7 +87,7 @@ def test_a_variable_stands_in_for_its_flag_and_loses_to_it(model, monkeypatch):
 def test_an_answer_cannot_command_the_terminal(monkeypatch, capsys):
     monkeypatch.setattr(tokenmill.library, "load", lambda *_, **__: ScriptedModel("a\x1b[2J\tb"))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    assert main(["run", "m", "Hi"]) == 0
+    assert main(["run", "m", "Hi", "--no-markdown"]) == 0
     assert capsys.readouterr().out == "a[2J\tb\n"
 
 

@@ -11,7 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from tokenmill.backends.host import usable_memory
-from tokenmill.cli import llama
+from tokenmill.cli import llama, serve
 from tokenmill.cli.flags import Parser, Values, boolean, file_text, naming
 from tokenmill.cli.loading import load_model, load_options
 from tokenmill.errors import ModelError, TokenmillError
@@ -21,7 +21,7 @@ from tokenmill.server import Catalog, Offer, Settings
 
 log = logging.getLogger(__name__)
 
-_SHARE_OF_MEMORY = 0.9
+SHARE_OF_MEMORY = 0.9
 _DESCRIBING = ("weights", "mmproj", "pooling", "chat_template")
 _SHARD = re.compile(r"-(\d{5})-of-\d{5}$")
 _WHOLE_SERVER = {
@@ -46,7 +46,7 @@ def open_catalog(args: Namespace) -> Catalog:
     if getattr(args, "aliases", None) and len(wanted) > 1:
         raise TokenmillError("--alias names one model: with several, name them in --models-preset")
     alone, most = len(wanted) == 1, args.models_max or len(wanted)
-    budget = args.memory or (None if alone else int(_SHARE_OF_MEMORY * usable_memory()))
+    budget = args.memory or (None if alone else int(SHARE_OF_MEMORY * usable_memory()))
     sharers = min(most, len(wanted))
     offers, loaded = zip(*(_offer(w, args, budget, sharers, alone) for w in wanted), strict=True)
     catalog = Catalog(
@@ -69,6 +69,13 @@ def open_catalog(args: Namespace) -> Catalog:
         names = ", ".join(f"{entry.offer.name} ({entry.status})" for entry in catalog)
         log.info("Offering %s: at most %d at once, in %.1f GB", names, sharers, budget / 1e9)
     return catalog
+
+
+def check_named(args: Namespace) -> None:
+    """Fetches the models that `open_catalog` would load, and refuses what it can, loading none."""
+    for wanted in _gather(args):
+        if wanted.preload:
+            _offer(wanted, args, None, 1, alone=False)[0].describe()
 
 
 def _offer(
@@ -130,7 +137,7 @@ def _gather(args: Namespace) -> list[_Wanted]:
     if args.models_dir is not None:
         wanted += _in_folder(Path(args.models_dir).expanduser())
     if (path := getattr(args, "models_preset", None)) is not None:
-        _apply_presets(wanted, args.parser, path)
+        _apply_presets(wanted, path)
     if not wanted:
         where = f"{args.models_dir} has none" if args.models_dir else "name a MODEL or --models-dir"
         raise TokenmillError(f"there is no model to serve: {where}")
@@ -165,7 +172,8 @@ def _is_model_file(path: Path) -> bool:
     return name.endswith(".gguf") and "mmproj" not in name and first and path.is_file()
 
 
-def _apply_presets(wanted: list[_Wanted], parser: Parser, path: str) -> None:
+def _apply_presets(wanted: list[_Wanted], path: str) -> None:
+    serve.add_arguments(parser := Parser())
     sections = _read_sections(path)
     common = sections.pop("*", {})
     by_name = {each.name or each.source: each for each in wanted}

@@ -56,7 +56,6 @@ def add_arguments(parser: Parser) -> None:
         return llama.take(parser, words)
 
     parser.foreign = take_llama_flags
-    parser.set_defaults(parser=parser)
     parser.epilog = f"{parser.epilog or ''} llama-server's flags and variables work too."
 
 

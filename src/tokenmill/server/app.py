@@ -30,6 +30,7 @@ from tokenmill.server.access import RefuseForeignPages, RequireKey
 from tokenmill.server.admission import Admission, Door
 from tokenmill.server.catalog import Catalog, Offer
 from tokenmill.server.openai import models as listing
+from tokenmill.server.replies import event, named_event
 from tokenmill.server.settings import Settings
 from tokenmill.server.visits import Visits, catalog_of
 
@@ -57,7 +58,7 @@ def create_app(
         routes=[Mount(chosen.api_prefix, routes=routes)] if chosen.api_prefix else routes,
         middleware=[
             Middleware(Visits, catalog),
-            *_guards(api_keys, chosen, refuse),
+            *guards(api_keys, chosen, refuse),
             Middleware(Admission, door, refuse),
         ],
         exception_handlers={
@@ -71,12 +72,12 @@ def create_app(
     return app
 
 
-def _guards(keys: Sequence[str], settings: Settings, refuse: failures.Refuse) -> list[Middleware]:
-    origins, guards = settings.allow_origins, []
+def guards(keys: Sequence[str], settings: Settings, refuse: failures.Refuse) -> list[Middleware]:
+    origins, chain = settings.allow_origins, []
     # A page that has a key is welcome from anywhere, unless origins are named.
     if "*" not in origins and (origins or not keys):
-        guards.append(Middleware(RefuseForeignPages, origins, bool(keys), refuse))
-    guards.append(
+        chain.append(Middleware(RefuseForeignPages, origins, bool(keys), refuse))
+    chain.append(
         Middleware(
             CORSMiddleware,
             allow_origin_regex=".*",  # all that the first guard let through
@@ -89,14 +90,14 @@ def _guards(keys: Sequence[str], settings: Settings, refuse: failures.Refuse) ->
     )
     if keys:
         open_paths = {settings.api_prefix + path for path in ("", *_HEALTH, *page.PATHS)}
-        guards.append(Middleware(RequireKey, keys, open_paths, refuse))
-    return guards
+        chain.append(Middleware(RequireKey, keys, open_paths, refuse))
+    return chain
 
 
 async def _health(request: Request) -> Response:
     if request.app.state.door.shut:
         raise HTTPException(503, "the server is shutting down")
-    if not all(entry.model.alive for entry in catalog_of(request) if entry.model):
+    if not catalog_of(request).healthy:
         raise HTTPException(503, "a model has stopped: see the log, and restart the server")
     return JSONResponse({"status": "ok"})
 
@@ -106,11 +107,28 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def error_response(scope: Scope, error: Exception, prefix: str = "") -> Response:
-    path = scope["path"].removeprefix(prefix).removeprefix("/v1")
-    fitting = (envelope for start, envelope in _ENVELOPES.items() if path.startswith(start))
-    content = next(fitting, failures.envelope)(error)
+    content = _envelope_for(scope, prefix)(error)
     headers = error.headers if isinstance(error, HTTPException) else None
     return JSONResponse(content, failures.explain(error)[0], headers)
+
+
+def error_event(scope: Scope, error: Exception, prefix: str = "") -> bytes:
+    """Ends a stream whose own `Reply` is out of reach."""
+    envelope = _envelope_for(scope, prefix)
+    if envelope is ollama.envelope:
+        return ollama.line(envelope(error))
+    if envelope is failures.envelope:
+        return event(envelope(error))
+    fields = envelope(error)["error"]
+    # Responses' event has the fields beside its type, and its clients raise on the nested ones.
+    flat = {"code": "server_error", "message": fields["message"]}
+    return named_event("error", error=fields, **flat if envelope is responses.envelope else {})
+
+
+def _envelope_for(scope: Scope, prefix: str) -> failures.Envelope:
+    path = scope["path"].removeprefix(prefix).removeprefix("/v1")
+    fitting = (envelope for start, envelope in _ENVELOPES.items() if path.startswith(start))
+    return next(fitting, failures.envelope)
 
 
 async def _nobody_listens(request: Request, error: Exception) -> Response:

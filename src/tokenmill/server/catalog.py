@@ -115,6 +115,10 @@ class Catalog:
     def loaded(self) -> list[Model]:
         return list(self._resident.values())
 
+    @property
+    def healthy(self) -> bool:
+        return all(entry.model.alive for entry in self if entry.model)
+
     def entry(self, name: str | None) -> Entry:
         """A request that names no model gets the first. A lone model answers to any name."""
         if not name or len(self._entries) == 1:

@@ -7,13 +7,13 @@ from starlette.routing import Route
 
 from tokenmill.server.bodies import read_body
 from tokenmill.server.ollama import embed, listing
-from tokenmill.server.ollama.reply import ChatReply, GenerateReply, Watch, envelope
+from tokenmill.server.ollama.reply import ChatReply, GenerateReply, Watch, envelope, line
 from tokenmill.server.ollama.request import ChatBody, GenerateBody
 from tokenmill.server.replies import json_response
 from tokenmill.server.visits import borrow, catalog_of
 from tokenmill.server.workers import off_loop
 
-__all__ = ["ROUTES", "envelope"]
+__all__ = ["ROUTES", "envelope", "line"]
 
 
 def _generating(

@@ -67,7 +67,7 @@ async def _show(request: Request) -> Response:
             "modelfile": f"FROM {_tagged(entry)}\n",
             "parameters": f"num_ctx {context}",
             "template": info.chat_template or "{{ .Prompt }}",
-            "details": _details(info),
+            "details": details(info),
             "model_info": {
                 "general.architecture": family,
                 "general.basename": entry.offer.name,
@@ -88,7 +88,7 @@ def _summary(entry: Entry, info: Info | None) -> dict[str, Any]:
     name, size = _tagged(entry), info.bytes if info else 0
     # Clients only tell models apart by it, which is no reason to read gigabytes.
     digest = hashlib.sha256(f"{name} {size}".encode()).hexdigest()
-    return {"name": name, "model": name, "size": size, "digest": digest, "details": _details(info)}
+    return {"name": name, "model": name, "size": size, "digest": digest, "details": details(info)}
 
 
 def _tagged(entry: Entry) -> str:
@@ -96,7 +96,7 @@ def _tagged(entry: Entry) -> str:
     return name if ":" in name else f"{name}:latest"
 
 
-def _details(info: Info | None) -> dict[str, Any]:
+def details(info: Info | None) -> dict[str, Any]:
     family, count = (info.architecture, info.parameters) if info else ("", 0)
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
     return {

@@ -87,13 +87,13 @@ class _Reply(Reply[AsyncStream]):
             return lines
         if calls := [ToolCall(id, name, "".join(rest)) for id, name, *rest in self._calls]:
             lines += self._unfinished(calls=calls)
-        return lines + _line(self._last(delta))
+        return lines + line(self._last(delta))
 
     def ping(self) -> bytes:
         return self._text.fill("")
 
     def error(self, error: Exception) -> bytes:
-        return _line(envelope(error))
+        return line(envelope(error))
 
     def _unfinished(
         self,
@@ -103,7 +103,7 @@ class _Reply(Reply[AsyncStream]):
         tokens: list[Logprob] | None = None,
     ) -> bytes:
         said = self.said(text, thinking, calls)
-        return _line(self._piece | said | {"done": False} | _logprobs(tokens))
+        return line(self._piece | said | {"done": False} | _logprobs(tokens))
 
     def _last(self, end: Answer | Delta) -> dict[str, Any]:
         assert end.usage is not None and end.timings is not None
@@ -162,5 +162,5 @@ def _logprobs(tokens: list[Logprob] | None) -> dict[str, Any]:
     return {"logprobs": logprobs.entries(tokens)} if tokens else {}
 
 
-def _line(content: Mapping[str, Any]) -> bytes:
+def line(content: Mapping[str, Any]) -> bytes:
     return event(content)[len("data: ") : -1]

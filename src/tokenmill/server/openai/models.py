@@ -8,11 +8,20 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenmill.errors import RequestError
+from tokenmill.library.describing import Info
 from tokenmill.server.bodies import Record, read_json
 from tokenmill.server.catalog import Entry
+from tokenmill.server.ollama.listing import details
 from tokenmill.server.replies import json_response
 from tokenmill.server.visits import catalog_of
 from tokenmill.server.workers import off_loop
+
+# llama-server sends these too, and leaves them empty.
+_BLANKS: dict[str, Any] = {
+    **dict.fromkeys(("modified_at", "size", "digest", "description", "parameters"), ""),
+    "type": "model",
+    "tags": [""],
+}
 
 
 class _Named(Record):
@@ -21,26 +30,30 @@ class _Named(Record):
 
 async def list_models(request: Request) -> Response:
     catalog = catalog_of(request)
-    data = [await _describe(entry, catalog.created) for entry in catalog]
-    # Ollama's shape, which some clients of this route read in place of `data`.
-    models = [{"name": m["id"], "model": m["id"], "capabilities": m["capabilities"]} for m in data]
+    data, models = [], []
+    for entry in catalog:
+        info = await off_loop(entry.glance)
+        data.append(own := _describe(entry, info, catalog.created))
+        # Ollama's shape, which some clients of this route read in place of `data`.
+        names = {"name": own["id"], "model": own["id"], "capabilities": own["capabilities"]}
+        models.append(names | _BLANKS | {"details": details(info)})
     return json_response({"object": "list", "data": data, "models": models})
 
 
 async def show_model(request: Request) -> Response:
     catalog = catalog_of(request)
     entry = catalog.entry(request.path_params["name"])
-    return json_response(await _describe(entry, catalog.created))
+    return json_response(_describe(entry, await off_loop(entry.glance), catalog.created))
 
 
-async def _describe(entry: Entry, created: int) -> dict[str, Any]:
+def _describe(entry: Entry, info: Info | None, created: int) -> dict[str, Any]:
     model, status = entry.model, entry.status
     failure = {"failed": True, "error": entry.failure} if entry.failure and not entry.stay else {}
-    info = await off_loop(entry.glance)
     able = set(info.capabilities if info else ())
     described = {
         "id": entry.offer.name,
-        "aliases": list(entry.offer.aliases),
+        "aliases": [entry.offer.name, *entry.offer.aliases],
+        "tags": [],
         "object": "model",
         "created": created,
         "owned_by": "tokenmill",

@@ -1,0 +1,141 @@
+"""`tokenmill cluster`: replicas of the server behind one address, on Ray Serve."""
+
+import gc
+import logging
+import os
+import signal
+import threading
+from argparse import Namespace
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.cli import serve as server
+from tokenmill.cli.flags import Parser, integer
+from tokenmill.errors import TokenmillError
+
+if TYPE_CHECKING:
+    from tokenmill.server import Catalog
+
+SUMMARY = "Serve from several processes or machines behind one address, on Ray Serve."
+
+_NAME = "tokenmill"
+_SECRETS = ("api_key", "key_files")  # Only the ingress needs them.
+
+
+def add_arguments(parser: Parser) -> None:
+    server.add_arguments(parser)
+    parser.flags["--replicas"].help = "how many (default: 2), each with --threads cores or a GPU"
+    parser.flag("--max-replicas", "let Ray add more under load", type=integer(1), metavar="N")
+    parser.flag(
+        "--ray-address", "an existing cluster, or auto (default: a local one)", metavar="ADDRESS"
+    )
+
+
+def execute(args: Namespace) -> None:
+    if find_spec("ray") is None:
+        raise TokenmillError("a cluster needs Ray: pip install 'tokenmill[cluster]'")
+    server.prepare(args)
+    from tokenmill.server import Settings, bind
+    from tokenmill.server.listener import announce
+
+    keys, settings = server.keys_of(args), server.settings_of(args)
+    replicas = args.replicas or 2
+    most = args.max_replicas or replicas
+    if most < replicas:
+        raise TokenmillError(f"--max-replicas is less than the {replicas} of --replicas")
+    if args.device.startswith("cuda:"):
+        raise TokenmillError("Ray chooses each replica's card: use --device cuda")
+    if args.slot_save_path is not None:
+        raise TokenmillError("--slot-save-path needs `tokenmill serve`: replicas share no slots")
+    if args.ray_address is None:
+        with bind(args.host, args.port) as sock:  # Ray would only say that its proxy died.
+            args.port = sock.getsockname()[1]
+    elif args.port == 0:
+        raise TokenmillError("--port 0 cannot find a free port on another machine")
+
+    _connect(args, most)
+    import ray
+    from ray import serve
+
+    from tokenmill.cluster.deployment import application
+
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        _start_proxy(args)
+        stack.callback(serve.delete, _NAME)  # It lets open requests finish.
+        app = application(
+            partial(_open_replica, _for_replicas(args)),
+            keys,
+            replicas=replicas,
+            max_replicas=args.max_replicas,
+            cpus=args.threads,
+            gpus=int(args.device == "cuda"),
+            **settings,
+        )
+        try:
+            serve.run(app, name=_NAME)
+        except RuntimeError as error:  # Its text ends with the replica's own error.
+            cause = str(error).strip().rpartition("\n")[2]
+            raise TokenmillError(f"the replicas did not start: {cause}") from None
+        stopping = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+        announce(args.host, args.port, keys, Settings(**settings))
+        stopping.wait()
+
+
+def _connect(args: Namespace, most: int) -> None:
+    """Joins or starts Ray, and shares its cores and memory among the `most` replicas."""
+    options: dict[str, Any] = {"logging_level": logging.WARNING}
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # Requests' lines look alike, but are not.
+    if args.ray_address is None:
+        from tokenmill.backends.host import usable_cores, usable_memory
+        from tokenmill.cli.offers import SHARE_OF_MEMORY, check_named
+        from tokenmill.cluster import local
+
+        check_named(args)  # One download and a plain error, in place of one for each replica.
+        args.threads = args.threads or max(1, usable_cores() // most)
+        if args.device != "cuda":
+            args.memory = args.memory or int(SHARE_OF_MEMORY * usable_memory() / most)
+        local.start(most * args.threads, **options)
+    import ray
+
+    if args.ray_address is not None:
+        try:
+            ray.init(args.ray_address, **options)
+        except ConnectionError as error:
+            raise TokenmillError(f"cannot reach Ray at {args.ray_address}: {error}") from None
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        cores = [node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]]
+        args.threads = args.threads or max(1, int(min(sum(cores) // most, max(cores))))
+    elif args.device == "cuda" and (cards := ray.cluster_resources().get("GPU", 0)) < most:
+        raise TokenmillError(f"each of {most} replicas needs a GPU, and {cards:.0f} were found")
+
+
+def _start_proxy(args: Namespace) -> None:
+    from ray import serve
+
+    tls = {"ssl_certfile": "certificate", "ssl_keyfile": "private_key"}
+    http = {theirs: getattr(args, ours, None) for theirs, ours in tls.items()}
+    http |= {"host": args.host, "port": args.port}
+    serve.start(
+        "HeadOnly", http, logging_config={"log_level": "WARNING", "enable_access_log": False}
+    )
+
+
+def _for_replicas(args: Namespace) -> Namespace:
+    own = {"replicas": None, "device": "cpu" if args.device == "auto" else args.device}
+    own |= dict.fromkeys(_SECRETS)
+    return Namespace(**vars(args) | own | {"given": args.given | own})
+
+
+def _open_replica(args: Namespace) -> "Catalog":
+    from tokenmill.cli.offers import open_catalog
+
+    logging.basicConfig(format="%(message)s")
+    server.prepare(args)
+    catalog = open_catalog(args)
+    gc.collect()
+    gc.freeze()
+    return catalog

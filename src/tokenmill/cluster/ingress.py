@@ -1,0 +1,137 @@
+"""The one address: it checks who calls, hashes the prompt's prefixes, and relays the answer."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenmill.cluster import merging
+from tokenmill.cluster.local import confine_actor
+from tokenmill.cluster.prefixes import marks_of
+from tokenmill.cluster.replica import Call
+from tokenmill.server import Settings
+from tokenmill.server.admission import Admission, Door
+from tokenmill.server.app import error_event, error_response, guards
+from tokenmill.server.bodies import chunks
+from tokenmill.server.workers import off_loop
+
+log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 5
+_SMALL_BODY = 1 << 14  # Hashing it costs less than waking a thread.
+_FOR_ALL = {("GET", "/metrics"), ("POST", "/models/load"), ("POST", "/models/unload")}
+_STANDING = ("POST", "/lora-adapters")
+_SCOPE = ("type", "http_version", "method", "scheme", "path", "query_string")
+# Who calls is settled here.
+_HEADERS = frozenset({b"accept", b"content-type", b"host", b"if-none-match"})
+
+
+class Ingress:
+    def __init__(
+        self, replicas: DeploymentHandle[Any], keys: Sequence[str], settings: Mapping[str, Any]
+    ) -> None:
+        confine_actor()
+        self._relay = _Relay(replicas, Settings(**settings))
+        self._keys = keys
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        relay = self._relay
+        admission = Middleware(Admission, Door(relay.settings.max_requests), relay.refuse)
+        return Starlette(
+            routes=[Route("/{path:path}", relay)],
+            middleware=[*guards(self._keys, relay.settings, relay.refuse), admission],
+        )
+
+
+class _Relay:
+    def __init__(self, replicas: DeploymentHandle[Any], settings: Settings) -> None:
+        self.settings, self.refuse = settings, partial(error_response, prefix=settings.api_prefix)
+        self._replicas, self._streams = replicas, replicas.options(stream=True)
+        self._orders: dict[str, Call] = {}
+        """What changed every later answer, and so must reach the replicas that start later too."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = _Reply(send)
+        try:
+            body = b"".join([chunk async for chunk in chunks(Request(scope, receive))])
+            headers = [header for header in scope["headers"] if header[0] in _HEADERS]
+            call = Call({name: scope[name] for name in _SCOPE} | {"headers": headers}, body)
+            await _while_connected(receive, self._pass_on(call, reply))
+        except ClientDisconnect:
+            pass
+        except HTTPException as error:
+            await self.refuse(scope, error)(scope, receive, send)
+        except (RayError, RayServeException, TimeoutError) as cause:
+            log.warning("No replica answered a request: %s", type(cause).__name__)
+            lost = HTTPException(503, "the replica stopped: try again", {"Retry-After": "1"})
+            if reply.status is None:
+                await self.refuse(scope, lost)(scope, receive, send)
+            elif reply.open:
+                last = error_event(scope, lost, self.settings.api_prefix)
+                await send({"type": "http.response.body", "body": last})
+
+    async def _pass_on(self, call: Call, reply: "_Reply") -> None:
+        route = call.scope["method"], call.scope["path"].removeprefix(self.settings.api_prefix)
+        # A probe should fail, where work waits for a replica to come back.
+        async with asyncio.timeout(_PROBE_SECONDS if route[1].endswith("/health") else None):
+            if route in _FOR_ALL:
+                replies = await self._replicas.broadcast("whole", call).results_async()
+                return await reply.send(merging.merge(replies, metrics=route[1] == "/metrics"))
+            small = len(call.body) < _SMALL_BODY
+            marks = marks_of(call.body) if small else await off_loop(marks_of, call.body)
+            answer: Any = self._streams.answer.remote(call, orders=dict(self._orders), marks=marks)
+            try:
+                async for messages in answer:
+                    if route == _STANDING and messages[0].get("status") == 200:
+                        self._stand(call)
+                    await reply.send(messages)
+            finally:
+                if reply.status is None or reply.open:
+                    answer.cancel()
+
+    def _stand(self, call: Call) -> None:
+        model = Request(call.scope).query_params.get("model", "")
+        self._orders.pop(model, None)  # Two names may mean one model, so the last must come last.
+        self._orders[model] = call
+
+
+class _Reply:
+    """What the client has had so far."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.status: int | None = None
+        self.open = False
+
+    async def send(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            self.status = message.get("status", self.status)
+            self.open = "status" in message or message.get("more_body", False)
+            await self._send(message)
+
+
+async def _while_connected(receive: Receive, work: Any) -> None:
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(watch())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+    with suppress(asyncio.CancelledError):
+        await working

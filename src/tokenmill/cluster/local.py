@@ -1,0 +1,57 @@
+"""A Ray for this machine alone, which listens only on loopback and calls nobody outside.
+
+Two of Ray's habits have no switch, so they are patched. Should Ray rename what is patched, the
+start fails, and does not go on without.
+"""
+
+import os
+import secrets
+from typing import Any
+from unittest import mock
+
+from tokenmill.server.access import is_loopback
+
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this is what keeps any Ray on loopback. Without it, each process finds
+    # its address by aiming a socket at a public name server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",  # Whoever can reach Ray's ports could otherwise run code as us.
+}
+_OBJECT_STORE_BYTES = 256 << 20  # Only request bodies pass through it.
+
+
+def start(cpus: int, **options: Any) -> None:
+    """Before anything has imported Ray, which reads its variables then."""
+    os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    import ray
+    from ray._private import ray_constants
+
+    if ray_constants.ENABLE_RAY_CLUSTER:
+        raise RuntimeError("Ray was imported too early to be kept on loopback")
+    # With no dashboard and no reports, this process would be left with one job: to ask three
+    # clouds' metadata services where it is.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            resources={"TPU": 0},  # A TPU, if it looked for one, makes it ask a metadata service.
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _system_config={"enable_metrics_collection": False},
+            **options,
+        )
+
+
+def confine_actor() -> None:
+    """After its constructor, each of Serve's actors opens a port on every interface."""
+    import ray
+    from ray.serve._private import replica
+
+    if is_loopback(address := ray.util.get_node_ip_address()):
+        add_port = replica.add_port_to_grpc_server  # type: ignore[attr-defined]
+        here = f"[{address}]:0" if ":" in address else f"{address}:0"
+        patch = mock.patch.object(
+            replica, "add_port_to_grpc_server", lambda server, _: add_port(server, here)
+        )
+        patch.start()

@@ -1,0 +1,76 @@
+"""Hashes of the prefixes of a request's text, by which a later turn finds the earlier ones.
+
+They need no tokenizer and no template: the same text makes the same tokens on every replica.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tokenmill.server.bodies import MAX_BODY_VALUES
+
+# In the order of a prompt, in any dialect.
+_OPENING = ("model", "lora", "tools", "system", "instructions", "input_extra")
+_TURNS = ("messages", "input")
+_TEXT = ("context", "input_prefix", "prompt")
+# Clients change these from turn to turn, and the model never sees them.
+_UNSEEN = frozenset({"cache_control", "type", "id", "status", "time"})
+_BILLING_CODE = re.compile(r"\A(x-anthropic-billing-header:[^\n]{0,200}?cch=)\w+")
+_FIRST_CUT = 64
+_LAST_TURNS = 64
+
+
+class Mark(NamedTuple):
+    length: int
+    """Of the prefix, in bytes."""
+    hash: bytes
+
+
+def marks_of(body: bytes) -> list[Mark]:
+    """Shortest first. A body that cannot be read has none, and a replica will say why."""
+    if sum(map(body.count, b",[{")) > MAX_BODY_VALUES:
+        return []
+    try:
+        request = json.loads(body)
+        return _marks(request) if isinstance(request, dict) else []
+    except (ValueError, RecursionError):
+        return []
+
+
+def _marks(request: dict[str, Any]) -> list[Mark]:
+    text, ends = bytearray(_spelled([request.get(name) for name in _OPENING])), []
+    for turns in map(request.get, _TURNS):
+        for turn in turns if isinstance(turns, list) else [turns] if turns else []:
+            text += _spelled(turn)
+            ends.append(len(text))
+    text += _spelled([request.get(name) for name in _TEXT])
+    # Within a message the cuts grow apart, so that a long prompt has few.
+    cuts, cut = set(ends[-_LAST_TURNS:]), _FIRST_CUT
+    while cut < len(text):
+        cuts.add(cut)
+        cut += max(_FIRST_CUT, cut // 8)
+    marks: list[Mark] = []
+    running, view = hashlib.blake2b(digest_size=8), memoryview(text)
+    for cut in sorted(cuts):
+        running.update(view[marks[-1].length if marks else 0 : cut])
+        marks.append(Mark(cut, running.digest()))
+    return marks
+
+
+def _spelled(value: object) -> bytes:
+    return "".join(_leaves(value)).encode(errors="replace")
+
+
+def _leaves(value: object) -> Iterator[str]:
+    """A text alone and a list of one text part give the same."""
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value.keys() - _UNSEEN)]
+    if isinstance(value, list):
+        for item in value:
+            yield from _leaves(item)
+    elif isinstance(value, str):
+        yield _BILLING_CODE.sub(r"\1", value)
+    elif value is not None:
+        yield f"{value:>4}"  # A token id weighs as much as its text would.

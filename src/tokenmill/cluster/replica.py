@@ -1,0 +1,96 @@
+"""One replica: the whole server but for its socket, called through a handle."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ray import serve
+from starlette.types import Message
+
+from tokenmill.cluster.local import confine_actor
+from tokenmill.cluster.prefixes import Mark
+from tokenmill.errors import EngineError
+from tokenmill.server import Catalog, create_app
+
+log = logging.getLogger(__name__)
+
+# Each message costs four processes some work, so those of a fast stream travel together.
+_LEAST_GAP_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Call:
+    """An HTTP request."""
+
+    scope: dict[str, Any]
+    body: bytes
+
+
+class Replica:
+    async def __init__(  # type: ignore[misc]  # Serve awaits it, on the loop that will answer
+        self, open_catalog: Callable[[], Catalog], settings: Mapping[str, Any]
+    ) -> None:
+        confine_actor()
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._catalog = open_catalog()
+        self._catalog.start_timers()
+        self._app = create_app(self._catalog, **settings)
+        self._obeyed: dict[str, Call] = {}
+        self._obeying = asyncio.Lock()
+        self._running: set[asyncio.Task[None]] = set()
+        log.info("A replica is ready")
+
+    async def answer(
+        self, call: Call, *, orders: Mapping[str, Call], marks: Sequence[Mark] = ()
+    ) -> AsyncIterator[list[Message]]:
+        """`marks` are for the router. `orders` are calls that every replica must have had."""
+        async with self._obeying:
+            for key, order in orders.items():
+                if self._obeyed.get(key) != order:
+                    await self.whole(order)
+                    self._obeyed[key] = order
+        async for messages in self._run(call):
+            yield messages
+
+    async def whole(self, call: Call) -> tuple[str, list[Message]]:
+        """With this replica's name."""
+        reply = [message async for messages in self._run(call) for message in messages]
+        return self._name, reply
+
+    async def _run(self, call: Call) -> AsyncIterator[list[Message]]:
+        sent: asyncio.Queue[Message | None] = asyncio.Queue()
+        arriving: asyncio.Queue[Message] = asyncio.Queue()
+        arriving.put_nowait({"type": "http.request", "body": call.body})
+
+        async def respond() -> None:
+            try:
+                await self._app(dict(call.scope), arriving.get, sent.put)
+            except Exception:  # Its client has had a 500.
+                log.exception("a request failed")
+            finally:
+                sent.put_nowait(None)
+
+        self._running.add(task := asyncio.create_task(respond()))
+        task.add_done_callback(self._running.discard)
+        try:
+            while True:
+                waiting = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
+                if messages := [message for message in waiting if message is not None]:
+                    yield messages
+                if waiting[-1] is None:
+                    return
+                if messages[-1].get("more_body") and messages[0]["type"] == "http.response.body":
+                    await asyncio.sleep(_LEAST_GAP_SECONDS)
+        finally:
+            # Ray cancels us when the client leaves. The server then hears of it as it always does.
+            arriving.put_nowait({"type": "http.disconnect"})
+
+    async def check_health(self) -> None:
+        if not self._catalog.healthy:
+            raise EngineError("a model has stopped")
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_catalog"):
+            await self._catalog.close()
