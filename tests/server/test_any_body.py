@@ -70,6 +70,20 @@ BODIES = {
         "output_config": {"format": SCHEMA, "effort": "low"},
     },
 }
+NATIVE = {
+    "prompt": [{"prompt_string": "a"}, [5, "b"]],
+    "n_cmpl": 2,
+    "n_probs": 2,
+    "id_slot": 1,
+    "lora": [],
+    "response_fields": ["generation_settings", "prompt", "timings/prompt_n"],
+    "dry_sequence_breakers": ["a"],
+    "negative_prompt": "a",
+    **dict.fromkeys(["post_sampling_probs", "return_progress", "timings_per_token"], True),
+    **dict.fromkeys(["return_tokens", "cache_prompt", "ignore_eos"], True),
+    **dict.fromkeys(["n_indent", "t_max_predict_ms", "n_keep", "n_discard", "cfg_scale"], 1),
+}
+BODIES = {f"/v1/{route}": body for route, body in BODIES.items()} | {"/completion": NATIVE}
 VALUES = [None, True, -1, 0, 2**70, 0.5, float("nan"), "", "x", [], [None], [[]], {}, {"type": []}]
 
 
@@ -91,14 +105,14 @@ def with_value(body, place, value):
 @pytest.mark.parametrize("route", BODIES)
 def test_a_body_with_any_one_value_replaced_is_answered_or_refused(agent, caplog, route):
     served, body = agent("<think>Hm</think>red"), BODIES[route] | SHARED
-    assert served.raw(f"/v1/{route}", body | {"n_predict": 3})[0] == 200
+    assert served.raw(route, body | {"n_predict": 3})[0] == 200
 
     @settings(
         max_examples=30, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck]
     )
     @given(st.sampled_from([*places(body)]), st.sampled_from(VALUES))
     def check(place, value):
-        status, raw = served.raw(f"/v1/{route}", with_value(body, place, value) | {"n_predict": 3})
+        status, raw = served.raw(route, with_value(body, place, value) | {"n_predict": 3})
         assert status in (200, 400) and b"see its log" not in raw
 
     check()

@@ -47,6 +47,10 @@ def refusal(reply):
         (CHAT, {"messages": HI, "echo": True}, "echo"),
         (CHAT, {"messages": HI, "continue_final_message": True}, "continue_final_message"),
         (CHAT, {"messages": HI, "tool_choice": {"allowed_tools": {}}}, "allowed_tools"),
+        (CHAT, {"messages": HI * 16385}, "at most 16384"),
+        (CHAT, {"messages": HI, "tools": [{}] * 1025}, "at most 1024"),
+        (TEXT, {"prompt": "a", "stop": ["a"] * 1025}, "up to 1024"),
+        (CHAT, b'{"x":' + b"[" * 250 + b"]" * 250 + b"}", "recursion limit"),
         ("/tokenize", {"content": 5}, "content"),
         ("/detokenize", {"tokens": [49152]}, "outside the vocabulary"),
         (TEXT, {"prompt": [5, 49152]}, "49152 is outside the vocabulary"),
@@ -151,6 +155,8 @@ def test_a_body_has_a_size_limit(red):
     assert red.raw(TEXT, body)[0] == 200
     status, _, message = refusal(red.raw(TEXT, body + b" "))
     assert status == 413 and "32 MiB" in message
+    status, _, message = refusal(red.raw(TEXT, b'{"x":[' + b"[]," * (2 << 20) + b"0]}"))
+    assert status == 413 and "4,194,304" in message
 
 
 def test_unknown_paths_and_methods_get_the_envelope(red):

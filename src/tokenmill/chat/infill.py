@@ -39,10 +39,10 @@ class InfillFormat:
         """`line` follows the prefix, and is never cut."""
         others = self._other_files(files)
         if window is not None:
-            size = min(window.tokens, window.context - min(_ANSWER_ROOM, window.context // 4))
+            size = min(window.tokens, window.context // 2)
             prefix = _tail(prefix, 3 * (size // 4))
             suffix = suffix[: max(0, size // 4 - 2 - len(line))]
-            others = _tail(others, window.context - size - _ANSWER_ROOM)
+            others = _tail(others, window.context - size - min(_ANSWER_ROOM, window.context // 4))
         before, after = [self._markers["pre"], *prefix, *line], [self._markers["suf"], *suffix]
         edited = after + before if suffix_first else before + after
         bos = self._tokenizer.encode("", add_special=True, parse_special=False)

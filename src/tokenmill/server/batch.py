@@ -19,7 +19,7 @@ class Batch:
             stack.pop_all()
         self.prompts = [stream.prompt_ids for stream in self.streams]
         first = self.streams[0]
-        self.model, self.options, self.prompt_ids = first.model, first.options, first.prompt_ids
+        self.model, self.options, self.prefix = first.model, first.options, first.prefix
         self._ends: dict[int, tuple[Usage, Timings | None]] = {}
 
     def __aiter__(self) -> AsyncIterator[Delta]:

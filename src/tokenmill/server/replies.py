@@ -5,8 +5,9 @@ import json
 import operator
 import secrets
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from json.encoder import encode_basestring
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -15,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.errors import TokenmillError
 from tokenmill.library import Delta, Model, Pending
+from tokenmill.library.prefixes import Prefix
 from tokenmill.server.slots import Task, occupy
 from tokenmill.server.visits import note_usage
 from tokenmill.server.workers import off_loop
@@ -31,6 +33,13 @@ _dumps = json.JSONEncoder(
 ).encode
 _BODY = "http.response.body"
 _Result = TypeVar("_Result")
+
+
+@cache
+def build_info() -> str:
+    from importlib.metadata import version  # slow to import
+
+    return f"tokenmill-{version('tokenmill')}"
 
 
 def new_id(prefix: str) -> str:
@@ -71,9 +80,8 @@ class Source(Protocol):
     def model(self) -> Model: ...
     @property
     def options(self) -> Mapping[str, Any]: ...
-    @property
-    def prompt_ids(self) -> Sequence[int]: ...
 
+    def prefix(self) -> Prefix: ...
     def __aiter__(self) -> AsyncIterator[Delta]: ...
     async def answer(self) -> Any: ...
     def close(self) -> None: ...
@@ -116,7 +124,7 @@ class Reply(Response, Generic[AnySource]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         source = self.source
-        task = Task(source.prompt_ids, source.options)
+        task = Task(source.prefix(), source.options)
         with _while_connected(receive, source.close), occupy(source.model, self.slot, task) as slot:
             self.slot = slot
             if self.streamed:

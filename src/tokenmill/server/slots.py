@@ -4,13 +4,14 @@ All of this runs on the event loop.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from tokenmill.library import Model
+from tokenmill.library.prefixes import Prefix, extended
 
 _USUAL_COUNT = 4
 _numbers = itertools.count()
@@ -20,7 +21,7 @@ _numbers = itertools.count()
 class Task:
     """A request, or a restored file. Of several prompts or choices, the first."""
 
-    prompt: Sequence[int]
+    prompt: Prefix
     options: Mapping[str, Any]
     output: list[int] = field(default_factory=list)
     id: int = field(default_factory=_numbers.__next__)
@@ -33,8 +34,8 @@ class Slot:
     task: Task | None = None
 
     @property
-    def tokens(self) -> list[int]:
-        return [*self.task.prompt, *self.task.output] if self.task else []
+    def held(self) -> Prefix:
+        return extended(self.task.prompt, self.task.output) if self.task else Prefix([])
 
 
 _slots: WeakKeyDictionary[Model, list[Slot]] = WeakKeyDictionary()

@@ -52,8 +52,8 @@ def _content(message: dict[str, Any]) -> str | list[dict[str, Any]]:
     return content
 
 
-def image(url: str) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": url}}
+def image(url: str, detail: str | None = None) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
 def function_tool(

@@ -15,6 +15,7 @@ from tokenmill.server.replies import Frame, named_event, new_id
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",

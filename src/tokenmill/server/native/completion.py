@@ -123,14 +123,16 @@ class NativeReply(Reply[Batch]):
         written, context = self._written[index], self._model.ctx_size
         end = written.end
         assert end is not None
-        length = usage.prompt_tokens + written.tokens
+        if self._n > 1:  # Only the usage of a lone choice counts the tokens that a stop has cut.
+            usage = replace(usage, completion_tokens=written.tokens)
+        length = usage.total_tokens
         result = {
             "index": index,
             **said,
             "id_slot": self.slot,
             "stop": True,
             "model": self._model.name,
-            "tokens_predicted": written.tokens,
+            "tokens_predicted": usage.completion_tokens,
             "tokens_evaluated": usage.prompt_tokens,
             "generation_settings": self._settings,
             "prompt": self._prompts[index // self._n],
@@ -139,14 +141,16 @@ class NativeReply(Reply[Batch]):
             "stop_type": _stop_type(end),
             "stopping_word": end.stopped_by or "",
             # The last token is drawn, but never computed.
-            "tokens_cached": min(length - bool(written.tokens), context),
-            "timings": timings(replace(usage, completion_tokens=written.tokens), times),
+            "tokens_cached": min(length - bool(usage.completion_tokens), context),
+            "timings": timings(usage, times),
         }
         paths = self._body.response_fields
         return _picked(result, paths) if paths else result
 
     def _probabilities(self, piece: Choice | Delta) -> dict[str, list[Callable[[], Any]]]:
-        tokens = [*(piece.logprobs or []), *([piece.end_logprob] if piece.end_logprob else [])]
+        tokens = piece.logprobs or []
+        if piece.end_logprob:  # Clients join the entries' texts to show the answer.
+            tokens = [*tokens, replace(piece.end_logprob, bytes=b"")]
         listed = logprobs.entries(tokens, as_probs=self._body.post_sampling_probs)
         return {"completion_probabilities": listed} if listed else {}
 

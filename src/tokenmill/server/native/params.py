@@ -16,6 +16,7 @@ _SAMPLING = (
 _OTHERS = {
     "seed": RANDOM_SEED, "max_tokens": -1, "n_keep": 0, "n_discard": 0, "ignore_eos": False,
     "stream": False, "timings_per_token": False, "post_sampling_probs": False,
+    "reasoning_format": "auto",
 }  # fmt: skip
 _LISTS = ("stop", "dry_sequence_breakers", "grammar_triggers", "preserved_tokens")
 

@@ -1,6 +1,5 @@
 """/props: what a client may want to know of a model and of the server."""
 
-from importlib.metadata import version
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -10,12 +9,13 @@ from tokenmill.library import Model
 from tokenmill.media import MARKER
 from tokenmill.server.bodies import Body
 from tokenmill.server.native.params import params
+from tokenmill.server.replies import build_info
 from tokenmill.server.slots import slots_of
 from tokenmill.server.visits import settings_of
 
 
 def show(request: Request, model: Model) -> dict[str, Any]:
-    settings = settings_of(request)
+    settings, tools = settings_of(request), "tools" in model.capabilities
     defaults = {"params": params(model, model.defaults), "n_ctx": model.ctx_size}
     return {
         "default_generation_settings": defaults,
@@ -28,9 +28,10 @@ def show(request: Request, model: Model) -> dict[str, Any]:
         "endpoint_props": settings.props,
         "endpoint_metrics": True,
         "chat_template": model.chat_template or "",
+        "chat_template_caps": {"supports_tools": tools, "supports_tool_calls": tools},
         "bos_token": model.special_tokens.get("bos_token", ""),
         "eos_token": model.special_tokens.get("eos_token", ""),
-        "build_info": f"tokenmill-{version('tokenmill')}",
+        "build_info": build_info(),
         "is_sleeping": False,
     }
 

@@ -65,16 +65,16 @@ async def act(request: Request) -> Response:
     model = await borrow(request, body.model or request.query_params.get("model"))
     slot = _slot(model, request.path_params["id"])
     if action == "erase":
-        tokens, slot.task = slot.tokens, None
-        erased = await off_loop(prefixes.erase, model, tokens)
+        held, slot.task = slot.held, None
+        erased = await off_loop(prefixes.erase, model, held)
         return json_response({"id_slot": slot.id, "n_erased": erased})
     path, started = _path(folder, body.filename), perf_counter()
     if action == "save":
-        kept = await off_loop(prefixes.save, model, slot.tokens, path)
+        kept = await off_loop(prefixes.save, model, slot.held, path)
         counts = {"n_saved": kept.cached, "n_written": kept.bytes}
     else:
         kept = await off_loop(prefixes.restore, model, path)
-        slot.task = Task(kept.tokens, model.defaults)
+        slot.task = Task(kept.prefix, model.defaults)
         counts = {"n_restored": kept.cached, "n_read": kept.bytes}
     times = {f"{action}_ms": (perf_counter() - started) * 1e3}
     return json_response({"id_slot": slot.id, "filename": path.name, **counts, "timings": times})

@@ -10,7 +10,7 @@ from tokenmill.server import failures
 from tokenmill.server.bodies import Record
 from tokenmill.server.formats import Format
 from tokenmill.server.options import Limit, LlamaFields, merge
-from tokenmill.server.replies import AnySource, Reply, event, new_id
+from tokenmill.server.replies import AnySource, Reply, build_info, event, new_id
 from tokenmill.server.timings import timings
 
 _DONE = b"data: [DONE]\n\n"
@@ -52,6 +52,7 @@ class CompletionReply(Reply[AnySource]):
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model.name,
+            "system_fingerprint": build_info(),
         }
 
     def ping(self) -> bytes:

@@ -28,6 +28,7 @@ class _Refusal(Record):
 class _Image(Record):
     type: Literal["input_image"]
     image_url: str
+    detail: str | None = None
 
 
 class _Audio(Record):
@@ -179,7 +180,7 @@ def _add(turns: Turns, item: _Item) -> None:
 
 def _part(part: _Part) -> Part:
     if isinstance(part, _Image):
-        return image(part.image_url)
+        return image(part.image_url, part.detail)
     return part.model_dump() if isinstance(part, _Audio) else part.text
 
 
