@@ -145,7 +145,6 @@ def test_a_disk_that_cannot_be_written_costs_one_warning(
     if trouble == "nearly full":
         monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(1 << 20))
     with tokenmill.load(folder_of("llama"), threads=1, disk_cache=True) as model:
-        tokenmill.engine.disk.records.root(model.engine.layout)  # It reads files of our own.
         blocked = {"full": full_disk(1000), "read-only": read_only(prompts)}
         with blocked.get(trouble, full_disk(1 << 40)):
             answers = [model.generate(tokens(seed), **OPTIONS) for seed in (1, 2)]

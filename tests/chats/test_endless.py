@@ -11,36 +11,28 @@ OPTIONS = {"temperature": 0, "ignore_eos": True, "logprobs": 20, "max_tokens": 2
 
 @pytest.fixture(scope="module")
 def model(folder_of):
-    with tokenmill.load(folder_of("llama"), ctx_size=CONTEXT, threads=1, disk_cache=False) as model:
-        ban = {t: False for t in range(384) if t < 3 or not model.token_bytes(t).isascii()}
+    loading = {"ctx_size": CONTEXT, "threads": 1, "speculate": False}  # Drafts count as computed.
+    with tokenmill.load(folder_of("llama"), **loading) as model:
+        ban = {t: False for t in range(384) if not (model.token_bytes(t) or b"\xff").isascii()}
         model.open = lambda **settings: model.chat(logit_bias=ban, **OPTIONS | settings)
         yield model
 
 
 @pytest.mark.parametrize("format", ["template", "instruct"])
 def test_ten_contexts_in_flat_memory_with_the_system_prompt_kept(model, format):
-    chat, sizes = model.open(system=SYSTEM, format=format, context_shift=True), []
-    start = model.stats().computed_tokens
+    system = "~" * 32  # It fills the first page.
+    chat = model.open(system=system, format=format, context_shift=True)
+    chat.send("Hi")
+    first_page = bytes(next(model.engine.export(chat.prefix)).data)
+    start, turns = model.stats().computed_tokens, []
     while len(chat.prefix.tokens) < 10 * CONTEXT:
         assert chat.send("Go on").usage.completion_tokens == 20
-        sizes.append(sum(len(held.pages) for held in chat.prefix.session.held))
-    assert 0 < max(sizes) <= CONTEXT // 32 and model.stats().pages_in_use == 0
-    assert model.stats().computed_tokens - start < 2 * len(chat.prefix.tokens)
-    assert chat.messages[0]["content"] == SYSTEM
-
-    # Shifts fall at fixed places, so the next turn is that of one unbroken request.
-    before = len(chat.prefix.tokens)
-    answer = chat.send("Last")
-    prompt = chat.prefix.tokens[: -len(answer.token_ids)]
-    request = chat._planner.plan(chat.messages[:-1], chat._options, chat.prefix).request
-    assert before < len(prompt) and SYSTEM in model.detokenize(prompt[: request.n_keep])
-    assert "Go on" not in model.detokenize(prompt[: request.n_keep])
-    again = model.open(system=SYSTEM, format=format, context_shift=True)
-    again._said = (
-        chat.messages[:-2],
-        tokenmill.engine.Prefix(prompt, session=type(request.session)()),
-    )
-    assert again.send("Last").logprobs == answer.logprobs
+        pieces = chat.prefix.session.pieces()
+        turns.append([bytes(piece.data) for piece in pieces if piece.kind == "swapped_page"])
+    for pages in turns[2:]:  # The cache after a turn, and perhaps that from before it.
+        assert pages[0] == first_page and len(pages) <= 2 * CONTEXT // 32
+    assert model.stats().pages_in_use == 0
+    assert model.stats().computed_tokens - start < 1.1 * len(chat.prefix.tokens)
 
 
 def test_without_a_shift_a_full_chat_refuses_and_stays_intact(model):

@@ -145,10 +145,10 @@ def test_bad_settings_are_refused_by_name(model, settings, cause):
 
 @pytest.mark.parametrize("format", ["template", "instruct", "raw"])
 def test_an_empty_message_goes_on_as_if_the_answer_had_not_paused(folder_of, format):
-    # Without its control tokens and stray bytes, all that a random model writes is text.
     with tokenmill.load(folder_of("llama"), threads=1) as model:
-        ban = {t: False for t in range(384) if t < 3 or not model.token_bytes(t).isascii()}
-        options = {"format": format, "temperature": 0, "logit_bias": ban}
+        # It may write only single letters, which the tokenizer would have merged.
+        bias = dict.fromkeys("the rsia", 50.0)
+        options = {"format": format, "temperature": 0, "logit_bias": bias, "frequency_penalty": 1}
         whole, paused = model.chat(**options), model.chat(**options)
         answer = whole.send("Hi", max_tokens=30)
         first, rest = paused.send("Hi", max_tokens=20), paused.send("", max_tokens=10)

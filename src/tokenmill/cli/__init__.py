@@ -8,12 +8,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tokenmill.cli import bench, cache, completion, run, serve
+from tokenmill.cli import bench, cache, cluster, completion, run, serve
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.terminal import print_error
 from tokenmill.errors import TokenmillError
 
-_COMMANDS = {"run": run, "serve": serve, "bench": bench, "cache": cache}
+_COMMANDS = {"run": run, "serve": serve, "cluster": cluster, "bench": bench, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

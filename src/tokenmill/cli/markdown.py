@@ -48,7 +48,7 @@ class LiveMarkdown:
         self._console.print(SegmentLines(lines, new_lines=True))
 
     def _render(self, text: str) -> list[list[Segment]]:
-        markdown = Markdown("", hyperlinks=False)  # A link shows where it leads.
+        markdown = Markdown("", justify="default", hyperlinks=False)  # A link shows where it leads.
         markdown.parsed = _PARSER.parse(text)
         lines = self._console.render_lines(markdown, pad=False)
         while lines and not Segment.get_line_length(lines[0]):  # rich puts one above a list

@@ -7,7 +7,9 @@ vanish at any time. Its time of modification says when it was last used.
 import errno
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from tokenmill import storage
 from tokenmill.engine.cache import Piece
 from tokenmill.engine.disk import records
 
+_READERS, _AHEAD = 4, 12
 _LEFT_FREE = 1 << 30  # bytes of the disk that a cache which nobody asked for must not take
 
 
@@ -62,6 +65,17 @@ class Folder:
                 return pieces
             os.unlink(self._path(name))
         return []
+
+    def read_all(self, names: Iterable[Name]) -> Iterator[list[Piece]]:
+        """In order. The next few are read and checked while the caller uses one."""
+        with ThreadPoolExecutor(_READERS, "tokenmill-disk") as pool:
+            ahead: deque[Future[list[Piece]]] = deque()
+            for name in names:
+                ahead.append(pool.submit(self.read, name))
+                if len(ahead) > _AHEAD:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
 
     def write(self, name: Name, pieces: Sequence[Piece]) -> int:
         """The last piece is of the name's kind. Returns the file's size, or raises OSError."""

@@ -9,10 +9,10 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
-from functools import cache
 from typing import BinaryIO
 
 from tokenmill.engine.cache import Piece
+from tokenmill.version import __version__
 
 VERSION = 1
 _FIELDS = struct.Struct("<16s16sQQ")  # tag, kind, end, size
@@ -23,12 +23,9 @@ def digest(*parts: bytes) -> bytes:
     return hashlib.blake2b(b"".join(parts), digest_size=16).digest()
 
 
-@cache
 def root(layout: str) -> bytes:
     """Names all that the bytes of a cache depend on, but for its prefix."""
-    from importlib.metadata import version  # slow to import
-
-    return digest(repr((VERSION, version("tokenmill"), layout)).encode())
+    return digest(repr((VERSION, __version__, layout)).encode())
 
 
 def pack(piece: Piece, tag: bytes) -> Iterator[bytes | memoryview]:

@@ -101,7 +101,7 @@ class DiskCache:
     def _restore(self, prefix: Prefix) -> None:
         names, held = _Names(self._engine.layout, prefix), self._engine.held(prefix)
         if files := self._furthest(names, held):
-            pieces = takewhile(bool, map(self._folder.read, files))
+            pieces = takewhile(bool, self._folder.read_all(files))
             self._engine.restore(prefix, chain.from_iterable(pieces))
             self._folder.touch(files, time.time_ns())
 
