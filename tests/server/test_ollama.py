@@ -3,12 +3,18 @@
 import json
 import math
 from datetime import UTC, datetime
+from functools import partial
 
+import numpy as np
 import ollama
 import pytest
 
+import tokenmill
+from tests.media.samples import noise, saved
+from tests.media.towers import Reference
 from tests.scripted import HI, TOOLS, ScriptedModel, call_text, encode
 from tokenmill.engine import Sampling
+from tokenmill.library.describing import describe
 from tokenmill.server.ollama.request import Kept
 
 
@@ -183,3 +189,40 @@ def test_models_are_listed_and_shown(serve):
         with pytest.raises(ollama.ResponseError) as refused:
             call("c")
         assert refused.value.status_code == status
+
+
+def test_embeddings_are_the_librarys(serve):
+    model = tokenmill.load("sentence-transformers/all-MiniLM-L6-v2", threads=1)
+    client, texts = serve(model).ollama, ["The sky is blue.", "long " * 999]
+    wanted = model.embed(texts, truncate=True)
+    reply = client.embed("any", texts)
+    assert np.array_equal(reply.embeddings, wanted.vectors)
+    assert reply.prompt_eval_count == wanted.prompt_tokens
+    (short,) = client.embed("any", texts[0], dimensions=8).embeddings
+    assert (len(short), np.linalg.norm(short)) == (8, pytest.approx(1))
+    raw = np.array(client.embeddings("any", texts[0]).embedding)
+    assert np.linalg.norm(raw) > 2 and np.allclose(raw / np.linalg.norm(raw), wanted.vectors[0])
+    assert client.show("any").capabilities == ["embedding"]
+    assert not client.embed("any", "").embeddings
+    for refused in (
+        partial(client.embed, input=texts, truncate=False),
+        partial(client.chat, messages=HI),
+    ):
+        with pytest.raises(ollama.ResponseError, match="400"):
+            refused("any")
+
+
+def test_images_reach_the_model(serve, tmp_path):
+    folder = Reference("smolvlm", tmp_path).folder
+    model = tokenmill.load(folder, weights="f32", threads=1)
+    client, image = serve(model).ollama, saved(noise(40, 40))
+    parts = [{"type": "image", "image": image}, {"type": "text", "text": "Hi"}]
+    wanted = model.generate([{"role": "user", "content": parts}], max_tokens=4, temperature=0)
+    options = {"num_predict": 4, "temperature": 0}
+    said = client.chat("any", [HI[0] | {"images": [image]}], options=options)
+    made = client.generate("any", "Hi", images=[image], options=options)
+    assert said.message.content == made.response == wanted.text
+    assert said.prompt_eval_count == made.prompt_eval_count == wanted.usage.prompt_tokens
+    assert client.generate("any", "Hi", images=[image], raw=True, options=options).done
+    assert "vision" in client.show("any").capabilities
+    assert "vision" in describe(folder).capabilities - describe(folder, mmproj=False).capabilities
