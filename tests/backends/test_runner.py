@@ -20,6 +20,7 @@ from tokenmill.backends.cpu.kernels import (
     attention,
     embed,
     experts,
+    key_blocks,
     lora,
     matmul,
     pages,
@@ -152,7 +153,7 @@ def test_kernels_compile_for_other_machines_and_call_no_library(monkeypatch, nam
     isa = instruction_sets.SETS[name]
     monkeypatch.setattr(llvm, "get_process_triple", lambda: triple)
     heads = pages.Heads(3, 2, 64, "f16", window=100)
-    shape = unmasked.Shape(4, 2, 72, isa.has_pairs)
+    shape = key_blocks.Shape(4, 2, 72, isa.has_pairs)
     forms = {
         format: prepare.Input.of(format, isa, 256) for format in ("Q8_0", "Q6_K", "IQ4_XS", "F16")
     }
@@ -168,7 +169,7 @@ def test_kernels_compile_for_other_machines_and_call_no_library(monkeypatch, nam
         (pages.store, heads, (0, 1) * 16),
         (lora.down, "F16", forms["Q8_0"]),
         (pages.move, heads, 32),
-        (unmasked.pack, shape, (0,) * 36),
+        (key_blocks.pack, shape, (0,) * 36),
         (unmasked.attend, shape, (0,) * 36, 0.125, 128),
         (embed.gather, 300, 3),
         (attention.attend, heads, (0,) * 32, 0.125, 128),

@@ -206,7 +206,7 @@ def check(batch: Batch, runner: Runner) -> None:
     """Refuse whatever would take generated code, which checks nothing, out of its buffers."""
     rows = 0
     for entry in batch.entries:
-        tokens, start, pages, want = entry[:4]
+        tokens, start, pages, want = entry.tokens, entry.start, entry.pages, entry.want
         rows += len(tokens)
         end = start + len(tokens)
         if not tokens or min(tokens) < 0 or max(tokens) >= runner.vocab_size:
@@ -221,14 +221,14 @@ def check(batch: Batch, runner: Runner) -> None:
             _check_window(entry, runner)
         if runner.states:
             _check_states(entry, runner)
-        if want.hidden or any(entry[7:]):
+        if want.hidden or entry.adapters or entry.positions or entry.embeddings or entry.cross:
             _check_extras(entry, runner)
     if rows > runner.max_rows:
         raise ValueError(f"{rows} rows are more than the {runner.max_rows} that a batch holds")
     for copies, count in (batch.copies, runner.pages), (batch.window_copies, runner.window_pages):
         if copies and any(not 0 <= page < count for copy in copies for page in copy):
             raise ValueError("a copied page is outside the cache")
-    if getattr(runner, "cross_context", 0) and not all(entry.cross for entry in batch.entries):
+    if runner.cross_context and not all(entry.cross for entry in batch.entries):
         raise ValueError("an entry lacks the encoder's output that this model attends to")
     for move in batch.moves:
         _check_move(move, runner.pages, runner)

@@ -42,6 +42,7 @@ class Encoder(Protocol):
 
     context: int
     memory_bytes: int
+    """The weights. Activations take more, in proportion to the longest input so far."""
     summary: str
 
     def run(self, inputs: Sequence[Input]) -> list[Floats]:

@@ -33,7 +33,7 @@ class CpuEncoder:
             f"context {self.context}"
         )
         self._network: EncoderNetwork | None = network
-        self._rows = PackedRows(max(self.context, PACK_ROWS), self.context)
+        self._rows = PackedRows(self.context)
         step = Step(self.context, network.vocab_size, self._rows, network.type_count)
         self._ops = Recorder(
             Program(self.isa, self.pool), step, weights, Caches([], options.cache_type)

@@ -5,8 +5,14 @@ from itertools import accumulate
 
 import numpy as np
 
-from tokenmill.backends.cpu.kernels.unmasked import KEY_BLOCK, KEYS, LAYOUT, QUERY_BLOCK, slots_for
-from tokenmill.backends.cpu.step import ROW, RowList
+from tokenmill.backends.cpu.kernels.key_blocks import (
+    KEY_BLOCK,
+    KEYS,
+    LAYOUT,
+    QUERY_BLOCK,
+    slots_for,
+)
+from tokenmill.backends.cpu.step import RowList
 from tokenmill.backends.encoder import Input
 from tokenmill.backends.ops import AXES, Unfolding
 
@@ -15,14 +21,14 @@ PACK_ROWS = 512
 
 
 class PackedRows(RowList):
-    def __init__(self, capacity: int, longest: int) -> None:
+    def __init__(self, longest: int) -> None:
+        capacity = max(longest, PACK_ROWS)
         super().__init__(capacity)
         self.longest = longest
         """An input's most rows. Positions are below this."""
         self.lengths: list[int] = []
         self.starts = [0]
         self.types = np.zeros(capacity, np.int64)
-        self.columns = dict(zip(ROW.fields, self.rows.reshape(capacity, -1).T, strict=True))
         self.axes = self.positions[1:].reshape(capacity, AXES)
         self.positions[0] = 1
 
@@ -36,7 +42,7 @@ class PackedRows(RowList):
         for given, start, end in zip(inputs, self.starts, self.starts[1:], strict=False):
             self.types[start:end] = given.types if len(given.types) else 0
             if len(given.tokens):
-                self.columns["source"][start:end] = given.tokens
+                self.sources[start:end] = given.tokens
             for axis, positions in enumerate(given.positions):
                 self.axes[start:end, axis:] = np.array(positions)[:, None]
 
@@ -44,9 +50,10 @@ class PackedRows(RowList):
 class UnfoldedRows(PackedRows):
     def __init__(self, whole: PackedRows, how: Unfolding) -> None:
         assert 0 <= 2 * how.padding < how.size and how.stride > 0, "the rows may not grow in number"
-        super().__init__(whole.capacity, how.count(whole.longest))
+        super().__init__(how.count(whole.longest))
         self._whole, self._how = whole, how
-        self.sources = np.zeros((self.capacity, how.size), np.int64)
+        self.parts = np.zeros((self.capacity, how.size), np.int64)
+        """For each row, the rows that it is made of, or -1 for padding."""
 
     def update(self) -> None:
         whole, (size, stride, padding) = self._whole, self._how
@@ -56,7 +63,7 @@ class UnfoldedRows(PackedRows):
             np.repeat(each, self.lengths)[:, None] for each in (whole.starts[:-1], whole.lengths)
         )
         inside = (places >= 0) & (places < lengths)
-        self.sources[: len(places)] = np.where(inside, starts + places, -1)
+        self.parts[: len(places)] = np.where(inside, starts + places, -1)
 
 
 class Blocks:

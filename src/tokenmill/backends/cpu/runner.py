@@ -20,6 +20,7 @@ from tokenmill.backends.batch import (
 )
 from tokenmill.backends.cpu import isa, jit
 from tokenmill.backends.cpu.cache import Caches, Slots
+from tokenmill.backends.cpu.feed import Feed
 from tokenmill.backends.cpu.kernels.scores import RESULT_WORDS
 from tokenmill.backends.cpu.moves import Mover
 from tokenmill.backends.cpu.pool import pool_for
@@ -56,11 +57,9 @@ class CpuRunner:
             f"{self.isa.name}, {self.threads} threads, {self.weights.bytes / 1e6:.0f} MB of "
             f"weights, context {self.context}, {options.cache_type} cache"
         )
-        kv_heads = [layer.kv_heads for layer in network.caches if isinstance(layer, Attention)]
-        self._busy_blocks = -(-8 * self.threads // min(kv_heads, default=1))
         self._movers: dict[Slots, Mover] = {}
         self._entries: list[Entry] = []
-        self._projector: Recorder | None = None
+        self._projector: Feed | None = None
         self._record(network)
         survey = self._ops.survey
         self.embedding_width, self.hidden_width = survey.embedding_width, survey.hidden_width
@@ -78,7 +77,7 @@ class CpuRunner:
         for values, pages in batch.projections:
             self._project(values, pages)
         self._entries = batch.entries
-        self._ops.write(batch.entries, self._busy_blocks)
+        self._feed.write(batch.entries)
         self._run(self._ops.program)
 
         results, row = [], 0
@@ -110,27 +109,29 @@ class CpuRunner:
         """Gives back the memory. With no pages left, any later batch is refused."""
         if self.pages:
             self.pages, self._projector = 0, None
-            del self._ops, self._logits, self._movers, self.weights, self.caches
+            del self._ops, self._feed, self._logits, self._movers, self.weights, self.caches
 
     def _record(self, network: Network) -> None:
-        def recorder(context: int) -> Recorder:
-            step = Step(context, self.vocab_size, RowList(), cross_context=self.cross_context)
-            return Recorder(Program(self.isa, self.pool), step, self.weights, self.caches)
-
         self.cross_context = self.cross_width = 0
         if isinstance(network, CrossNetwork):
             self.cross_context = network.cross_context
-            self._projector = recorder(self.cross_context)
-            network.project(self._projector)
-            assert self._projector.given
-            self.cross_width = self._projector.given.width
+            projector = self._recorder(self.cross_context)
+            network.project(projector)
+            assert projector.given
+            self._projector, self.cross_width = Feed(projector), projector.given.width
         self._ids = np.zeros((MAX_ROWS, RESULT_WORDS), np.int32)
         self._values = self._ids.view(np.float32)[:, MAX_TOP_K:]
-        self._ops = recorder(self.context)
+        self._ops = self._recorder(self.context)
         self._logits = self._ops.finish(network.forward(self._ops), self._ids)
+        kv_heads = [layer.kv_heads for layer in network.caches if isinstance(layer, Attention)]
+        self._feed = Feed(self._ops, -(-8 * self.threads // min(kv_heads, default=1)))
         self.weights.load()
-        for ops in filter(None, (self._ops, self._projector)):
-            ops.program.link()
+        for feed in filter(None, (self._feed, self._projector)):
+            feed.ops.program.link()
+
+    def _recorder(self, context: int) -> Recorder:
+        step = Step(context, self.vocab_size, RowList(), cross_context=self.cross_context)
+        return Recorder(Program(self.isa, self.pool), step, self.weights, self.caches)
 
     def _run(self, program: Program) -> None:
         started = perf_counter()
@@ -151,8 +152,8 @@ class CpuRunner:
         assert self._projector
         for start in range(0, len(values), MAX_ROWS):
             rows = values[start : start + MAX_ROWS]
-            self._projector.write([Entry([0] * len(rows), start, pages, embeddings=[(0, rows)])], 0)
-            self._run(self._projector.program)
+            self._projector.write([Entry([0] * len(rows), start, pages, embeddings=[(0, rows)])])
+            self._run(self._projector.ops.program)
 
     def _scores(self, row: int, top_k: int) -> Scores:
         values = self._values[row]

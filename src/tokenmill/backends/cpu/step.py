@@ -52,6 +52,7 @@ class RowList:
         self.capacity = capacity
         self.header = HEADER.array(1)
         self.rows = ROW.array(capacity)
+        self.sources = self.rows[:: len(ROW.fields)]
         self.blocks = BLOCK.array(capacity)
         self.positions = np.zeros(1 + AXES * capacity, np.int64)
         """If its first word is 1, RoPE's positions follow. Otherwise they are those of `rows`."""
@@ -68,9 +69,10 @@ class RowList:
         for sources, start, table in runs:
             for position, source in enumerate(sources, start):
                 if position == start or position % SEGMENT == 0 or blocks[-1] == BLOCK_TOKENS:
-                    blocks += (count, 0)
-                    deepest = max(deepest, position)
-                blocks[-1] += 1
+                    blocks += (count, 1)
+                    deepest = position if position > deepest else deepest
+                else:
+                    blocks[-1] += 1
                 count += 1
                 rows += (source, position, table)
         block_count, splits = len(blocks) // 2, deepest // SEGMENT + 1
@@ -80,21 +82,15 @@ class RowList:
         self.blocks[: len(blocks)] = blocks
         self.header[:] = count, block_count, splits, block_count * splits
 
-    def write_sources(self, sources: Sequence[int]) -> None:
-        """For rows that are only picked from others, and do not attend."""
-        self.header[0] = len(sources)
-        if sources:
-            self.rows[: len(sources) * len(ROW.fields) : len(ROW.fields)] = sources
-
-    def write_positions(self, runs: Iterable[tuple[Entry, int]]) -> None:
-        """The rows are so many of the last tokens of each entry."""
+    def write_positions(self, runs: Sequence[tuple[Entry, int]]) -> None:
+        """The rows are so many of the last tokens of each entry. With none, `rows` counts again."""
         axes, row = self.positions[1:].reshape(-1, AXES), 0
         for entry, count in runs:
             given = entry.positions or [range(entry.start, entry.start + len(entry.tokens))]
             for axis, positions in enumerate(given):
                 axes[row : row + count, axis:].T[:] = positions[len(positions) - count :]
             row += count
-        self.positions[0] = 1
+        self.positions[0] = bool(runs)
 
 
 class Step:
@@ -119,32 +115,38 @@ class Step:
         self.saves = np.zeros(MAX_ROWS, np.int64)
         """For each row, the slot that takes the state after it, or -1."""
         self.wants = np.zeros(2 * MAX_ROWS, np.float32)
+        self.write_hidden([])
 
     def write(self, entries: list[Entry], busy_blocks: int) -> None:
         runs, wanted = [], []
         tables: list[int] = []
         wants: list[float] = []
-        scored: list[int] = []
-        exposed: list[int] = []
         row = 0
-        for tokens, start, pages, (count, top_k, temperature, hidden), *_ in entries:
+        for entry in entries:
+            tokens, start, (count, top_k, temperature, hidden) = (
+                entry.tokens,
+                entry.start,
+                entry.want,
+            )
             row, end = row + len(tokens), start + len(tokens)
             runs.append((tokens, start, len(tables)))
             wanted.append((range(row - count, row), end - count, len(tables)))
-            first = len(scored) + len(exposed)
-            if hidden:
-                exposed += range(first, first + count)
-            else:
-                scored += range(first, first + count)
+            if not hidden:
                 temperature = temperature and max(temperature, 1e-30)
                 wants += (min(top_k, self.vocab_size), temperature) * count
-            tables += pages[: pages_for(end)]
+            tables += entry.pages[: pages_for(end)]
         self.all.write(runs, busy_blocks)
         self.wanted.write(wanted, busy_blocks)
-        self.scored.write_sources(scored)
-        self.exposed.write_sources(exposed)
+        self.scored.header[0] = len(wants) // 2
         self.tables[: len(tables)] = tables
         self.wants[: len(wants)] = wants
+
+    def write_hidden(self, entries: list[Entry]) -> None:
+        """Sorts the wanted rows. If none is hidden, that holds for any later step without one."""
+        hidden = [entry.want.hidden for entry in entries for _ in range(entry.want.rows)]
+        exposed = np.flatnonzero(hidden)
+        self.exposed.header[0], self.exposed.sources[: len(exposed)] = len(exposed), exposed
+        self.scored.sources[: MAX_ROWS - len(exposed)] = np.delete(np.arange(MAX_ROWS), exposed)
 
     def runs_of(self, rows: RowList, entries: list[Entry]) -> list[tuple[Entry, int]]:
         """Each entry, and how many of its last tokens are among `rows`."""

@@ -1,15 +1,10 @@
 """An encoder's attention, in which every query sees all the keys of its input.
 
 Queries lie along lanes, so the softmax needs no sum across a vector, and a lane's bits depend on
-no other lane. Keys and values are packed first, in blocks of KEYS from the input's start.
-
-In `narrow` form, they and the queries and weights are 16-bit integers with about the precision of
-f16, which some CPUs multiply twice as fast as floats. A *word* is then a pair of them: neighbouring
-elements of a query or key, or one element of neighbouring values. Otherwise it is a float.
+no other lane. Queries and weights take the form of the keys, and blocks are merged in order.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from tokenmill.backends.cpu.ir import F32, I16, I32, Integer, Pointer, Value, Variable, vector
@@ -23,138 +18,17 @@ from tokenmill.backends.cpu.kernels.arithmetic import (
     nearest,
     transposed,
 )
+from tokenmill.backends.cpu.kernels.key_blocks import (
+    KEYS,
+    LAYOUT,
+    QUERY_BLOCK,
+    TILE,
+    WEIGHT_BITS,
+    Shape,
+    slots_for,
+)
 from tokenmill.backends.cpu.kernels.rotation import Pairs, angles_of, rotated
 from tokenmill.backends.cpu.panels import round_up
-from tokenmill.backends.cpu.step import Record
-
-KEYS = 128
-_TILE = 8
-"""A block's keys are padded to a multiple of this."""
-_SCALE_SLOTS = 2
-_WEIGHT_BITS, _LARGEST_VALUE = 13, 2047
-"""So that a block's sum of products stays within 31 bits."""
-
-KEY_BLOCK = Record("first", "count", "slot")
-"""A block's rows, and where it is packed."""
-QUERY_BLOCK = Record("first", "count", "place", "keys", "slot")
-"""Queries that attend together, the first one's place, and their input's keys and first slot."""
-LAYOUT = Record("key_blocks", "query_blocks", "slots")
-
-
-def slots_for(keys: int) -> int:
-    """A slot holds one head's key and value."""
-    return round_up(keys, _TILE) + _SCALE_SLOTS * -(-keys // KEYS)
-
-
-class Shape(NamedTuple):
-    heads: int
-    kv_heads: int
-    size: int
-    narrow: bool
-
-    @property
-    def padded(self) -> int:
-        return round_up(self.size, 16)
-
-    @property
-    def per_word(self) -> int:
-        return 2 if self.narrow else 1
-
-    @property
-    def key_bytes(self) -> int:
-        return 4 * self.padded // self.per_word
-
-    @property
-    def slot_bytes(self) -> int:
-        return 2 * self.key_bytes
-
-    @property
-    def largest(self) -> int:
-        """Of the integers in a query or a key."""
-        return math.isqrt((2**31 - 1) // self.size)
-
-    def parts(self, block: Value, count: Value) -> tuple[Value, Value, Value]:
-        """A block's scales (each element's of its values, then its keys'), keys and values."""
-        keys = block + _SCALE_SLOTS * self.slot_bytes
-        return block, keys, keys + (count + (_TILE - 1)) // _TILE * (_TILE * self.key_bytes)
-
-    def widened(self, x: Value, size: int) -> Value:
-        return x.pick([min(i, self.size) for i in range(size)], x.k.value(0, x.type))
-
-
-def pack(
-    k: Kernel,
-    shape: Shape,
-    pairs: Pairs,
-    *,
-    layout: Pointer,
-    blocks: Pointer,
-    rows: Pointer,
-    positions: Pointer,
-    angles: Pointer,
-    keys: Pointer,
-    keys_stride: Integer,
-    values: Pointer,
-    values_stride: Integer,
-    packed: Pointer,
-) -> None:
-    """A task is one block of one head. Its padding repeats the last row, and gets no weight."""
-    for task in k.tasks():
-        head = task % shape.kv_heads
-        first, count, slot = (
-            KEY_BLOCK.read(k, blocks, task // shape.kv_heads, f) for f in KEY_BLOCK.fields
-        )
-        block = packed + (head * LAYOUT.read(k, layout, 0, "slots") + slot) * shape.slot_bytes
-
-        def read(x: Value, stride: Value, i: Value, pairs: Pairs = ()) -> Value:
-            row = first + k.min(i, count - 1)  # noqa: B023
-            own = k.load(vector(F32, shape.size), x + row * stride + head * (4 * shape.size))  # noqa: B023
-            turned = rotated(own, angles_of(k, pairs, angles, rows, positions, row))
-            return shape.widened(turned, shape.padded)
-
-        _pack_block(
-            k,
-            shape,
-            block,
-            count,
-            lambda i: read(keys, keys_stride, i, pairs),
-            lambda i: read(values, values_stride, i),
-        )
-
-
-def _pack_block(
-    k: Kernel,
-    shape: Shape,
-    block: Value,
-    count: Value,
-    key: Callable[[Value], Value],
-    value: Callable[[Value], Value],
-) -> None:
-    scales, keys, values = shape.parts(block, count)
-    padded = (count + (_TILE - 1)) // _TILE * _TILE
-    if not shape.narrow:
-        for i in k.range(0, padded):
-            k.store(keys + i * shape.key_bytes, key(i))
-            k.store(values + i * shape.key_bytes, value(i))
-        return
-
-    def peaks(row: Callable[[Value], Value]) -> Value:
-        found = Variable(k.value(1e-30, vector(F32, shape.padded)).view(I32))
-        for i in k.range(0, count):
-            found.value = k.max(magnitude(row(i)), found.value)
-        return found.value
-
-    scale = k.intrinsic("vector.reduce.smax", peaks(key)).view(F32) / shape.largest
-    k.store(scales + 4 * shape.padded, scale)
-    inverse = k.value(1, F32) / scale
-    for i in k.range(0, padded):
-        k.store(keys + i * shape.key_bytes, nearest(key(i) * inverse).to(I16))
-    scale = peaks(value).view(F32) / _LARGEST_VALUE
-    k.store(scales, scale)
-    inverse = k.value(1, scale.type) / scale
-    for i in k.range(0, padded, 2):
-        low, high = (nearest(value(i + j) * inverse) for j in range(2))
-        k.store(values + i * shape.key_bytes, low & 0xFFFF | high << 16)
 
 
 def query_vectors(registers: int) -> int:
@@ -279,7 +153,7 @@ class _Block:
         self.k, self.shape, self.queries = queries.k, queries.shape, queries
         self.vectors, self.count, self.bias = range(vectors), count, bias
         self.scales, self.keys, self.values = self.shape.parts(block, count)
-        self.tile = _TILE if self.k.isa.registers > 16 else _TILE // 2
+        self.tile = TILE if self.k.isa.registers > 16 else TILE // 2
         self.word = I32 if self.shape.narrow else F32
         self.words = vector(self.word, self.k.isa.lanes)
 
@@ -371,4 +245,4 @@ class _Block:
 def _narrow_weight(k: Kernel, gap: Value) -> Value:
     """2 ** gap as a fixed-point number, in the low half of each lane."""
     weight = exp2(k, gap, rough=True)
-    return k.isa.fma(weight, k.value(2**_WEIGHT_BITS, F32), k.value(ROUNDER, F32)).view(I32)
+    return k.isa.fma(weight, k.value(2**WEIGHT_BITS, F32), k.value(ROUNDER, F32)).view(I32)

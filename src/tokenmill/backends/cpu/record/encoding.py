@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.backends.cpu.cache import Angles
 from tokenmill.backends.cpu.kernels import bias as biases
-from tokenmill.backends.cpu.kernels import embed, unmasked
+from tokenmill.backends.cpu.kernels import embed, key_blocks, unmasked
 from tokenmill.backends.cpu.kernels.rotation import Pairs
 from tokenmill.backends.cpu.packing import Blocks, PackedRows, UnfoldedRows
 from tokenmill.backends.cpu.pool import SCRATCH_BYTES
@@ -77,7 +77,7 @@ class EncodingOps(MatrixOps):
             embed.gather,
             x.width,
             how.size,
-            sources=rows.sources,
+            sources=rows.parts,
             **x.named("x") | out.named("out"),
         )
         return out
@@ -92,12 +92,12 @@ class EncodingOps(MatrixOps):
         bias: Bias | None = None,
     ) -> Value:
         isa, (q, k, v) = self.program.isa, map(self.stored, (q, k, v))
-        shape = unmasked.Shape(layer.heads, layer.kv_heads, layer.head_size, self._narrow)
+        shape = key_blocks.Shape(layer.heads, layer.kv_heads, layer.head_size, self._narrow)
         assert q.width == shape.heads * shape.size and not layer.window
         assert k.rows is v.rows and k.width == v.width == shape.kv_heads * shape.size
         assert shape.heads % shape.kv_heads == 0
         queries = isa.lanes * unmasked.query_vectors(isa.registers)
-        assert 4 * queries * (3 * shape.padded + 2 * unmasked.KEYS) <= SCRATCH_BYTES
+        assert 4 * queries * (3 * shape.padded + 2 * key_blocks.KEYS) <= SCRATCH_BYTES
         if (q.rows, k.rows) not in self.derived:
             self.derived[q.rows, k.rows] = Blocks(_packed(q.rows), _packed(k.rows), queries)
         blocks = self.derived[q.rows, k.rows]
@@ -107,7 +107,7 @@ class EncodingOps(MatrixOps):
         self.program.add(
             "pack keys and values",
             Tasks(blocks.counter("key_blocks"), across=shape.kv_heads),
-            unmasked.pack,
+            key_blocks.pack,
             shape,
             pairs_of(layer, rotary),
             blocks=blocks.key_blocks,

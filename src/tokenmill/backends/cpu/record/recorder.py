@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.backends.batch import PAGE_TOKENS, Entry
+from tokenmill.backends.batch import PAGE_TOKENS
 from tokenmill.backends.cpu.cache import Caches
 from tokenmill.backends.cpu.kernels import attention, pages, recurrent, scores
 from tokenmill.backends.cpu.kernels.arithmetic import LOG2_E
@@ -24,27 +24,7 @@ class Recorder(EncodingOps):
         self.caches = caches
         self.exposed: Stored | None = None
         """Where the hidden states will be."""
-        self._crosses = self._unusual = False
-
-    def write(self, entries: list[Entry], busy_blocks: int) -> None:
-        """Put a step's entries where the recorded program reads them."""
-        step, unusual = self.step, False
-        for entry in entries:
-            unusual = unusual or bool(entry.positions or entry.embeddings)
-            for angles in self.angles.values():
-                angles.reach(entry.start + len(entry.tokens))
-        step.write(entries, busy_blocks)
-        if self.caches.window_pages.bytes:
-            step.write_windows(entries)
-        if self.caches.states.bytes:
-            step.write_states(entries)
-        if self._crosses:
-            step.write_cross(entries, busy_blocks)
-        for rows, uses in self.uses.items():
-            uses.write(step.runs_of(rows, entries))
-        if unusual or self._unusual:  # the first usual step undoes the last unusual one
-            self._write_unusual(entries)
-            self._unusual = unusual
+        self.crosses = False
 
     def cache(self, k: Value, v: Value, layer: Attention, rotary: Rotary | None) -> None:
         self._expect_all_rows(layer.kv_heads * layer.head_size, k, v)
@@ -76,7 +56,7 @@ class Recorder(EncodingOps):
 
     def attend_across(self, q: Value, layer: Attention) -> Value:
         assert not layer.window and len(self.step.cross_tables)
-        self._crosses = True
+        self.crosses = True
         paging = self._paging(layer) | {"tables": self.step.cross_tables}
         return self._attend(q, self.step.across[q.rows], layer, paging)
 
@@ -175,21 +155,6 @@ class Recorder(EncodingOps):
         arguments = x.named("x") | {"wants": self.step.wants, "out": results}
         self.program.add("top k", tasks, scores.top_k, x.width, **arguments)
         return x.floats
-
-    def _write_unusual(self, entries: list[Entry]) -> None:
-        step, is_given, row = self.step, self.is_given.floats, 0
-        is_given[:] = step.all.positions[0] = step.wanted.positions[0] = 0
-        for entry in entries:
-            for offset, values in entry.embeddings:
-                assert self.given
-                rows = slice(row + offset, row + offset + len(values))
-                self.given.floats[rows], is_given[rows] = values, 1
-            row += len(entry.tokens)
-        if given := [axis for entry in entries for axis in entry.positions]:
-            for angles in self.angles.values():
-                angles.reach(max(map(max, given)) + 1)
-            for listed in step.all, step.wanted:
-                listed.write_positions(step.runs_of(listed, entries))
 
     def _expect_all_rows(self, width: int, *values: Value) -> None:
         assert all(x.rows is self.step.all and x.width == width for x in values)
