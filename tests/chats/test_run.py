@@ -130,9 +130,9 @@ y = 2
 End &#27;[2J"""
 
 
-def rendered(pieces):
+def rendered(pieces, before=""):
     console = Console(file=io.StringIO(), width=100)
-    markdown = LiveMarkdown(console)
+    markdown = LiveMarkdown(before, console)
     for piece in pieces:
         markdown.write(piece)
     early = console.file.getvalue()
@@ -147,6 +147,18 @@ def test_markdown_is_printed_block_by_block_and_loses_nothing():
     for shown in "Some bold text", "vector<int>", "example.invalid/a", "2 two", "[note]: defined":
         assert shown in whole
     assert not re.search(r"[#*`|\x1b]", whole.replace("&#27;", ""))
+
+
+def test_markdown_goes_on_inside_the_block_where_an_answer_paused():
+    before, rest = MARKDOWN.split("y = 2")
+    assert rendered(rest, before)[1].split()[:5] == ["x", "=", "1", "a", "b"]
+
+
+def test_rendered_markdown_cannot_command_the_terminal(scripted, monkeypatch, capsys):
+    scripted("a\x1b[2Jb")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert main(["run", "m", "Hi"]) == 0
+    assert "a[2Jb" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from tokenmill.errors import ContextLengthError, RequestError, SavedFileError
 from tokenmill.library import Chat
 
 _HELP = """\
-Ctrl-C stops an answer, and Enter alone continues it. Alt-Enter adds a line. Ctrl-D leaves.
-/image FILE, /audio FILE, /save FILE, /clear, /exit"""
+Ctrl-C stops an answer, and Enter alone continues it. Alt-Enter adds a line.
+/image FILE, /audio FILE, /save FILE, /clear. Ctrl-D or /exit leaves."""
 
 
 class Terminal:

@@ -18,9 +18,10 @@ _PARSER.disable("reference")  # A definition would vanish, and its links are in 
 
 
 class LiveMarkdown:
-    def __init__(self, console: Console | None = None) -> None:
+    def __init__(self, before: str = "", console: Console | None = None) -> None:
+        """The text goes on from `before`, whose last block is shown again."""
         self._console = console or Console()
-        self._open = ""  # the text from the last block on
+        self._open = _split(before)[1]  # the text from the last block on
         self._live = Live(self, console=self._console, transient=True, refresh_per_second=8)
         self._live.start()
 
@@ -28,13 +29,9 @@ class LiveMarkdown:
         self._open += text
         if "\n" not in text:
             return
-        lines = self._open.split("\n")
-        # The last line may still turn out to belong to the block before it.
-        tokens = _PARSER.parse("\n".join(lines[:-1]))
-        starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
-        if len(starts) > 1:
-            self._open = "\n".join(lines[starts[-1] :])
-            self._print([*self._render("\n".join(lines[: starts[-1]])), []])
+        done, self._open = _split(self._open)
+        if done:
+            self._print([*self._render(done), []])
 
     def close(self) -> None:
         rest, self._open = self._open, ""
@@ -54,3 +51,13 @@ class LiveMarkdown:
         while lines and not Segment.get_line_length(lines[0]):  # rich puts one above a list
             del lines[0]
         return lines
+
+
+def _split(text: str) -> tuple[str, str]:
+    """The blocks that no further text can change, and the rest."""
+    lines = text.split("\n")
+    # The last line may still turn out to belong to the block before it.
+    tokens = _PARSER.parse("\n".join(lines[:-1]))
+    starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
+    cut = starts[-1] if len(starts) > 1 else 0
+    return "\n".join(lines[:cut]), "\n".join(lines[cut:])

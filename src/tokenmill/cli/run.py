@@ -81,12 +81,15 @@ def _only(args: Namespace, job: str, *groups: Collection[str]) -> None:
     for name in flags.given(args, flags.ALL):
         if not any(name in group for group in groups):
             raise RequestError(f"{flags.spell(name)} does not apply to {job}")
+    if flags.ANSWER not in groups and (context := load_options(args).get("defaults")):
+        raise RequestError(f"{min(context)} does not apply to {job}")
 
 
 def _converse(model: "Model", text: str | None, args: Namespace) -> None:
     _only(args, "a chat model", flags.ANSWER, flags.CHAT, flags.CONVERSATION)
-    settings: Any = flags.given(args, [*flags.ANSWER, *flags.CHAT, "system", "escape"])
-    settings |= flags.given(args, ["parse_special"])
+    settings: Any = flags.given(
+        args, [*flags.ANSWER, *flags.CHAT, "system", "escape", "parse_special"]
+    )
     settings |= load_options(args).get("defaults", {})  # so that they are saved with the chat
     if args.raw:  # A chat of nothing but its opening, which an empty message continues.
         settings, text = {"n_keep": 0, **settings, "format": "raw", "system": text}, ""

@@ -27,10 +27,12 @@ class AnswerPrinter:
     def __init__(self, markdown: bool) -> None:
         self._renders = markdown and sys.stdout.isatty()
         self._markdown: LiveMarkdown | None = None
-        self._bar = ExitStack()
+        self._bar, self._before = ExitStack(), ""
         self._reasoning = self._wrote = False
 
     def send(self, chat: "Chat", text: str, options: dict[str, Any]) -> "Answer":
+        if not text and not any(options.values()) and (messages := chat.messages):
+            self._before = messages[-1]["content"]  # It may have paused inside a block.
         bar = progress_bar("Reading the prompt", counts=True, after=_PATIENCE)
         answer = chat.send(
             text,
@@ -73,7 +75,7 @@ class AnswerPrinter:
             return
         from tokenmill.cli.markdown import LiveMarkdown  # A pipe never imports rich.
 
-        self._markdown = self._markdown or LiveMarkdown()
+        self._markdown = self._markdown or LiveMarkdown(self._before.translate(_CONTROLS))
         self._markdown.write(text.translate(_CONTROLS))
 
     def _end_markdown(self) -> None:
@@ -109,7 +111,7 @@ def progress_bar(
             amount = MofNCompleteColumn() if counts else DownloadColumn()
             columns = (*Progress.get_default_columns(), amount)
             bar = Progress(*columns, console=Console(stderr=True), transient=True)
-            task = stack.enter_context(bar).add_task(title)
+            task = stack.enter_context(bar).add_task(title, total=None)
             return lambda done, total: bar.update(task, completed=done, total=total)
 
         def report(done: int, total: int) -> None:
