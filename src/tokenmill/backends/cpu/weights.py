@@ -37,7 +37,7 @@ class Weights:
         for format, count in Counter(widened.values()).items():
             log.warning("%s has no kernel: %d tensors are widened to 8 bits.", format, count)
         self.formats |= dict.fromkeys(widened, "Q8_0")
-        self.adapters = AdapterWeights(network, options.weights == "f32", strip)
+        self.adapters = AdapterWeights(network, self.formats, strip)
         self.bytes = sum(map(self.size_of, self.formats)) + self.adapters.bytes
 
     def size_of(self, matrix: Tensor) -> int:

@@ -5,25 +5,31 @@ its adapters by rising id, so the batch does not change a bit.
 """
 
 from tokenmill.backends.cpu.ir import F32, I8, I64, PTR, Integer, Pointer, Value, Variable, vector
+from tokenmill.backends.cpu.isa import Isa
 from tokenmill.backends.cpu.jit import Kernel
 from tokenmill.backends.cpu.kernels import unpack
 from tokenmill.backends.cpu.kernels.arithmetic import fold
 from tokenmill.backends.cpu.kernels.prepare import Input
-from tokenmill.backends.cpu.panels import FLOAT_BYTES
 from tokenmill.backends.cpu.step import Record
 
 RANKS = 8
-"""Rows of A in a task. They are packed as [vector of columns][row][lane]."""
+"""The ranks of a matmul's A are padded to a multiple of this."""
+BYTES = {"F32": 4, "F16": 2, "I8": 1}
 _AHEAD = 2048
 
-USE = Record("row", "adapter", "scale")
-"""One adapter on one row. The scale is a float."""
+USE = Record("adapter", "row 0", "row 1", "scale 0", "scale 1")
+"""One adapter on two rows, which may be the same. The scales are floats."""
 DOWN = Record("weights", "gains", "tasks", "offset")
 """For each adapter: its A for all the layers of a matmul, and where in a row its results go."""
 UP = Record("weights", "rank", "offset")
 """For each strip and adapter: its B as [rank][strip], and where in a row its inputs are."""
 TABLES = Record("ups", "adapters", "lists", "low", "low_stride")
 """What a matmul needs. `lists` has 1 + `adapters` words for each row: a count, and so many ids."""
+
+
+def ranks_of(isa: Isa) -> int:
+    """Rows of A in a task. They are packed as [vector of columns][row][lane]."""
+    return isa.registers // 4
 
 
 def down(
@@ -39,30 +45,41 @@ def down(
     low: Pointer,
     low_stride: Integer,
 ) -> None:
-    """low = scale * gain * A @ x. A task is `RANKS` results for one use."""
-    lanes, group_bytes = k.isa.lanes, RANKS * 32 * FLOAT_BYTES[format]
+    """low = scale * gain * A @ x. A task is `ranks_of` results for the two rows of one use."""
+    lanes, ranks = k.isa.lanes, range(ranks_of(k.isa))
+    group_bytes = len(ranks) * 32 * BYTES[format]
     for task in k.tasks():
         use, part = task // across, task % across
-        row, adapter = (USE.read(k, uses, use, field) for field in ("row", "adapter"))
+        adapter = USE.read(k, uses, use, "adapter")
+        rows = [USE.read(k, uses, use, f"row {index}") for index in range(2)]
         with k.when(part < DOWN.read(k, downs, adapter, "tasks")):
             weights = k.load(PTR, DOWN.at(downs, adapter, "weights")) + part * groups * group_bytes
-            sums = [Variable(k.value(0, k.floats)) for _ in range(RANKS)]
+            sums = [[Variable(k.value(0, k.floats)) for _ in ranks] for _ in rows]
             for group in k.range(0, groups):
                 at = weights + group * group_bytes
                 for line in range(0, group_bytes, 64):
                     k.prefetch(at + (_AHEAD + line))
                 for column in range(0, 32, lanes):
-                    inputs = _floats(k, form, form.at(x, row, group), column)
-                    for rank, total in enumerate(sums):
-                        offset = (column * RANKS + rank * lanes) * FLOAT_BYTES[format]
-                        a = unpack.floats(k, format, at + offset, lanes)
-                        total.value = k.isa.fma(a, inputs, total.value)
-            scale = k.load(F32, USE.at(uses, use, "scale"))
-            gains = k.load(PTR, DOWN.at(downs, adapter, "gains")) + part * (4 * RANKS)
-            out = low + row * low_stride + DOWN.read(k, downs, adapter, "offset")
-            for rank, total in enumerate(sums):
-                factor = k.load(F32, gains + 4 * rank) * scale
-                k.store(out + (part * RANKS + rank) * 4, fold(total.value, Value.__add__) * factor)
+                    inputs = [_floats(k, form, form.at(x, row, group), column) for row in rows]
+                    for rank in ranks:
+                        offset = (column * len(ranks) + rank * lanes) * BYTES[format]
+                        a = _weights(k, format, at + offset)
+                        for own, totals in zip(inputs, sums, strict=True):
+                            totals[rank].value = k.isa.pin(k.isa.fma(a, own, totals[rank].value))
+            first = part * (4 * len(ranks))
+            gains = k.load(PTR, DOWN.at(downs, adapter, "gains")) + first
+            for index, (row, totals) in enumerate(zip(rows, sums, strict=True)):
+                scale = k.load(F32, USE.at(uses, use, f"scale {index}"))
+                out = low + row * low_stride + DOWN.read(k, downs, adapter, "offset") + first
+                for rank, total in enumerate(totals):
+                    factor = k.load(F32, gains + 4 * rank) * scale
+                    k.store(out + 4 * rank, fold(total.value, Value.__add__) * factor)
+
+
+def _weights(k: Kernel, format: str, address: Value) -> Value:
+    if format == "I8":  # whose scales are a part of the gains
+        return k.load(vector(I8, k.isa.lanes), address).to(F32)
+    return unpack.floats(k, format, address, k.isa.lanes)
 
 
 def _floats(k: Kernel, form: Input, group: Value, column: int) -> Value:
@@ -79,7 +96,7 @@ class Up:
         self.k, self.format, self.tables = k, format, tables
         self.adapters = TABLES.read(k, tables, 0, "adapters")
         self.ups = UP.at(self._pointer("ups"), strip * self.adapters, "weights")
-        self.rank_bytes = k.isa.strip * FLOAT_BYTES[format]
+        self.rank_bytes = k.isa.strip * BYTES[format]
 
     def added(self, row: Value, totals: list[Value]) -> list[Value]:
         """A row's outputs for each panel, with what its adapters add to them."""
@@ -91,11 +108,12 @@ class Up:
             weights = k.load(PTR, UP.at(self.ups, adapter, "weights"))
             inputs, ranks = low + UP.read(k, self.ups, adapter, "offset"), self._rank(adapter)
             for rank in k.range(0, ranks):
+                at = weights + rank * self.rank_bytes
                 for line in range(0, self.rank_bytes, 64):  # the next strip's follow this one's
-                    k.prefetch(weights + (rank + ranks) * self.rank_bytes + line, 2)
+                    k.prefetch(at + ranks * self.rank_bytes + line, 2)
                 x = k.load(F32, inputs + rank * 4)
                 for panel, total in enumerate(sums):
-                    b = unpack.float_column(k, self.format, weights, rank, panel)
+                    b = _weights(k, self.format, at + panel * self.rank_bytes // len(sums))
                     total.value = k.isa.fma(b, x, total.value)
         return [total.value for total in sums]
 
