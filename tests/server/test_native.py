@@ -1,13 +1,12 @@
 """llama.cpp's /completion, and its fields on OpenAI's routes."""
 
-import json
 import math
 from contextlib import closing
 
 import pytest
 
 from tests.scripted import HI, ScriptedModel, encode, eventually
-from tests.server.llama import ask, complete, events, refused
+from tests.server.llama import ask, complete, events, get, refused
 from tokenmill.server import replies
 
 END = 2
@@ -98,6 +97,16 @@ def test_a_prompt_may_mix_ids_and_text(red, path):
     assert list(red.model.requests[-1].prompt) == [5, *encode("a"), END, 6]
     ask(red, path, prompt={"prompt_string": "a b"})
     assert list(red.model.requests[-1].prompt) == encode("a b")
+
+
+def test_a_front_end_may_send_an_option_under_several_names(red):
+    names = {"repeat_penalty": 1.1, "repetition_penalty": 1.1, "n_probs": 2, "logprobs": 2}
+    assert complete(red, "a", **names, max_completion_tokens=1)["tokens_predicted"] == 1
+    request = red.model.requests[-1]
+    assert (request.sampling.repeat_penalty, request.logprobs) == (1.1, 2)
+    assert "repetition_penalty" in refused(
+        red, "/completion", names | {"prompt": "a", "repeat_penalty": 1}
+    )
 
 
 def test_a_batch_has_a_result_for_each_choice_of_each_prompt(red, stream):
@@ -229,4 +238,4 @@ def test_a_client_that_stops_reading_is_cancelled(serve, monkeypatch):
     with closing(served.send("/completion", {"prompt": "Hi", "stream": True})):
         eventually(lambda: model.cancelled)
         model.wait_until_idle()
-        assert json.loads(served.raw("/completion", {"prompt": "a", "n_predict": 1})[1])["content"]
+        assert not any(slot["is_processing"] for slot in get(served, "/slots"))

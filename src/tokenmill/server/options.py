@@ -58,6 +58,8 @@ class Generation(Body):
     def shared_options(self, *limits: int | None) -> dict[str, Any]:
         """`limits` are the dialect's own names for `max_tokens`. The first given counts."""
         given = {name: v for name, v in (self.model_extra or {}).items() if v is not None}
+        if given.get("repetition_penalty") == given.get("repeat_penalty"):
+            given.pop("repetition_penalty", None)  # Some front ends send every server's name.
         refuse_unsupported(given)
         options = {name: value for name, value in given.items() if name in _AS_THEY_ARE}
         merge(options, "thinking_budget_tokens", reasoning_budget=self.thinking_budget_tokens)

@@ -6,7 +6,7 @@ import operator
 import secrets
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from json.encoder import encode_basestring
 from typing import Any, Generic, Protocol, TypeVar
@@ -100,7 +100,7 @@ class Reply(Response, Generic[AnySource]):
         self.slot = slot
         """The one that was asked for, and from the start of the reply, the one that it has."""
         self.streamed = bool(streamed)
-        self._silent, self._sending = True, False
+        self._silent = True
         self.status_code = 200
         # The second keeps nginx from holding tokens back.
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
@@ -128,7 +128,9 @@ class Reply(Response, Generic[AnySource]):
         with _while_connected(receive, source.close), occupy(source.model, self.slot, task) as slot:
             self.slot = slot
             if self.streamed:
-                await self._stream(scope, send, task.output)
+                with suppress(TimeoutError):  # The server closes an unfinished response.
+                    async with asyncio.timeout(None) as deadline:
+                        await self._stream(scope, send, task.output, deadline)
             else:
                 answer = await self.source.answer()
                 answers = answer if isinstance(answer, list) else [answer]
@@ -140,11 +142,13 @@ class Reply(Response, Generic[AnySource]):
     def _render(self, answer: Any) -> Response:
         return json_response(self.whole(answer))
 
-    async def _stream(self, scope: Scope, send: Send, output: list[int]) -> None:
+    async def _stream(
+        self, scope: Scope, send: Send, output: list[int], deadline: asyncio.Timeout
+    ) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         await send({"type": _BODY, "body": self.opening(), "more_body": True})
         # Pings have a task of their own, so that no token pays for a timer.
-        pings = asyncio.create_task(self._ping_when_silent(send))
+        pings = asyncio.create_task(self._ping_when_silent(send, deadline))
         try:
             async for delta in self.source:
                 if delta.prompt_logprobs:  # They come all at once, and may be megabytes.
@@ -156,9 +160,8 @@ class Reply(Response, Generic[AnySource]):
                 if delta.usage is not None:
                     note_usage(scope, delta.usage)
                 if events:
-                    self._silent, self._sending = False, True
+                    self._silent = False
                     await send({"type": _BODY, "body": events, "more_body": delta.usage is None})
-                    self._sending = False
         except Exception as error:
             await send({"type": _BODY, "body": self.error(error)})
             if not isinstance(error, TokenmillError):
@@ -166,15 +169,14 @@ class Reply(Response, Generic[AnySource]):
         finally:
             pings.cancel()
 
-    async def _ping_when_silent(self, send: Send) -> None:
-        stalled = 0.0
+    async def _ping_when_silent(self, send: Send, deadline: asyncio.Timeout) -> None:
         while True:
             await asyncio.sleep(PING_SECONDS)
-            stalled = stalled + PING_SECONDS if self._silent and self._sending else 0.0
-            if stalled >= STALL_SECONDS:
-                self.source.close()
-            elif self._silent and not self._sending:
+            if self._silent:
+                # A send waits while the client is not reading, so a ping also finds that out.
+                deadline.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
                 await send({"type": _BODY, "body": self.ping(), "more_body": True})
+                deadline.reschedule(None)
             self._silent = True
 
 

@@ -12,7 +12,7 @@ from tokenmill.server.prompts import mixed, token_ids
 
 
 class _Tokenize(Body):
-    content: Any = Field("", validation_alias=AliasChoices("content", "prompt"))
+    content: Any = Field(None, validation_alias=AliasChoices("content", "prompt"))
     add_special: bool | None = Field(
         None, validation_alias=AliasChoices("add_special", "add_special_tokens")
     )
@@ -21,11 +21,12 @@ class _Tokenize(Body):
 
 
 class _Detokenize(Body):
-    tokens: list[int] = Field([], fail_fast=True)
+    tokens: list[int] | None = Field(None, fail_fast=True)
 
 
 def _tokenize(body: _Tokenize, model: Model) -> dict[str, Any]:
-    content, parse = mixed(body.content, "content"), body.parse_special is not False
+    content = "" if body.content is None else mixed(body.content, "content")
+    parse = body.parse_special is not False
     ids = token_ids(model, content, add_special=bool(body.add_special), parse_special=parse)
     if body.with_pieces:
         return {"tokens": [{"id": id, "piece": _piece(model.token_bytes(id))} for id in ids]}
@@ -40,7 +41,7 @@ def _piece(raw: bytes) -> str | list[int]:
 
 
 def _detokenize(body: _Detokenize, model: Model) -> dict[str, Any]:
-    text = model.detokenize(body.tokens, special=True)
+    text = model.detokenize(body.tokens or [], special=True)
     return {"content": text, "prompt": text}
 
 

@@ -11,19 +11,22 @@ from tokenmill.library import Answer, Choice, Delta, Model, Timings, Usage
 from tokenmill.server import failures, logprobs
 from tokenmill.server.batch import Batch
 from tokenmill.server.native.params import generation_settings
-from tokenmill.server.options import Limit, LlamaFields
+from tokenmill.server.options import Limit, LlamaFields, merge
 from tokenmill.server.prompts import RawPrompt, read_prompts
 from tokenmill.server.replies import Reply, event
 from tokenmill.server.timings import timings
 
 
 class NativeBody(LlamaFields):
+    max_completion_tokens: Limit | None = None
     max_tokens: Limit | None = None
+    logprobs: int | None = None
     return_tokens: bool | None = None
     response_fields: list[str] | None = Field(None, max_length=256)
 
     def options(self, model: Model) -> dict[str, Any]:
-        options = self.shared_options(self.max_tokens)
+        options = self.shared_options(self.max_completion_tokens, self.max_tokens)
+        merge(options, "n_probs", logprobs=self.logprobs or None)
         constraints = {"grammar", "json_schema", "regex", "choices"}
         if options.get("ignore_eos") is True and not options.keys() & constraints:
             # The library lets end tokens pass, and llama.cpp never draws one.
