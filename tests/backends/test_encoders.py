@@ -1,5 +1,6 @@
 """Encoders: the reference against torch, and the kernels against the reference."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -133,6 +134,27 @@ def test_unfolded_rows_and_their_positions(isa, rng, how):
         return ops.unfold(ops.add(x, ops.embed_positions(table, x)), Unfolding(1, 3))
 
     assert_matches_reference(network(forward, table, input_width=13), values(rng, 13))
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_an_outlier_leaves_its_neighbours_their_precision(isa, rng, device):
+    """Its column has no weight, so all that it can do is harm."""
+    weight = rng.normal(size=(50, 70)).astype(np.float32) * (np.arange(70) % 32 != 3)
+    [given] = values(rng, 70, [200])
+    given.values[:, 3::32] = 30
+
+    def error(index):
+        layers = Linear(floats(weight)), Linear(floats(weight).converted("Q8_0"))
+        layers = layers[0], Linear(replace(layers[1].weight, shape=weight.shape))
+        model = network(
+            lambda ops: ops.linears(ops.inputs(70), *layers)[index],
+            *(layer.weight for layer in layers),
+            input_width=70,
+        )
+        [got] = start(model, weights="q8", device=device).run([given])
+        return np.std(got - given.values @ weight.T)
+
+    assert error(0) < 0.7 * error(1)  # The second comes quantized, so is not mixed.
 
 
 def tables(rng):

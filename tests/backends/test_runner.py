@@ -162,7 +162,7 @@ def test_kernels_compile_for_other_machines_and_call_no_library(monkeypatch, nam
         term = Term(function, (term,))
     for kernel, *constants in [
         *[(matmul.matmul, *pair, True, True, True, "F16") for pair in forms.items()],
-        (prepare.evaluate, term, 300, 300, forms["Q6_K"]),
+        (prepare.evaluate, term, 300, 300, forms["Q6_K"]._replace(mixed=True)),
         (experts.route, 128, 8, True),
         (recurrent.convolve, 300, 4),
         (recurrent.delta_rule, DeltaRule(0, 2, 4, 128, 128)),

@@ -18,7 +18,9 @@ class ReferenceEncoder:
         self.network, self.context = network, network.context
         self.memory_bytes = sum(4 * math.prod(matrix.shape) for matrix in network.matrices)
         self.summary = f"NumPy reference, context {self.context}"
-        self._memory: Memory | None = Memory(matrices_of(network, options), self.context)
+        self._memory: Memory | None = Memory(
+            matrices_of(network, options, encodes=True), self.context
+        )
 
     def run(self, inputs: Sequence[Input]) -> list[Floats]:
         if self._memory is None:

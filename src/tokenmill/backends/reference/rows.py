@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.backends import mixing
 from tokenmill.backends.batch import Entry
 from tokenmill.backends.ops import Activation, Linear, Matrices, Routing
 from tokenmill.backends.options import Options
@@ -18,6 +19,8 @@ class Matrix(NamedTuple):
     values: Floats
     quantized: bool
     """Its inputs are rounded to 8 bits too."""
+    mixed: Floats | None = None
+    """What a linear layer uses in place of `values`, on inputs that are mixed too."""
 
 
 class Token(NamedTuple):
@@ -99,9 +102,11 @@ class RowOps:
         return _each(x, lambda row: row[start:stop])
 
     def linear(self, x: Rows, layer: Linear, residual: Rows | None = None) -> Rows:
-        values, quantized = self.matrices[layer.weight]
+        values, quantized, mixed = self.matrices[layer.weight]
         bias = layer.bias.floats() if layer.bias else None
         y = []
+        if mixed is not None:
+            values, x = mixed, _each(x, lambda row: mixing.mixed(row[None])[0])
         for token, row in x:
             matrix = values if token.expert is None else values[token.expert]
             seen = through_int8(row, 32) if quantized else row
@@ -145,9 +150,12 @@ def _combined(x: Rows, y: Rows | Tensor | float, function: np.ufunc) -> Rows:
     ]
 
 
-def matrices_of(network: Matrices, options: Options) -> dict[Tensor, Matrix]:
+def matrices_of(network: Matrices, options: Options, encodes: bool = False) -> dict[Tensor, Matrix]:
     def matrix(tensor: Tensor, format: str) -> Matrix:
         values = tensor.converted(format).floats()[:, : tensor.shape[-1]]
-        return Matrix(values.reshape(tensor.shape), format not in FLOAT_FORMATS)
+        mixed = None
+        if encodes and mixing.mixes(tensor, format):
+            mixed = matrix(mixing.mixed_weight(tensor).converted(format), format).values
+        return Matrix(values.reshape(tensor.shape), format not in FLOAT_FORMATS, mixed)
 
     return {m: matrix(m, options.format_of(m, network)) for m in network.matrices}

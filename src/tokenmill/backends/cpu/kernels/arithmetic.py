@@ -1,5 +1,6 @@
 """Vector arithmetic that several kernels share, each with one fixed order of operations."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from tokenmill.backends.cpu.ir import F32, I8, I32, Value
@@ -50,6 +51,15 @@ def transposed(rows: list[Value]) -> list[Value]:
         pairs = zip(rows[:half], rows[half:], strict=True)
         rows = [a.pick(zipped[i : i + 2 * half], b) for a, b in pairs for i in (0, 2 * half)]
     return rows
+
+
+def hadamard(k: Kernel, x: Value) -> Value:
+    """The orthonormal transform across the lanes, by butterflies."""
+    lanes = range(len(x))
+    for bit in (1 << stage for stage in range(len(x).bit_length() - 1)):
+        signs = k.value([-1 if lane & bit else 1 for lane in lanes], x.view(I32).type).to(F32)
+        x = k.isa.fma(x, signs, x.pick(lane ^ bit for lane in lanes))
+    return x * math.sqrt(1 / len(x))
 
 
 def magnitude(x: Value) -> Value:

@@ -10,7 +10,7 @@ from tokenmill.backends.cpu.formats import FORMATS
 from tokenmill.backends.cpu.ir import F32, I32, Integer, Pointer, Value
 from tokenmill.backends.cpu.isa import Isa
 from tokenmill.backends.cpu.jit import Kernel
-from tokenmill.backends.cpu.kernels.arithmetic import ROUNDER, quantize, to_bytes
+from tokenmill.backends.cpu.kernels.arithmetic import ROUNDER, hadamard, quantize, to_bytes
 from tokenmill.backends.cpu.kernels.formula import GROUP, Span, Term, within
 from tokenmill.backends.cpu.panels import CHUNK
 
@@ -30,14 +30,16 @@ class Input(NamedTuple):
     summed: int = 0
     factor: int = 0
     primed: bool = False
+    mixed: bool = False
+    """Each group goes through `mixing.mixed` first."""
 
     @classmethod
-    def of(cls, format: str, isa: Isa, rows: int) -> "Input":
+    def of(cls, format: str, isa: Isa, rows: int, mixed: bool = False) -> "Input":
         if format not in FORMATS:
             return cls(rows)
         weights = FORMATS[format]
         offset = weights.offset + (isa.signed_bias if weights.peak is None else 0)
-        return cls(rows, weights.group, 1 if weights.minimum else -offset, isa.accumulates)
+        return cls(rows, weights.group, 1 if weights.minimum else -offset, isa.accumulates, mixed)
 
     @property
     def starts(self) -> bool:
@@ -98,7 +100,8 @@ def evaluate(
                 if form is None:
                     k.store(out + row * out_stride + column * 4, values)
                 else:
-                    k.store(k.scratch + offset * 4, within(k, values, column, width))
+                    values = within(k, values, column, width)
+                    k.store(k.scratch + offset * 4, hadamard(k, values) if form.mixed else values)
             if form:  # in a loop of its own, as the CPU overlaps short chains of steps better
                 for offset in k.range(0, length, 32):
                     target = form.at(out, row, (start + offset) // 32)

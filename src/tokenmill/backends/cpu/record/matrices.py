@@ -6,8 +6,10 @@ from itertools import groupby
 
 import numpy as np
 
+from tokenmill.backends import mixing
 from tokenmill.backends.cpu.kernels import experts, lora, matmul, prepare
 from tokenmill.backends.cpu.lora import Uses
+from tokenmill.backends.cpu.packing import PackedRows
 from tokenmill.backends.cpu.panels import round_up
 from tokenmill.backends.cpu.program import Argument, Program, Tasks
 from tokenmill.backends.cpu.record.elementwise import ElementwiseOps
@@ -34,7 +36,7 @@ class MatrixOps(ElementwiseOps):
         # A decoder often has a single row, for which huge pages would waste memory.
         super().__init__(program, huge=step.all.capacity > MAX_ROWS)
         self.step, self.weights, self.work = step, weights, Work()
-        self._routed = cache(RoutedRows)
+        self._routed, self._mixed = cache(RoutedRows), cache(mixing.mixed_weight)
         self.uses: dict[RowList, Uses] = {}
         """For the rows that adapted layers run on. The runner writes them before each step."""
 
@@ -47,7 +49,8 @@ class MatrixOps(ElementwiseOps):
     def linears(self, x: Value, *layers: Linear) -> Sequence[Value]:
         """Neighbours of one format become one matrix."""
         inputs: dict[prepare.Input, Lease] = {}
-        runs = groupby(layers, lambda layer: (self.weights.formats[layer.weight], not layer.bias))
+        formats = self.weights.formats
+        runs = groupby(layers, lambda x: (formats[x.weight], self._mixes(x.weight), not x.bias))
         return [out for _, run in runs for out in self._matmul(x, list(run), inputs)]
 
     def experts(
@@ -99,13 +102,16 @@ class MatrixOps(ElementwiseOps):
             assert weight.shape == (*stack, weight.shape[-2], x.width), weight.name
             assert bias is None or bias.shape == weight.shape[:-1], weight.name
             self._count(weight, rows)
-        form = prepare.Input.of(format, isa, rows.capacity)
+        form = prepare.Input.of(format, isa, rows.capacity, self._mixes(layers[0].weight))
         if form not in inputs:
             inputs[form] = self.prepared(x, form)
         widths = [round_up(layer.weight.shape[-2], isa.strip) for layer in layers]
         out, strips = self.buffers.rows(rows, sum(widths)), sum(widths) // isa.strip
         biases = [_padded(layer.bias.floats(), isa.strip) for layer in layers if layer.bias]
         matrices = [layer.weight for layer in layers]
+        if form.mixed:
+            matrices = list(map(self._mixed, matrices))
+            self.weights.formats |= dict.fromkeys(matrices, format)
         adapted = any(matrix.updates for matrix in matrices)
         self.program.add(
             f"{'experts' if stack else 'matmul'} {out.width} x {x.width} {format}",
@@ -132,6 +138,10 @@ class MatrixOps(ElementwiseOps):
             out._replace(width=layer.weight.shape[-2], offset=4 * sum(widths[:i]))
             for i, layer in enumerate(layers)
         ]
+
+    def _mixes(self, weight: Tensor) -> bool:
+        encodes = isinstance(self.step.all, PackedRows)
+        return encodes and mixing.mixes(weight, self.weights.formats[weight])
 
     def _down(
         self, rows: RowList, matrices: list[Tensor], form: prepare.Input, x: Lease
