@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.engine.cells import expected
-from tests.engine.fakes import KINDS, ask, words
+from tests.engine.fakes import KINDS, Form, ask, words
 from tokenmill.engine import Prefix, Sampling, Session
 from tokenmill.errors import ContextLengthError, RequestError
 
@@ -153,3 +153,9 @@ def test_guidance_is_a_second_sequence_in_the_same_steps_and_shifts_with_it(
     assert reply.tokens != expected(engine.runner, replace(request, cfg_scale=1))
     assert engine.runner.batches[-149:] == [[1, 1]] * 149
     assert reply.usage.total_tokens == 180 and engine.holds_nothing()
+
+
+def test_guidance_outlasts_forced_tokens_that_are_scored_up_to_the_limit(cells):
+    options = {"cfg_scale": 2, "negative_prompt": [1], "grammar": Form("_" + "12" * 30)}
+    engine, request = cells(max_rows=4, pages=2), ask([5] * 30, 30, logprobs=0, n=2, **options)
+    assert engine.one(request).choice(1).tokens == expected(engine.runner, request, 1)

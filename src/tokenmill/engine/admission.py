@@ -65,6 +65,7 @@ class Admission:
         if len(shapes) > 1:
             negative = shapes[1].sequence(list(shapes[1].tokens), sampler)
             negative.want, negative.negative = Want(1), True
+            negative.limit += 1  # It always wants its logits, and ends only with the answer.
             sequence.drafts = negative.drafts = False
             contrast = Contrast(negative, request.cfg_scale)
         budget = Budget(request.reasoning_budget, tokenizer) if request.reasoning_budget else None

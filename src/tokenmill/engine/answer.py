@@ -78,6 +78,10 @@ class Answer:
             self.finish("length", delta)
         return delta, max(length, known)
 
+    def follow(self, entry: Entry, rows: list[Scores]) -> Delta:
+        """Start from the last row of the prompt, which another choice has read."""
+        return self.extend(entry, rows)[0]
+
     def resume(self, result: Callable[[], list[int]]) -> Delta:
         """Go on with the tokens that `work` gave."""
         scores, self._paused_at, self.work = self._paused_at, None, None

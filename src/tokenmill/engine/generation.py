@@ -36,7 +36,7 @@ class Generation(Task):
     def start(self) -> None:
         for answer in self._job.answers:
             for sequence in answer.sequences:
-                sequence.group, self._live[sequence] = self, answer
+                self._live[sequence] = answer
                 self._loop.enter(sequence, self)
         queue = partial(self._scheduler.add, self._first.sequence)
         if self._fetching:
@@ -92,7 +92,7 @@ class Generation(Task):
         for other in followers:
             if other.contrast and other.sequence in self._live:
                 self._scheduler.resume(other.contrast.negative)
-            self._go_on(other, lambda other=other: other.extend(entry, rows[-1:])[0])  # type: ignore[misc]
+            self._go_on(other, partial(other.follow, entry, rows[-1:]))
 
     def _advance_negative(self, answer: Answer, entry: Entry, rows: list[Scores]) -> None:
         assert answer.contrast
@@ -143,6 +143,7 @@ class Generation(Task):
         for sequence in answer.sequences:
             del self._live[sequence]
             self._loop.remove(sequence, failed=False)
+            sequence.swapped = sequence.fallback = None  # A ticket may outlive the session.
 
     def _store(self, sequence: Sequence) -> None:
         if self._tier and sequence.computed and not sequence.private:

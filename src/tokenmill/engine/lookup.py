@@ -19,14 +19,15 @@ class Lookup:
     are learnt at no cost.
     """
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], start: int = 0) -> None:
+        """No source is looked for before `start`."""
         self._tokens = tokens
         self._seen = end = len(tokens) - 1
         # The place after the latest occurrence of each run of 1, 2 and 4 tokens.
         self._after: dict[tuple[int, ...], int] = {}
         for n in (1, 2, 4):
-            runs = zip(*(tokens[i:end] for i in range(n)), strict=False)
-            self._after.update(zip(runs, range(n, end + 1), strict=False))
+            runs = zip(*(tokens[start + i : end] for i in range(n)), strict=False)
+            self._after.update(zip(runs, range(start + n, end + 1), strict=False))
         self._source = 0  # the place of the token that is expected next, or 0
         self._length = 0  # of the match before it; 0 right after an edit
         self._edit = (0, -_EDIT)  # where the latest edit began, in the source and in the copy

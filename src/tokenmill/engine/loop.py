@@ -99,7 +99,7 @@ class Loop:
 
     def enter(self, sequence: Sequence, task: Task) -> None:
         """Make a sequence known. It is for the task to give it to the scheduler."""
-        self._tasks[sequence] = task
+        self._tasks[sequence], sequence.group = task, id(task)
         if sequence.extras:
             self._fitted.add(sequence)
 
@@ -118,7 +118,7 @@ class Loop:
     # The thread itself.
 
     def _run(self) -> None:
-        scheduler = self.scheduler
+        scheduler, packer = self.scheduler, self.packer
         with ExitStack() as closers:
             for close in self._closers:
                 closers.callback(close)
@@ -126,11 +126,11 @@ class Loop:
             while not self.closed:
                 try:
                     news = self.arrivals or self.cancels or self._paused or self._errands
-                    if news or not scheduler.streams or self.packer:
+                    if news or not scheduler.streams or (packer and packer.tasks):
                         scheduler.planned = []
                         self._receive()
-                        if self.packer and self.packer.tasks and not self.closed:
-                            self.packer.step(now)
+                        if packer and packer.tasks and not self.closed:
+                            packer.step(now)
                         if not scheduler.busy or self.closed:
                             continue
                     self._step()

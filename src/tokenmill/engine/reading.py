@@ -27,7 +27,6 @@ class Reading(RowsTask):
         loop = self._loop
         while self.taken < len(self.request.inputs) and self._tokens < 2 * loop.runner.max_rows:
             sequence = self._make(self.taken)
-            sequence.group = self
             self._open[sequence] = self.taken, []
             self.taken += 1
             self._tokens += len(sequence.tokens)

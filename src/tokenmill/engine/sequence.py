@@ -29,8 +29,8 @@ class Sequence(PageTable):
         self.cached = self.drafted = self.accepted = 0
 
         self.extras: Extras | None = None
-        self.group: object = None
-        """The request that it is of."""
+        self.group = 0
+        """Equal for the sequences of one request."""
         self.negative = False
         """It is the second sequence of guidance."""
         self.drafts = True

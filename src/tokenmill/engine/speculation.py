@@ -26,7 +26,7 @@ class Speculator:
         for stream in streams:
             if stream.drafts and stream.limit - len(stream.tokens) > 1:
                 if stream not in self._lookups:
-                    self._lookups[stream] = Lookup(stream.tokens)
+                    self._lookups[stream] = Lookup(stream.tokens, stream.computed - stream.place)
                 if guess := self._lookups[stream].guess(_LONGEST_DRAFT, _LEAST_CHANCE):
                     guesses[stream] = guess
         if self._model and spare_rows:
