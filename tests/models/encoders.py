@@ -1,6 +1,7 @@
 """Tiny random encoders, and encoders with decoders, written by transformers and by gguf."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +69,7 @@ def wordpiece():
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-    words = sorted({w for line in tiny.CORPUS for w in line.lower().split() if w.isalpha()})
+    words = sorted({w for line in tiny.CORPUS for w in re.findall("[a-z]+", line.lower())})
     letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
     pieces = dict.fromkeys([*special, *letters, *(f"##{c}" for c in [*letters, "ing"]), *words])
     ids = {piece: id for id, piece in enumerate(pieces)}
@@ -141,6 +142,7 @@ def save(made, path):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         pad_token="[PAD]" if typed else "<pad>",
+        sep_token="[SEP]" if typed else "</s>",
         model_max_length=CONTEXT,
         model_input_names=[*names, "token_type_ids"] if typed else names,
     ).save_pretrained(path)

@@ -59,7 +59,7 @@ def checked_ids(tokens: Sequence[Any], vocab_size: int, what: str) -> list[int]:
     for token in tokens:
         if type(token) is not int and (type(token) is bool or not isinstance(token, Integral)):
             raise RequestError(f"{what} holds {token!r:.40}, which is not a token id")
-        if not 0 <= token < vocab_size:
+        if not 0 <= int(token) < vocab_size:
             raise RequestError(
                 f"{what} has the token id {token}, outside the vocabulary (0 to {vocab_size - 1}). "
                 "Ids from another tokenizer, such as tiktoken, mean nothing here: send text"

@@ -1,6 +1,5 @@
 """How a model embeds or ranks, as its sentence-transformers files or its GGUF keys say."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +12,6 @@ from tokenmill.errors import ModelError
 from tokenmill.models import heads
 from tokenmill.models.config import Config
 from tokenmill.models.source import Source
-
-log = logging.getLogger(__name__)
 
 POOLINGS = (*heads.POOLS, "none", "rank")
 
@@ -112,11 +109,11 @@ def _own_pooling(
             for mode in modes
         )
     # Nothing but its name tells Qwen3-Reranker from a chat model.
-    if _classes(source) in ((1, 2) if causal else (1,)) or "rerank" in checkpoint.name.lower():
+    named = causal and "rerank" in checkpoint.name.lower() and checkpoint.tokenizer.token_id("yes")
+    if named or _classes(source) == 1:
         return ("rank",)
-    number = checkpoint.metadata.get(
-        f"{checkpoint.metadata.get('general.architecture')}.pooling_type"
-    )
+    keys = checkpoint.metadata
+    number = keys.get(f"{keys.get('general.architecture')}.pooling_type")
     return (_GGUF_POOLINGS[number],) if number in _GGUF_POOLINGS else ()
 
 
@@ -174,10 +171,9 @@ def _read_scorer(
             activation = source.config.choice("pooler_act", heads.ACTIVATIONS, "tanh")
             readout.steps.append(heads.dense(weights.stored("pooler", width, width), activation))
         elif not causal:
-            log.warning(
-                "%s has no pooling layer before its classifier. If the converter left it out, "
-                "the scores are wrong: use the original model.",
-                checkpoint.name,
+            raise ModelError(
+                f"{checkpoint.name} lacks the pooling layer before its classifier, so its scores "
+                "would be wrong. llama.cpp's converter drops BERT's: use the original model"
             )
         readout.steps.append(heads.dense(weights.stored(_classifier(source), 1, width)))
     elif causal:
