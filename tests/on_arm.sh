@@ -21,4 +21,4 @@ fi
 
 PYTHONPATH="src:$root/packages" TOKENMILL_CACHE="$root/cache" \
     qemu-aarch64 -cpu neoverse-n1 -L "$root/system" "$root/system/usr/bin/python3.11" -m pytest \
-    tests/backends/test_kernels.py -k neon -p no:cacheprovider "$@"
+    tests/backends/test_{kernels,encoders,entries}.py -k neon -p no:cacheprovider "$@"
