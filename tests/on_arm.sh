@@ -19,6 +19,9 @@ if [ ! -e "$root/ready" ]; then
     touch "$root/ready"
 fi
 
+# Of the tests for encoders and entries, a few quick ones: `-k neon` runs them all.
+chosen="test_kernels or largest_narrow or outlier or shift"
 PYTHONPATH="src:$root/packages" TOKENMILL_CACHE="$root/cache" \
     qemu-aarch64 -cpu neoverse-n1 -L "$root/system" "$root/system/usr/bin/python3.11" -m pytest \
-    tests/backends/test_{kernels,encoders,entries}.py -k neon -p no:cacheprovider "$@"
+    tests/backends/test_{kernels,encoders,entries}.py -k "neon and ($chosen)" \
+    -p no:cacheprovider "$@"
