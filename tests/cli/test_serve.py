@@ -16,7 +16,7 @@ import pytest
 import tokenmill.library
 import tokenmill.server
 from tests import tiny
-from tests.scripted import HI, PATIENCE, ScriptedModel
+from tests.scripted import HI, PATIENCE, SMOL, ScriptedModel
 from tokenmill.cli import main
 from tokenmill.cli.llama.table import TABLE
 
@@ -146,6 +146,7 @@ def test_a_flag_that_means_nothing_here_has_one_line_in_the_log(start, caplog):
         ("--models-dir absent", "cannot read absent"),
         ("--models-preset absent", "cannot read absent"),
         ("GGUF --top-p 2", "top_p"),
+        (f"GGUF {SMOL} --memory 0.00001", "error: SmolLM2"),
         ("GGUF --memory 0.00001", "budget"),
         ("GGUF --ssl-cert-file absent", "certificate"),
     ],
@@ -233,8 +234,7 @@ def test_real_models_take_turns_beside_one_that_is_too_large(gguf, tmp_path):
     for name in "ab":
         shutil.copy(gguf, tmp_path / f"{name}.gguf")
     (tmp_path / "damaged.gguf").write_bytes(b"GGUF")
-    large = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    command = [sys.executable, "-m", "tokenmill", "serve", "--models-dir", tmp_path, large]
+    command = [sys.executable, "-m", "tokenmill", "serve", "--models-dir", tmp_path, SMOL]
     command += ["--port", "0", "--memory", "0.1", "--models-max", "1", "-t", "1", "-n", "3"]
     with subprocess.Popen([*command, "--ignore-eos"], stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -243,7 +243,7 @@ def test_real_models_take_turns_beside_one_that_is_too_large(gguf, tmp_path):
                 assert len(client.list().models) == 4
                 for name in "aba":
                     assert client.chat(name, HI).eval_count == 3
-                    for unfit, cause in [(large, "needs at least 143 MB"), ("damaged", "damaged")]:
+                    for unfit, cause in [(SMOL, "needs at least 143 MB"), ("damaged", "damaged")]:
                         with pytest.raises(ollama.ResponseError, match=cause):
                             client.chat(unfit, HI)
                     assert [model.name for model in client.ps().models] == [f"{name}:latest"]

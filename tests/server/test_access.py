@@ -2,7 +2,11 @@
 
 import json
 import logging
+import shutil
+import ssl
+import subprocess
 from contextlib import closing
+from http.client import HTTPSConnection
 
 import openai
 import pytest
@@ -118,6 +122,20 @@ def test_a_prefix_moves_every_route(serve):
     assert served.raw(TEXT, BODY, key)[0] == 404
     assert [served.raw(path)[0] for path in ("/llm/health", "/llm/", "/llm")] == [200, 200, 307]
     assert json.loads(served.raw("/llm/v1/messages", BODY)[1])["type"] == "error"
+
+
+@pytest.mark.skipif(shutil.which("openssl") is None, reason="needs openssl")
+def test_https(serve, tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    make = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*make.split(), "-out", certificate, "-keyout", key], check=True)
+    served = serve("red", certificate=certificate, private_key=key)
+    trust = ssl.create_default_context(cafile=certificate)
+    with closing(HTTPSConnection("127.0.0.1", served.port, context=trust)) as connection:
+        connection.request("GET", "/health")
+        assert connection.getresponse().read() == b'{"status":"ok"}'
 
 
 @pytest.mark.parametrize(

@@ -51,10 +51,11 @@ def test_a_stream_is_the_default_and_is_lines_of_json(red):
 
 def test_options_reach_the_engine(red):
     options = {"temperature": 0.5, "top_k": 7, "top_p": 0.25, "min_p": 0.125, "seed": 3}
-    options |= {"stop": ["green"], "num_predict": -1, "num_ctx": 32768, "num_gpu": 0}
+    options |= {"stop": ["green"], "num_predict": -1, "num_ctx": 32768, "num_gpu": 0, "num_keep": 4}
     assert chat(red, HI, False, options=options).message.content == "red "
     request = red.model.requests[-1]
     assert (request.sampling, request.max_tokens) == (Sampling(0.5, 7, 0.25, 0.125, 3), None)
+    assert request.n_keep == 4
 
 
 def test_tools_are_called_and_their_results_find_their_calls(agent, stream):

@@ -76,9 +76,8 @@ def execute(args: Namespace) -> None:
         )
         try:
             serve.run(app, name=_NAME)
-        except RuntimeError as error:  # Its text ends with the replica's own error.
-            cause = str(error).strip().rpartition("\n")[2]
-            raise TokenmillError(f"the replicas did not start: {cause}") from None
+        except RuntimeError:
+            raise TokenmillError("the replicas did not start: the log above says why") from None
         stopping = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())
         announce(args.host, args.port, keys, Settings(**settings))

@@ -61,8 +61,8 @@ def open_catalog(args: Namespace) -> Catalog:
             if each.preload:
                 catalog.preload(entry, model)
         except ModelError as error:
-            if alone:
-                raise
+            if all(other.failure for other in catalog if other is not entry):
+                raise  # Nothing is left to serve.
             entry.fail(error)
     if not alone:
         assert budget is not None

@@ -30,6 +30,9 @@ from tokenmill.server.workers import off_loop
 log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 5
+# Relaying a message takes about a millisecond here, whatever its size. So the more streams there
+# are, the more tokens of each travel together.
+_MESSAGES_PER_SECOND = 500
 _SMALL_BODY = 1 << 14  # Hashing it costs less than waking a thread.
 _FOR_ALL = {("GET", "/metrics"), ("POST", "/models/load"), ("POST", "/models/unload")}
 _STANDING = ("POST", "/lora-adapters")
@@ -48,7 +51,7 @@ class Ingress:
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         relay = self._relay
-        admission = Middleware(Admission, Door(relay.settings.max_requests), relay.refuse)
+        admission = Middleware(Admission, relay.door, relay.refuse)
         return Starlette(
             routes=[Route("/{path:path}", relay)],
             middleware=[*guards(self._keys, relay.settings, relay.refuse), admission],
@@ -58,6 +61,7 @@ class Ingress:
 class _Relay:
     def __init__(self, replicas: DeploymentHandle[Any], settings: Settings) -> None:
         self.settings, self.refuse = settings, partial(error_response, prefix=settings.api_prefix)
+        self.door = Door(settings.max_requests)
         self._replicas, self._streams = replicas, replicas.options(stream=True)
         self._orders: dict[str, Call] = {}
         """What changed every later answer, and so must reach the replicas that start later too."""
@@ -91,7 +95,8 @@ class _Relay:
                 return await reply.send(merging.merge(replies, metrics=route[1] == "/metrics"))
             small = len(call.body) < _SMALL_BODY
             marks = marks_of(call.body) if small else await off_loop(marks_of, call.body)
-            answer: Any = self._streams.answer.remote(call, orders=dict(self._orders), marks=marks)
+            orders, gap = dict(self._orders), self.door.inside / _MESSAGES_PER_SECOND
+            answer: Any = self._streams.answer.remote(call, orders=orders, gap=gap, marks=marks)
             try:
                 async for messages in answer:
                     if route == _STANDING and messages[0].get("status") == 200:

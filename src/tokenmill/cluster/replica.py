@@ -16,9 +16,6 @@ from tokenmill.server import Catalog, create_app
 
 log = logging.getLogger(__name__)
 
-# Each message costs four processes some work, so those of a fast stream travel together.
-_LEAST_GAP_SECONDS = 0.02
-
 
 @dataclass(frozen=True)
 class Call:
@@ -43,15 +40,18 @@ class Replica:
         log.info("A replica is ready")
 
     async def answer(
-        self, call: Call, *, orders: Mapping[str, Call], marks: Sequence[Mark] = ()
+        self, call: Call, *, orders: Mapping[str, Call], gap: float, marks: Sequence[Mark]
     ) -> AsyncIterator[list[Message]]:
-        """`marks` are for the router. `orders` are calls that every replica must have had."""
+        """The reply's messages, in groups that are at least `gap` seconds apart.
+
+        `orders` are calls that every replica must have had. `marks` are for the router.
+        """
         async with self._obeying:
             for key, order in orders.items():
                 if self._obeyed.get(key) != order:
                     await self.whole(order)
                     self._obeyed[key] = order
-        async for messages in self._run(call):
+        async for messages in self._run(call, gap):
             yield messages
 
     async def whole(self, call: Call) -> tuple[str, list[Message]]:
@@ -59,7 +59,7 @@ class Replica:
         reply = [message async for messages in self._run(call) for message in messages]
         return self._name, reply
 
-    async def _run(self, call: Call) -> AsyncIterator[list[Message]]:
+    async def _run(self, call: Call, gap: float = 0) -> AsyncIterator[list[Message]]:
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
         arriving: asyncio.Queue[Message] = asyncio.Queue()
         arriving.put_nowait({"type": "http.request", "body": call.body})
@@ -77,12 +77,13 @@ class Replica:
         try:
             while True:
                 waiting = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
-                if messages := [message for message in waiting if message is not None]:
+                if messages := _joined([message for message in waiting if message is not None]):
                     yield messages
                 if waiting[-1] is None:
                     return
-                if messages[-1].get("more_body") and messages[0]["type"] == "http.response.body":
-                    await asyncio.sleep(_LEAST_GAP_SECONDS)
+                # The first token follows the head and the dialect's opening, and must not wait.
+                if messages[-1].get("more_body") and "status" not in messages[0]:
+                    await asyncio.sleep(gap)
         finally:
             # Ray cancels us when the client leaves. The server then hears of it as it always does.
             arriving.put_nowait({"type": "http.disconnect"})
@@ -94,3 +95,10 @@ class Replica:
     async def __del__(self) -> None:
         if hasattr(self, "_catalog"):
             await self._catalog.close()
+
+
+def _joined(messages: list[Message]) -> list[Message]:
+    heads = [message for message in messages if "status" in message]
+    if not (rest := messages[len(heads) :]):
+        return heads
+    return [*heads, {**rest[-1], "body": b"".join(message.get("body", b"") for message in rest)}]

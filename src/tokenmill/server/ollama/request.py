@@ -64,7 +64,7 @@ class _Generation(Kept):
             options["max_tokens"] = limit
         if self.shift is not None:
             options["context_shift"] = self.shift
-        if self.shift and "num_keep" in given:
+        if "num_keep" in given:
             options["n_keep"] = given["num_keep"]
         if self.logprobs:
             options["logprobs"] = self.top_logprobs or 0

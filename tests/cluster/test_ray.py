@@ -1,0 +1,258 @@
+"""`tokenmill cluster` with two replicas on a real local Ray, which all these tests share.
+
+They run in order: the last two kill a replica, and then stop the cluster.
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import anthropic
+import httpx
+import ollama
+import openai
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.scripted import HI, SMOL
+from tokenmill.cli import main
+from tokenmill.server.access import is_loopback
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+PATIENCE = 150
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+PAINT = {"properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
+PAINT |= {"type": "object", "additionalProperties": False}
+ENDLESS = {"messages": HI, "ignore_eos": True, "max_tokens": 1900, "stream": True}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return result
+
+
+class Cluster:
+    def __init__(self, process, log, stack):
+        self.process, self._log = process, log
+        eventually(lambda: "Listening" in self.log or process.poll() is not None)
+        assert process.poll() is None, self.log
+        url = re.search(r"Listening on (\S+)", self.log)[1]
+        shared = {"api_key": "key", "max_retries": 0, "timeout": PATIENCE}
+        key = {"headers": {"Authorization": "Bearer key"}, "timeout": PATIENCE}
+        self.openai = stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", **shared))
+        self.anthropic = stack.enter_context(anthropic.Anthropic(base_url=url, **shared))
+        self.ollama = stack.enter_context(ollama.Client(url, **key))
+        self.http = stack.enter_context(httpx.Client(base_url=url, **key))
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def replica_pids(self):
+        return [int(pid) for pid in re.findall(r"pid=(\d+).*A replica is ready", self.log)]
+
+    def processes(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def metric(self, name):
+        """Its value at each replica."""
+        reply = self.http.get("/metrics")
+        families = text_string_to_metric_families(reply.text if reply.is_success else "")
+        return [s.value for f in families for s in f.samples if s.name == f"llamacpp:{name}"]
+
+    def chat(self, messages, **options):
+        return self.openai.chat.completions.create(model="any", messages=messages, **options)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    command = [sys.executable, "-m", "tokenmill", "cluster", SMOL, "--replicas", "2", "--port", "0"]
+    command += [
+        "--api-key",
+        "key",
+        "--temp",
+        "0",
+        "-c",
+        "2048",
+        "--no-disk-cache",
+        "--no-speculate",
+    ]
+    with ExitStack() as stack:
+        # Not pytest's folder, which is too deep for the paths of Ray's sockets.
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        log = Path(folder, "log")
+        output, env = stack.enter_context(log.open("w")), os.environ | {"RAY_TMPDIR": folder}
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+
+        @stack.callback
+        def stop():
+            if process.poll() is None:
+                for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()
+                process.wait()
+
+        yield Cluster(process, log, stack)
+
+
+def test_everything_is_on_loopback_and_no_dashboard_runs(cluster):
+    sockets, commands = [], []
+    for process in cluster.processes():
+        with suppress(psutil.NoSuchProcess):
+            sockets += process.net_connections()
+            commands += process.cmdline()
+    hosts = {address.ip for each in sockets for address in (each.laddr, each.raddr) if address}
+    assert hosts and all(map(is_loopback, hosts)), hosts
+    assert not [word for word in commands if word.endswith("dashboard.py")]
+
+
+def test_openais_client(cluster):
+    client = cluster.openai
+    assert [model.id for model in client.models.list()] == [SMOL.partition("/")[2]]
+    whole = cluster.chat(FRANCE, max_tokens=12).choices[0].message.content
+    chunks = cluster.chat(FRANCE, max_tokens=12, stream=True)
+    assert "Paris" in whole == "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    with client.responses.stream(model="any", input=FRANCE, max_output_tokens=12) as stream:
+        assert whole == "".join(e.delta for e in stream if e.type == "response.output_text.delta")
+    tool = {"type": "function", "function": {"name": "paint", "parameters": PAINT}}
+    reply = cluster.chat(HI, tools=[tool], tool_choice=tool, max_tokens=60)
+    assert "colour" in json.loads(reply.choices[0].message.tool_calls[0].function.arguments)
+    with pytest.raises(openai.BadRequestError, match="temperature"):
+        cluster.chat(HI, temperature=-1)
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="other").models.list()
+
+
+def test_anthropics_client(cluster):
+    messages, asked = cluster.anthropic.messages, {"model": "any", "messages": FRANCE}
+    whole = messages.create(**asked, max_tokens=12)
+    with messages.stream(**asked, max_tokens=12) as stream:
+        assert "Paris" in whole.content[0].text == stream.get_final_text()
+    counted = messages.count_tokens(**asked).input_tokens
+    assert counted == whole.usage.input_tokens + whole.usage.cache_read_input_tokens
+    tools, choice = [{"name": "paint", "input_schema": PAINT}], {"type": "tool", "name": "paint"}
+    call = messages.create(**asked, max_tokens=60, tools=tools, tool_choice=choice)
+    assert (call.stop_reason, [*call.content[-1].input]) == ("tool_use", ["colour"])
+    with pytest.raises(anthropic.BadRequestError, match="too long"):
+        messages.create(model="any", max_tokens=1, messages=HI * 3000)
+
+
+def test_the_other_routes(cluster):
+    http = cluster.http
+    assert (
+        "Paris" in cluster.ollama.chat("any", FRANCE, options={"num_predict": 12}).message.content
+    )
+    assert http.post("/completion", json={"prompt": "Hi", "n_predict": 2}).json()["stop"]
+    assert "<html" in http.get("/").text and http.get("/health").json() == {"status": "ok"}
+    assert http.post("/lora-adapters", json=[]).json() == {"success": True}
+    assert http.post("/models/load", json={"model": "absent"}).status_code == 404
+    assert http.get("/absent").json()["error"]["code"] == 404
+    assert len(cluster.metric("tokens_predicted_total")) == 2
+
+
+def test_follow_up_turns_find_their_prefix(cluster):
+    before = cluster.metric("tokens_predicted_total")
+    chats = [[{"role": "user", "content": f"{n} is my number. What is yours?"}] for n in range(20)]
+
+    def turn(messages):
+        reply = cluster.chat(messages, max_tokens=2)
+        messages += [reply.choices[0].message.to_dict(), {"role": "user", "content": "Go on."}]
+        return reply.usage
+
+    with ThreadPoolExecutor(4) as pool:
+        rounds = [list(pool.map(turn, chats)) for _ in range(3)]
+    pairs = zip(rounds[0] + rounds[1], rounds[1] + rounds[2], strict=True)
+    hits = [new.prompt_tokens_details.cached_tokens >= old.prompt_tokens for old, new in pairs]
+    assert sum(hits) >= 0.9 * len(hits)
+    after = cluster.metric("tokens_predicted_total")
+    assert min(new - old for old, new in zip(before, after, strict=True)) >= 30
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_a_client_that_leaves_stops_its_answer(cluster, streamed):
+    before = sum(cluster.metric("tokens_predicted_total"))
+    with pytest.raises(httpx.ReadTimeout) if not streamed else ExitStack():
+        body = ENDLESS | {"stream": streamed}
+        limit = PATIENCE if streamed else 1
+        with cluster.http.stream("POST", "/v1/chat/completions", json=body, timeout=limit) as reply:
+            next(reply.iter_lines())
+    eventually(lambda: cluster.metric("requests_processing") == [0, 0])
+    assert sum(cluster.metric("tokens_predicted_total")) - before < 1000
+
+
+def test_a_replica_that_is_killed_ends_its_streams_with_an_error_and_comes_back(cluster):
+    endless = {"model": "any", "stream": True, "extra_body": {"ignore_eos": True}}
+    starts = [
+        lambda said: cluster.openai.chat.completions.create(messages=said, **endless),
+        lambda said: cluster.anthropic.messages.create(messages=said, max_tokens=1900, **endless),
+        lambda said: cluster.openai.responses.create(input=said, **endless),
+    ]
+    # Each new chat goes to the less busy replica, so each replica gets one of each dialect.
+    streams = [
+        start([{"role": "user", "content": f"Count from {n}{k}."}])
+        for n, start in enumerate(starts)
+        for k in range(2)
+    ]
+    eventually(lambda: cluster.metric("requests_processing") == [3, 3])
+    victim, survivor = cluster.replica_pids()
+    (process,) = (each for each in cluster.processes() if each.pid == victim)
+    process.kill()
+    eventually(lambda: "No replica answered" in cluster.log)
+
+    def read(stream):
+        """Whether its error is the right one, or None if it has none for some time."""
+        deadline = time.monotonic() + 3
+        with stream:
+            try:
+                next((event for event in stream if time.monotonic() > deadline), None)
+            except (openai.APIError, anthropic.APIError) as error:
+                return "the replica stopped" in str(error)
+
+    with ThreadPoolExecutor(6) as pool:
+        ends = list(pool.map(read, streams))
+    assert all({*ends[at : at + 2]} == {True, None} for at in (0, 2, 4)), ends
+    assert "Paris" in cluster.chat(FRANCE, max_tokens=12).choices[0].message.content
+    eventually(lambda: cluster.metric("requests_processing") == [0, 0])
+    assert len(cluster.replica_pids()) == 3 and psutil.pid_exists(survivor)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: cluster.chat([{**HI[0], "content": n}], max_tokens=2), "abcd"))
+    assert min(cluster.metric("tokens_predicted_total")) > 0
+    # The newcomer was told of the scales that were set before it started.
+    newcomer = cluster.replica_pids()[-1]
+    eventually(lambda: re.search(rf"pid={newcomer}.*POST /lora-adapters 200", cluster.log))
+
+
+def test_sigterm_drains_and_leaves_no_process(cluster):
+    processes = cluster.processes()
+    chunks = cluster.chat(HI, max_tokens=40, stream=True, extra_body={"ignore_eos": True})
+    cluster.process.send_signal(signal.SIGTERM)
+    assert [*chunks][-1].choices[0].finish_reason == "length"
+    assert cluster.process.wait(PATIENCE) == 0
+    eventually(lambda: not [p for p in processes if p.is_running() and p.status() != "zombie"])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("./absent.gguf", "absent.gguf"),
+        ("m --replicas 3 --max-replicas 2", "--max-replicas"),
+        ("m --device cuda:1", "--device cuda"),
+        ("m --slot-save-path .", "--slot-save-path"),
+    ],
+)
+def test_a_bad_command_line_starts_no_ray(capsys, line, cause):
+    assert main(["cluster", "--port", "0", *line.split()]) == 1
+    assert cause in capsys.readouterr().err and "ray" not in sys.modules
