@@ -128,6 +128,8 @@ class Scheduler:
         if sequence.layout:
             if computed == sequence.public:
                 self._unseat(sequence)  # It comes back in pages of its own.
+                if sequence.generated:
+                    self.resume(sequence)
             if computed == sequence.fallback_at:
                 sequence.fallback = self.cache.copy_out(sequence)
 
