@@ -25,6 +25,7 @@ PAIR_VARIANTS = [
     ("mt5", {}),
     ("bart", {}),
     ("bart", {"scale_embedding": True, "activation_function": "relu"}),
+    ("bart", {"tie_word_embeddings": False}),
 ]
 
 
@@ -122,6 +123,16 @@ def test_logits_after_an_encoder_are_bit_equal_in_any_batch(tmp_path, family):
     alone = [decode(one, [x], [answer], 1)[0] for x, answer in zip(encoded, answers, strict=True)]
     for chunk in 1, 7, 70:
         assert decode(three, encoded, answers, chunk).tobytes() == np.array(alone).tobytes()
+
+
+@pytest.mark.parametrize("name", ["model.decoder.embed_tokens", "lm_head"])
+def test_a_tied_table_may_be_saved_under_any_of_its_names(tmp_path, name):
+    made = encoders.model("bart", "AutoModelForSeq2SeqLM")
+    checkpoint = open_checkpoint(encoders.save(made, tmp_path))
+    tensors = dict(checkpoint.tensors)
+    table = tensors[f"{name}.weight"] = tensors.pop("model.shared.weight")
+    decoder, encoder, *_ = models.assemble(checkpoint, tensors)
+    assert encoder.embeddings is decoder.embeddings is decoder.head.weight is table
 
 
 def changed(folder, **values):

@@ -12,7 +12,7 @@ from tokenmill.errors import ModelError
 from tokenmill.models.config import Config
 from tokenmill.models.decoder import CrossDecoder, Decoder
 from tokenmill.models.encoder import TextEncoder
-from tokenmill.models.encoder_families import ENCODERS, PAIRS
+from tokenmill.models.encoder_families import ENCODERS, PAIRS, with_shared_table
 from tokenmill.models.families import TEXT_FAMILIES, WRAPPERS
 from tokenmill.models.family import Family
 from tokenmill.models.networks import Networks
@@ -66,6 +66,7 @@ def assemble(
     """
     config, name = checkpoint.config, str(checkpoint.config.get("model_type"))
     tensors = checkpoint.tensors if tensors is None else tensors
+    tensors = with_shared_table(tensors) if name in PAIRS else tensors
 
     def source_of(family: Family) -> Source:
         return Source(family, family.config(config), tensors)

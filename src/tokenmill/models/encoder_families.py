@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tokenmill.backends.tensor import Tensor
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family
 
@@ -13,6 +14,14 @@ class Pair(NamedTuple):
 
     encoder: Family
     decoder: Family
+
+
+def with_shared_table(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A tied table is saved under just one of its names. It comes first, so a half's own wins."""
+    ends = "shared.weight", "embed_tokens.weight", "lm_head.weight"
+    tables = [tensors[name] for end in ends for name in tensors if name.endswith(end)]
+    others = {name: tensor for name, tensor in tensors.items() if not name.endswith(ends[0])}
+    return {"shared.weight": tables[0], **others} if tables else others
 
 
 def never(config: Config, layer: int) -> bool:
@@ -184,7 +193,7 @@ def bart_half(half: str) -> Family:
             f"{half}_ffn_dim": "intermediate_size",
         },
         names={
-            r"^(model\.)?shared": "model.embed_tokens",
+            r"^shared": "model.embed_tokens",
             rf"^(model\.)?{half}\.": "model.",
             r"^model\.layernorm_embedding": "model.embed_norm",
             r"^model\.layer_norm": "model.norm",
