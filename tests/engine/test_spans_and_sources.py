@@ -127,6 +127,8 @@ def test_a_bad_source_fails_alone(cells):
         engine.check(ask([0], source=Source.of([1] * 101)))
     with pytest.raises(RequestError, match="needs an input for its encoder"):
         engine.check(ask([0]))
+    with pytest.raises(RequestError, match="prompt_logprobs"):
+        engine.check(ask([0], source=Source.of([1]), prompt_logprobs=0))
 
 
 @pytest.mark.parametrize("sampling", [Sampling(temperature=0), WARM])

@@ -151,6 +151,8 @@ class Request:
             end = span.end
         if self.spans and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be used with media")
+        if self.source and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be used with a model that has an encoder")
 
     def _check_context(self) -> None:
         for name in "cache_prompt", "context_shift":
