@@ -181,7 +181,9 @@ def halves(chunks):
         os.kill(os.getpid(), 9)
     yield chunks[-1][5000:]
 model = tokenmill.load(folder, threads=1, disk_cache=True)
-storage.replace = lambda path, chunks, **how: replace(path, halves(chunks), **how)
+storage.replace = lambda path, chunks, **how: replace(
+    path, halves(chunks) if path.suffix == ".page" else chunks, **how
+)
 for seed in 1, 2, 3:
     model.generate(random.Random(seed).choices(range(3, 384), k=600), max_tokens=1)
 """

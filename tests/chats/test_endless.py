@@ -3,6 +3,7 @@
 import pytest
 
 import tokenmill
+from tests.scripted import eventually
 
 CONTEXT = 128
 SYSTEM = "The sky is blue. The grass is green."
@@ -67,8 +68,7 @@ def test_how_far_the_engine_ran_past_a_stop_does_not_change_the_next_turn(model)
 
     def dawdle(token):
         if token.step == 150:
-            while model.stats().running:
-                pass
+            eventually(lambda: not model.stats().running)
         return token.step < 150
 
     stopped.send("Hi", max_tokens=400, on_token=dawdle)

@@ -213,19 +213,24 @@ class City(pydantic.BaseModel):
 def test_settings_and_open_calls_survive_and_may_be_changed(tmp_path):
     with ScriptedModel.agent(call_text("weather", city="Rome"), "Sunny") as model:
         model.engine.export = lambda prefix: ()
-        type(model.engine).layout, layout = "scripted", type(model.engine).layout
-        try:
-            chat = model.chat(system="Old", tools=TOOLS, logit_bias={7: -1.0, "red": 2.0})
-            chat.send("Hi")
-            chat.save(tmp_path / "a")
-            assert model.resume(tmp_path / "a", system="New").send_results(["sun"]).text == "Sunny"
-            first, second = model.requests
-            assert first.sampling == second.sampling and "New" in model.prompt()
-            assert "Old" not in model.prompt()
-            model.chat(json_schema=City).save(tmp_path / "b")
-            assert model.resume(tmp_path / "b")._options["json_schema"] == City.model_json_schema()
-        finally:
-            type(model.engine).layout = layout
+        model.engine.layout = "scripted"
+        chat = model.chat(system="Old", tools=TOOLS, logit_bias={7: -1.0, "red": 2.0})
+        chat.send("Hi")
+        chat.save(tmp_path / "a")
+        assert model.resume(tmp_path / "a", system="New").send_results(["sun"]).text == "Sunny"
+        first, second = model.requests
+        assert first.sampling == second.sampling and "New" in model.prompt()
+        assert "Old" not in model.prompt()
+        model.chat(json_schema=City).save(tmp_path / "b")
+        assert model.resume(tmp_path / "b")._options["json_schema"] == City.model_json_schema()
+
+
+def test_a_chat_can_be_saved_after_its_model_has_closed(folder_of, llama, tmp_path):
+    with load(folder_of("llama")) as model:
+        chat = model.chat(max_tokens=2)
+        chat.send("Hi")
+    chat.save(tmp_path / "talk.chat")
+    assert llama.resume(tmp_path / "talk.chat").messages == chat.messages
 
 
 def test_a_resumed_chat_sees_the_date_on_which_it_began(folder_of, tmp_path, monkeypatch):

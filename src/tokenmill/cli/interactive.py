@@ -8,7 +8,7 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 
 from tokenmill.cli.terminal import AnswerPrinter, print_error, print_note
-from tokenmill.errors import ContextLengthError, RequestError, SavedFileError
+from tokenmill.errors import ContextLengthError, RequestError, TokenmillError
 from tokenmill.library import Chat
 
 _HELP = """\
@@ -37,7 +37,7 @@ class Terminal:
                 continue
             except EOFError:
                 return self._chat
-            except (RequestError, SavedFileError) as error:
+            except TokenmillError as error:
                 print_error(error)
                 full = isinstance(error, ContextLengthError)
                 print_note("The message was not sent. /clear starts over.\n" if full else "")

@@ -78,8 +78,8 @@ def _required(text: str | None, what: str) -> str:
 
 
 def _only(args: Namespace, job: str, *groups: Collection[str]) -> None:
-    for name in flags.given(args, flags.ALL):
-        if not any(name in group for group in groups):
+    for name, value in flags.given(args, flags.ALL).items():
+        if value is not False and not any(name in group for group in groups):
             raise RequestError(f"{flags.spell(name)} does not apply to {job}")
     if flags.ANSWER not in groups and (context := load_options(args).get("defaults")):
         raise RequestError(f"{min(context)} does not apply to {job}")
