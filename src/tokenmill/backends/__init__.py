@@ -14,6 +14,10 @@ def start(network: Network, options: Options) -> Runner:
         from tokenmill.backends.reference import ReferenceRunner
 
         return ReferenceRunner(network, options)
+    if options.on_card:
+        from tokenmill.backends.cuda.runner import CudaRunner
+
+        return CudaRunner(network, options)
     from tokenmill.backends.cpu.runner import CpuRunner
 
     return CpuRunner(network, options)
@@ -25,6 +29,10 @@ def start_encoder(network: EncoderNetwork, options: Options) -> Encoder:
         from tokenmill.backends.reference import ReferenceEncoder
 
         return ReferenceEncoder(network, options)
+    if options.on_card:
+        from tokenmill.backends.cuda.encoder import CudaEncoder
+
+        return CudaEncoder(network, options)
     from tokenmill.backends.cpu.encoder import CpuEncoder
 
     return CpuEncoder(network, options)

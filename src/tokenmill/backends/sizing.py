@@ -15,8 +15,11 @@ log = logging.getLogger(__name__)
 _OVERHEAD = 2**28  # the interpreter and the activations
 _LEAST_CONTEXT = 512
 _CHUNK_TOKENS = 512  # While a prompt is read, window pages hold its next rows too.
-_CACHED_CONTEXTS = 8
-"""By default the cache holds this many full contexts, if a quarter of the spare memory does."""
+_CACHED_CONTEXTS, _CONTEXTS_ON_A_CARD = 8, 128
+"""By default the cache holds this many full contexts, if a quarter of the spare memory does.
+
+A card serves more users, and has nothing else to do with its memory: there it may take half.
+"""
 _ONE_CHAT = 16
 """Windows, or states, that let a chat keep all that it may return to, and draft as well."""
 _MOST_WINDOWS, _MOST_STATES = 64, 128
@@ -121,6 +124,9 @@ def size_cache(
     if not options.cache_tokens:
         pages = pages_for(_CACHED_CONTEXTS * (context + cross))
         size = size._replace(pages=grown(size.pages, footprint.page, enough=pages, most=pages))
+        if options.on_card:
+            pages = pages_for(_CONTEXTS_ON_A_CARD * (context + cross))
+            size = size._replace(pages=max(size.pages, min(pages, spare // 2 // footprint.page)))
     if window:
         enough, most = _ONE_CHAT * span, _MOST_WINDOWS * span
         pages = grown(size.window_pages, footprint.window_page, enough=enough, most=most)

@@ -1,17 +1,20 @@
 """Finds a card, or says what is missing. The rest of the back end may be imported after that."""
 
-import gc
 import os
+import threading
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tokenmill import storage
+from tokenmill.backends import host
 from tokenmill.errors import ModelError
 
 if TYPE_CHECKING:
     import torch
 
 _OLDEST = (8, 0)
+CAPTURING = threading.Lock()
+"""torch can capture one graph at a time, and must give no memory back meanwhile."""
 
 
 def find(name: str) -> "torch.device":
@@ -48,9 +51,18 @@ def name_of(device: "torch.device") -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
 
 
+def free_bytes(device: "torch.device") -> int:
+    import torch
+
+    if device.type != "cuda":
+        return host.usable_memory()
+    release()
+    return torch.cuda.mem_get_info(device)[0]
+
+
 def release() -> None:
     """Hand the memory of closed models back to the driver, where other processes can have it."""
     import torch
 
-    gc.collect()
-    torch.cuda.empty_cache()
+    with CAPTURING:
+        torch.cuda.empty_cache()
