@@ -10,7 +10,7 @@ from tests.backends.networks import floats
 from tests.models.running import build
 from tokenmill.errors import ModelError
 
-KNOWN = "is not supported; known families: gemma3, .*llama, .*qwen3_5"
+KNOWN = "is not supported; known families: .*gemma3, .*llama, .*qwen3_5"
 CASES = [
     ("llama", {"model_type": "mamba"}, f"'mamba' {KNOWN}"),
     ("llama", {"model_type": "mistral3", "text_config": {"model_type": "x"}}, f"'x' {KNOWN}"),

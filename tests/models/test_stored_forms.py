@@ -40,8 +40,8 @@ WRAPPERS = {
         {**SIGLIP, "model_type": "pixtral"},
         "multi_modal_projector, vision_tower",
     ),
-    "qwen3_5": ("qwen3_5", {**QWEN_TOWER, "out_hidden_size": 64}, "model.visual"),
-    "qwen3_5_moe": ("qwen3_5_moe", {**QWEN_TOWER, "out_hidden_size": 64}, "model.visual"),
+    "qwen3_5": ("qwen3_5", {**QWEN_TOWER, "out_hidden_size": 64}, None),
+    "qwen3_5_moe": ("qwen3_5_moe", {**QWEN_TOWER, "out_hidden_size": 64}, None),
 }
 
 
@@ -50,7 +50,9 @@ def values(tensor):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_multimodal_checkpoint_runs_as_text_and_says_so(tmp_path, caplog, wrapper):
+def test_a_multimodal_checkpoint_runs_as_text_and_names_a_tower_that_is_left_out(
+    tmp_path, caplog, wrapper
+):
     family, vision, unused = WRAPPERS[wrapper]
     text = (
         families.given("gemma4", **UNIFIED)
@@ -67,7 +69,8 @@ def test_a_multimodal_checkpoint_runs_as_text_and_says_so(tmp_path, caplog, wrap
 
     caplog.clear()
     assert_close(logits(build(folder), tokens), want)
-    assert caplog.messages == [f"Loading as a text model, without these parts: {unused}."]
+    warning = f"Loading as a text model, without these parts: {unused}."
+    assert caplog.messages == ([warning] if unused else [])
 
 
 def test_a_stored_head_wins_over_a_config_that_ties_it(folder_of):
