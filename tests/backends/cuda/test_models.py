@@ -85,6 +85,17 @@ def test_every_encoder_matches_the_cpu(tmp_path, family):
 
 
 @slow
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_5", "qwen2_audio"])
+def test_images_and_audio_match_transformers(tmp_path, family):
+    from tests.media import test_towers, towers
+
+    theirs, (messages, media) = towers.Reference(family, tmp_path), test_towers.conversation(family)
+    with load(theirs.folder, "cuda", weights="f32") as model:
+        ours = model.generate(messages, **test_towers.GREEDY | {"max_tokens": 2})
+    towers.assert_same_logprobs(ours, theirs.model, theirs.inputs(messages, media), 3e-4)
+
+
+@slow
 def test_the_benchmark_runs(monkeypatch, request):
     monkeypatch.syspath_prepend(request.config.rootpath / "benchmarks")
     from benchmarks import gpu

@@ -87,5 +87,5 @@ class Stream:
 
 def send(target: torch.Tensor, values: np.ndarray) -> None:
     """Copy to the start of a buffer. The driver has taken the values when this returns."""
-    host = torch.from_numpy(np.require(values, requirements="CW"))
+    host = torch.from_numpy(np.require(values, requirements=["C", "W"]))
     target[: len(values)].copy_(host, non_blocking=True)

@@ -5,6 +5,10 @@ import triton.language as tl
 
 from tokenmill.backends.cuda.kernels.records import IS_GIVEN, ROWS, SOURCE, at, narrowed
 
+# The names of steps, as numbers: Triton 3.6 takes no text within a tuple.
+ADD, MULTIPLY, SUBSTITUTE, CLAMP = map(tl.constexpr, range(4))
+RELU, SIGMOID, SILU, GELU, GELU_TANH, TANH, SOFTPLUS, EXP = map(tl.constexpr, range(4, 12))
+
 
 @triton.jit
 def evaluate(
@@ -60,31 +64,31 @@ def _step(
     A: tl.constexpr,
     B: tl.constexpr,
 ) -> tl.tensor:
-    if NAME == "add":
+    if NAME == ADD:
         y += tl.load(operand + row * A + column * B, live, 0.0).to(tl.float32)
-    elif NAME == "multiply":
+    elif NAME == MULTIPLY:
         y *= tl.load(operand + row * A + column * B, live, 0.0).to(tl.float32)
-    elif NAME == "substitute":
+    elif NAME == SUBSTITUTE:
         given = live & (tl.load(at(rows, row, IS_GIVEN), row < tl.load(rows + ROWS), 0) > 0)
         y = tl.where(given, tl.load(operand + row * A + column * B, given, 0.0), y)
-    elif NAME == "clamp":
+    elif NAME == CLAMP:
         y = tl.minimum(tl.maximum(y, A), B)
-    elif NAME == "relu":
+    elif NAME == RELU:
         y = tl.maximum(y, 0.0)
-    elif NAME == "sigmoid":
+    elif NAME == SIGMOID:
         y = _sigmoid(y)
-    elif NAME == "silu":
+    elif NAME == SILU:
         y *= _sigmoid(y)
-    elif NAME == "gelu":
+    elif NAME == GELU:
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
-    elif NAME == "gelu_tanh":
+    elif NAME == GELU_TANH:
         y *= _sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
-    elif NAME == "tanh":
+    elif NAME == TANH:
         y = 2.0 * _sigmoid(2.0 * y) - 1.0
-    elif NAME == "softplus":
+    elif NAME == SOFTPLUS:
         y = tl.maximum(y, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(y)))
     else:
-        tl.static_assert(NAME == "exp")
+        tl.static_assert(NAME == EXP)
         y = tl.exp(tl.minimum(y, 88.0))
     return y
 

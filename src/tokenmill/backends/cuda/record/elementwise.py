@@ -148,7 +148,7 @@ class ElementwiseOps:
             PICKS=x.picks,
             EPS=eps,
             CENTERED=centered,
-            STEPS=tuple(link.step for link in x.links),
+            STEPS=tuple((int(getattr(formula, name.upper())), a, b) for (name, a, b), _ in x.links),
             SPAN=span,
             TILE_ROWS=tile_rows,
             TILE_COLUMNS=columns,
