@@ -154,6 +154,15 @@ def test_bad_audio(source, message):
         heard(source)
 
 
+def test_flac_from_a_pipe_does_not_know_its_length():
+    file = bytearray(recorded(tone(20), format="FLAC"))
+    whole = heard(file)
+    file[22:26] = bytes(4)
+    np.testing.assert_array_equal(heard(file), whole)
+    with pytest.raises(RequestError, match="may last 10 seconds"):
+        Reader().sound(file).decode(10)
+
+
 def test_a_small_file_of_many_hours_is_refused():
     silence = recorded(np.zeros(1000 * (sounds.MAX_SECONDS + 1), np.int16), 1000, "FLAC")
     assert len(silence) < 1 << 16

@@ -185,6 +185,9 @@ def test_any_decoder_takes_ready_embeddings_and_no_media(reference, loaded):
     table = reference("smolvlm").model.get_input_embeddings().weight.detach().numpy()
     answer = model.generate([7, MARKER, 11], media=[Embedded(table[8:11])], **GREEDY)
     assert answer.logprobs == model.generate([7, 8, 9, 10, 11], **GREEDY).logprobs
+    model.generate([20, MARKER], media=[Embedded(np.full((40, 64), 3e38))], max_tokens=2)
+    after = model.generate([7, 8, 9, 10, 11], cache_prompt=False, **GREEDY)
+    assert after.logprobs == answer.logprobs
     assert not model.senses.kinds
     with pytest.raises(RequestError, match="cannot take images"):
         model.stream(asking("Hi", PICTURE))

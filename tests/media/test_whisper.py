@@ -98,14 +98,16 @@ def test_long_audio_has_transformers_segments(exact, theirs):
 
 
 def test_default_weights_transcribe_as_transformers_does(model, theirs):
-    speech = spoken(STORY.partition(" Please")[0])
-    transcript = model.transcribe(speech)
-    assert transcript.text == theirs.transcribe(speech)
-    assert "welcome to the station" in transcript.text
+    """On words that it hears rightly. Where it has to guess, 8 bits may make another guess."""
+    text = (
+        "Please keep your bags with you at all times. We hope that you will have a very good day."
+    )
+    transcript = model.transcribe(speech := spoken(text))
+    assert transcript.text == theirs.transcribe(speech) == text
     assert (transcript.language, transcript.language_name) == ("en", "english")
     assert [(s.start, s.end) for s in transcript.segments] == [(0, transcript.duration)]
     samples = Reader().sound(speech).decode()
-    assert model.transcribe(recorded(samples, format="MP3")).text.startswith("Good morning")
+    assert model.transcribe(recorded(samples, format="MP3")).text.startswith("Please keep")
 
 
 def test_language_task_and_prompt_are_as_in_transformers(exact, theirs):

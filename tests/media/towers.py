@@ -96,7 +96,7 @@ class Reference:
             text_config=self._text("qwen2"),
             audio_config={
                 **shapes,
-                "encoder_layers": 2,
+                "encoder_layers": 3,
                 "max_source_positions": 100,
                 "initializer_range": 0.1,
             },
@@ -155,7 +155,7 @@ class Reference:
     def _metadata(self):
         shared = {"feed_forward_length": 80, "block_count": 2, "attention.head_count": 2}
         if self.kind == "audio":
-            own = {**shared, "embedding_length": 64, "num_mel_bins": 128}
+            own = {**shared, "block_count": 3, "embedding_length": 64, "num_mel_bins": 128}
             return {"projector_type": "qwen2a"} | {f"audio.{k}": v for k, v in own.items()}
         own = {**shared, **_COLOURS, "embedding_length": 48, "projection_dim": 64, "patch_size": 4}
         own["attention.layer_norm_epsilon"] = 1e-6

@@ -2,11 +2,10 @@
 
 import hashlib
 import logging
+import math
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +13,6 @@ import numpy as np
 
 from tokenmill import backends
 from tokenmill.backends.batch import Runner
-from tokenmill.backends.encoder import Encoder
 from tokenmill.backends.tensor import Floats
 from tokenmill.chat.media import marked, read_part
 from tokenmill.checkpoints import Checkpoint
@@ -22,18 +20,17 @@ from tokenmill.engine import Span
 from tokenmill.errors import ContextLengthError, ModelError, RequestError
 from tokenmill.media import Embedded, Kind, Markup, Part
 from tokenmill.media.parts import MAX_PARTS
-from tokenmill.models.config import Config
+from tokenmill.media.sounds import Samples, Sound, TooLong
 from tokenmill.text import Tokenizer
 
 if TYPE_CHECKING:
+    from tokenmill.library.tower import RunningTower
     from tokenmill.media.reading import Reader
-    from tokenmill.models.towers import Stretch, Tower
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
-"""Of what the same media give. Spans are kept on disk, so raise it when that changes."""
 _REMEMBERED = 4096
+_TOWER_KEYS = {"vision_config", "audio_config"}
 
 
 class _Rows(NamedTuple):
@@ -45,13 +42,6 @@ class _Rows(NamedTuple):
     grid: tuple[int, int] | None
 
 
-class _Running(NamedTuple):
-    tower: "Tower[Any]"
-    encoder: Encoder
-    identity: Callable[[], object]
-    """All but the content that its rows depend on. It may have to hash the weights."""
-
-
 class Senses:
     """Without a tower, a model still takes ready embeddings."""
 
@@ -59,16 +49,16 @@ class Senses:
         self,
         tokenizer: Tokenizer,
         runner: Runner | None,
-        running: _Running | None = None,
+        running: "RunningTower | None" = None,
         allow_private_urls: bool = False,
     ) -> None:
         self._tokenizer, self._runner, self._running = tokenizer, runner, running
+        self._context = runner.context if runner else 0
         self._allow_private_urls = allow_private_urls
         self.markup: Markup | None = running.tower.markup if running else None
         self.kinds: frozenset[Kind] = frozenset([self.markup.kind] if self.markup else [])
         self.memory_bytes = running.encoder.memory_bytes if running else 0
         self._decoded: dict[bytes, None] = {}
-        self._encoding = threading.Lock()  # replicas share a tower
 
     def reader(self) -> "Reader":
         from tokenmill.media.reading import Reader
@@ -122,7 +112,7 @@ class Senses:
                     spans.append(_placed(piece, len(tokens)))
                     tokens += (filler or [0]) * piece.length
         # Pictures are decoded last, so that a prompt which cannot fit costs little.
-        if self._runner and len(tokens) < self._runner.context:
+        if len(tokens) < self._context:
             for part, check in checks:
                 with naming(part):
                     check()
@@ -147,8 +137,7 @@ class Senses:
 
     def close(self) -> None:
         if self._running:
-            with self._encoding:
-                self._running.encoder.close()
+            self._running.close()
 
     def _require(self, part: Part) -> None:
         ready = isinstance(part.source, Embedded | Mapping)
@@ -165,28 +154,34 @@ class Senses:
 
         if isinstance(part.source, Embedded | Mapping):
             return [self._ready(embedded(part.source))], lambda: None
-        assert self._running and self._runner
+        assert self._running
         tower = self._running.tower
         if tower.markup.kind == "image":
             picture = reader.picture(part.source)
             content, layout = picture.key, tower.lay_out(picture, part.small)
         else:
             sound = reader.sound(part.source)
-            content, layout = sound.key, tower.lay_out(sound.decode(), part.small)
-        key = _hash(self._identity, content, part.small)
+            samples = self._heard(sound, tower.tokens_per_second, start)
+            content, layout = sound.key, tower.lay_out(samples, part.small)
+        key = _hash(self._running.identity, content, part.small)
         pieces = [
             piece
             if isinstance(piece, str)
-            else _Rows(piece.length, _hash(key, index), partial(self._run, piece), piece.grid)
-            for index, piece in enumerate(layout.pieces)
+            else _Rows(piece.length, _hash(key, at), partial(self._running.run, piece), piece.grid)
+            for at, piece in enumerate(layout.pieces)
         ]
-        if tower.markup.kind == "audio":  # It is decoded already, so the next has to be stopped.
-            end = start + sum(piece.length for piece in pieces if not isinstance(piece, str))
-            if end >= self._runner.context:
-                raise ContextLengthError(end, self._runner.context)
         if part.kind is None:
             pieces = [tower.markup.before, *pieces, tower.markup.after]
         return pieces, partial(self._check, key, layout.prepare)
+
+    def _heard(self, sound: Sound, rate: float, start: int) -> Samples:
+        """Only decoding tells its length, and that stops once the context would be full."""
+        try:
+            return sound.decode((self._context - start) / rate)
+        except TooLong as error:
+            raise ContextLengthError(
+                start + math.ceil(error.seconds * rate), self._context
+            ) from None
 
     def _ready(self, given: Embedded) -> _Rows:
         width = self._runner.embedding_width if self._runner else 0
@@ -207,19 +202,8 @@ class Senses:
                 self._decoded = {}
             self._decoded[key] = None
 
-    def _run(self, stretch: "Stretch") -> Floats:
-        assert self._running
-        given = stretch.input()
-        with self._encoding:
-            return self._running.encoder.run([given])[0]
-
     def _encode(self, markup: str) -> list[int]:
         return self._tokenizer.encode(markup, add_special=False, parse_special=True)
-
-    @cached_property
-    def _identity(self) -> bytes:
-        assert self._running
-        return _hash(_VERSION, self._running.identity())
 
 
 def open_senses(
@@ -230,52 +214,20 @@ def open_senses(
     allow_private_urls: bool = False,
 ) -> Senses:
     """`mmproj` is a projector's file, False for no tower, or else the model's own is looked for."""
+    named = isinstance(mmproj, str | os.PathLike) and Path(mmproj).expanduser()
+    looks = mmproj is not False and runner is not None
     running = None
-    if isinstance(mmproj, str | os.PathLike):
-        running = _start(checkpoint, runner, options, Path(mmproj).expanduser())
-    elif mmproj is not False and runner:
+    if named or (looks and (checkpoint.projector or _TOWER_KEYS & checkpoint.config.keys())):
+        from tokenmill.library.tower import RunningTower
+
         try:
-            if checkpoint.projector or {"vision_config", "audio_config"} & checkpoint.config.keys():
-                running = _start(checkpoint, runner, options, checkpoint.projector)
+            width = runner.embedding_width if runner else 0
+            running = RunningTower(checkpoint, width, options, named or checkpoint.projector)
         except ModelError as error:
+            if named:
+                raise
             log.warning("%s takes only text: %s.", checkpoint.name, error)
     return Senses(checkpoint.tokenizer, runner, running, allow_private_urls)
-
-
-def _start(
-    checkpoint: Checkpoint, runner: Runner | None, options: backends.Options, path: Path | None
-) -> _Running:
-    from tokenmill.checkpoints.projector import Projector, open_projector
-    from tokenmill.models.towers import TOWERS
-
-    if path:
-        found = open_projector(path)
-    else:
-        files = Config(checkpoint.settings)
-        nested = Config(files.section("processor_config.json")).section("image_processor")
-        settings = nested or files.section("preprocessor_config.json")
-        found = Projector(
-            checkpoint.config, settings, checkpoint.tensors, lambda: checkpoint.fingerprint
-        )
-    if (family := str(found.config.get("model_type"))) not in TOWERS:
-        raise ModelError(f"the tower of {family!r} is not supported (known: {', '.join(TOWERS)})")
-    tower = TOWERS[family](Config(found.config), Config(found.settings), found.tensors)
-
-    width = runner.embedding_width if runner else 0
-    if tower.output_width != width:
-        raise ModelError(
-            f"{path or 'its tower'} is for a model of width {tower.output_width}, not {width}"
-        )
-    if tower.markup.placeholder not in checkpoint.tokenizer.special.by_spelling:
-        raise ModelError(
-            f"{path or 'its tower'} is for a model with the token {tower.markup.placeholder}"
-        )
-    # Projectors mostly come as floats, whatever the model beside them is.
-    weights = "auto" if options.weights in ("stored", "q4") else options.weights
-    own = replace(options, weights=weights, context=None, fingerprint=found.fingerprint)
-    encoder = backends.start_encoder(tower, own)
-    log.info("%s, for %s: %s", checkpoint.name, tower.markup.kind, encoder.summary)
-    return _Running(tower, encoder, lambda: (found.fingerprint(), weights, *found[:2]))
 
 
 def _placed(rows: _Rows, start: int) -> Span:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tokenmill.errors import RequestError
 from tokenmill.media.parts import finite
@@ -116,7 +116,7 @@ def _decoding() -> Iterator[None]:
         yield
     except RequestError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise RequestError("this is not a PNG, JPEG, WebP, GIF or BMP image") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise RequestError(f"an image may have 1 to {MAX_PIXELS} pixels") from None

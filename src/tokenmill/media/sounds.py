@@ -4,6 +4,7 @@ import hashlib
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from numbers import Integral
 from typing import NamedTuple
 
@@ -26,9 +27,18 @@ _LOUDEST = 1 << 31
 _MAGIC = re.compile(rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", re.S)
 
 
+class TooLong(RequestError):
+    def __init__(self, seconds: float, most: float) -> None:
+        super().__init__(f"the audio may last {most:g} seconds, not {seconds:.0f}")
+        self.seconds = seconds
+
+
 class Sound(NamedTuple):
     key: bytes
-    decode: Callable[[], Samples]
+    read: Callable[[float], Samples]
+
+    def decode(self, most_seconds: float = MAX_SECONDS) -> Samples:
+        return self.read(min(most_seconds, MAX_SECONDS))
 
 
 def is_audio(data: bytes) -> bool:
@@ -38,7 +48,7 @@ def is_audio(data: bytes) -> bool:
 def from_file(data: bytes) -> Sound:
     if not is_audio(data):
         raise RequestError("this is not WAV, MP3, FLAC or Ogg audio")
-    return Sound(hashlib.sha256(data).digest(), lambda: _decode(data))
+    return Sound(hashlib.sha256(data).digest(), partial(_decode, data))
 
 
 def from_samples(samples: object, rate: object) -> Sound:
@@ -56,38 +66,43 @@ def from_samples(samples: object, rate: object) -> Sound:
     hashed = hashlib.sha256(repr((int(rate), frames.shape)).encode())
     hashed.update(values.data)
 
-    def decode() -> Samples:
-        _check(len(frames), frames.shape[1], int(rate))
+    def decode(most: float) -> Samples:
+        _check(len(frames), frames.shape[1], int(rate), most)
         blocks = (frames[at : at + _BLOCK] for at in range(0, len(frames), _BLOCK))
         return _joined(blocks, int(rate))
 
     return Sound(hashed.digest(), decode)
 
 
-def _decode(data: bytes) -> Samples:
+def _decode(data: bytes, most: float) -> Samples:
     import soundfile
+
+    class Stream(soundfile.SoundFile):  # type: ignore[misc]
+        def seekable(self) -> bool:
+            """Or it seeks after each read, which upsets MP3, and FLAC of an unknown length."""
+            return False
 
     def blocks() -> Iterator[Samples]:
         count, size = 0, _BLOCK // file.channels
         while len(block := file.read(size, "float32", always_2d=True)):
-            _check(count := count + len(block), file.channels, file.samplerate)
+            _check(count := count + len(block), file.channels, file.samplerate, most)
             yield block
 
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
+        with Stream(io.BytesIO(data)) as file:
             # A file that was written as a stream may not know its length.
             declared = file.frames if file.frames < 1 << 62 else 0
-            _check(declared, file.channels, file.samplerate)
+            _check(declared, file.channels, file.samplerate, most)
             return _joined(blocks(), file.samplerate)
     except soundfile.LibsndfileError as error:
         raise RequestError(f"the audio is damaged: {error.error_string}") from None
 
 
-def _check(frames: int, channels: int, rate: int) -> None:
+def _check(frames: int, channels: int, rate: int, most: float) -> None:
     if not MIN_RATE <= rate <= MAX_RATE:
         raise RequestError(f"a sample rate must be from {MIN_RATE} to {MAX_RATE}, not {rate}")
-    if frames > MAX_SECONDS * rate:
-        raise RequestError(f"the audio may last {MAX_SECONDS} seconds, not {frames / rate:.0f}")
+    if frames > most * rate:
+        raise TooLong(frames / rate, most)
     if frames * channels > MAX_VALUES:
         raise RequestError(f"the audio may have {MAX_VALUES} samples in all of its channels")
 

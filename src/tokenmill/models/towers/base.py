@@ -43,6 +43,8 @@ class Tower(ABC, Generic[Content]):
     output_width: int
     context: int
     markup: Markup
+    tokens_per_second = 0.0
+    """If it hears."""
     has_grid = False
     """Whether its decoder's positions follow the height and width of a picture."""
 

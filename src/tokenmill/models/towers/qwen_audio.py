@@ -10,7 +10,7 @@ from tokenmill.backends.tensor import Tensor
 from tokenmill.errors import RequestError
 from tokenmill.media import Markup
 from tokenmill.media.mel import HOP, log_mel
-from tokenmill.media.sounds import Samples
+from tokenmill.media.sounds import RATE, Samples
 from tokenmill.models.config import Config
 from tokenmill.models.source import Source
 from tokenmill.models.towers.base import Layout, Stretch, Tower
@@ -37,6 +37,7 @@ _FAMILY = replace(
 
 class QwenAudio(Tower[Samples]):
     markup = Markup("audio", "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>")
+    tokens_per_second = RATE / (2 * FRAMES_PER_ROW * HOP)
 
     def __init__(self, config: Config, settings: Config, tensors: Mapping[str, Tensor]) -> None:
         own = {name: t for name, t in tensors.items() if "language_model" not in name}
