@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
 BENCHMARKS := race plot startup load features libraries quality agree harness differential soak \
-	adapters restart extend encoders media gpu
+	adapters restart self_extend encoders media gpu cluster
 
 .PHONY: chat test test-arm test-large lint $(BENCHMARKS)
 
