@@ -193,7 +193,7 @@ def test_presets_stand_between_the_command_line_and_variables(start, tmp_path, g
         threads = 9
         [own]
         model = {gguf}
-        alias = also
+        alias = "also"
         [far/away:Q4_0]
         load-on-startup = false
     """

@@ -214,7 +214,8 @@ def _preset(parser: Parser, section: dict[str, str], where: str) -> tuple[Values
         elif key.lower() in ("stop-timeout", "dedup-cache-models"):
             log.warning("%s: %s has no effect here: models share one process.", where, key)
         else:
-            flags[key] = text
+            quoted = re.fullmatch(r"""(["'])(.*)\1""", text)
+            flags[key] = quoted[2] if quoted else text
     values = llama.read_preset(parser, flags, where)
     for name in sorted(values.keys() & _WHOLE_SERVER):
         log.warning("%s: %s has no effect here: it is set for the whole server.", where, name)
