@@ -169,7 +169,7 @@ class Avx2(Isa):
 class AvxVnni(Avx2):
     """`vpdpbusd` adds four unsigned-by-signed products in 32 bits."""
 
-    name, proven, signed_bias, accumulates = "avxvnni", False, 128, True
+    name, signed_bias, accumulates = "avxvnni", 128, True
     features = (*Avx2.features, "avxvnni")
 
     def operands(self, weights: Value, peak: int | None) -> list[Value]:
@@ -189,7 +189,7 @@ class AvxVnni(Avx2):
 
 
 class Avx512(AvxVnni):
-    name, proven, lanes, registers, panels, tokens = "avx512", True, 16, 32, 3, 8
+    name, lanes, registers, panels, tokens = "avx512", 16, 32, 3, 8
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 
