@@ -9,8 +9,7 @@ from tokenmill.checkpoints import Checkpoint
 from tokenmill.engine import Sampling
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.library.options import Options, StructureOptions
-
-_CONSTRAINTS = frozenset({"json_schema", "regex", "choices", "grammar"})
+from tokenmill.library.structure import KINDS
 
 
 class Defaults:
@@ -29,7 +28,7 @@ class Defaults:
         """A request's options, and each of the given defaults that has a meaning beside them."""
         own = stated(options)
         idle = set() if chat else set(ChatOptions.__optional_keys__)
-        if own.keys() & _CONSTRAINTS:
+        if own.keys() & KINDS:
             idle |= StructureOptions.__optional_keys__
         merged = {name: value for name, value in self.given.items() if name not in idle} | own
         both = [source.get("chat_template_kwargs") for source in (self.given, own)]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import chain
 from typing import Any, Literal, TypeVar
 
@@ -137,16 +137,21 @@ def make_answer(deltas: Sequence[Delta], schema: Any) -> Answer:
     """From one delta for each choice, of which the last has the usage."""
     last, deltas = deltas[-1], sorted(deltas, key=lambda delta: delta.index)
     assert last.usage is not None
-    choices = [Choice(*_fields(delta, schema), end_token=delta.end_token) for delta in deltas]
-    first = deltas[0]
-    whole: tuple[Any, ...] = (*_fields(first, schema), last.usage, first.prompt_logprobs, choices)
-    return Answer(*whole, end_token=first.end_token, timings=last.timings)
+    said = [_choice_fields(delta, schema) for delta in deltas]
+    return Answer(
+        **said[0],
+        choices=[Choice(**each) for each in said],
+        usage=last.usage,
+        prompt_logprobs=deltas[0].prompt_logprobs,
+        timings=last.timings,
+    )
 
 
-def _fields(delta: Delta, schema: Any) -> tuple[Any, ...]:
+def _choice_fields(delta: Delta, schema: Any) -> dict[str, Any]:
+    """A choice has its delta's fields of the same names, and whole calls."""
     calls = [ToolCall(c.id or "", c.name or "", c.arguments) for c in delta.tool_calls]
-    said = delta.index, delta.text, delta.reasoning, calls, delta.token_ids
-    return *said, delta.finish_reason, delta.stopped_by, delta.logprobs, delta.end_logprob, schema
+    same = {f.name: getattr(delta, f.name, None) for f in fields(Choice)}
+    return same | {"tool_calls": calls, "_schema": schema}
 
 
 def _joined(lists: Iterable[list[_T] | None]) -> list[_T] | None:

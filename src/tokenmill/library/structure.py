@@ -6,11 +6,11 @@ from typing import Any
 from tokenmill.engine.grammar import Grammar
 from tokenmill.errors import RequestError
 
-_KINDS = ("json_schema", "regex", "choices", "grammar")
+KINDS = ("json_schema", "regex", "choices", "grammar")
 
 
 def make_grammar(options: Mapping[str, Any]) -> Grammar | None:
-    kinds = [kind for kind in _KINDS if kind in options]
+    kinds = [kind for kind in KINDS if kind in options]
     if len(kinds) > 1:
         raise RequestError(f"{' and '.join(kinds)} cannot be used together")
     lazy, triggers = options.get("grammar_lazy", False), options.get("grammar_triggers", [])
@@ -23,7 +23,7 @@ def make_grammar(options: Mapping[str, Any]) -> Grammar | None:
             raise RequestError("grammar_lazy needs a grammar")
         return None
     makers = (_from_schema, Grammar.regex, Grammar.choices, Grammar.gbnf)
-    grammar: Grammar = makers[_KINDS.index(kinds[0])](options[kinds[0]])
+    grammar: Grammar = makers[KINDS.index(kinds[0])](options[kinds[0]])
     return grammar.lazy(triggers) if lazy else grammar
 
 
