@@ -6,9 +6,10 @@ from pydantic import AliasChoices, Field
 from starlette.requests import Request
 
 from tokenmill.library import Model
-from tokenmill.server.bodies import Body, get, post
+from tokenmill.server.bodies import Body
 from tokenmill.server.openai.chat import ChatBody
 from tokenmill.server.prompts import mixed, token_ids
+from tokenmill.server.routes import get, post
 
 
 class _Tokenize(Body):

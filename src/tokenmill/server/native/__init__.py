@@ -1,10 +1,9 @@
 """llama.cpp's own routes."""
 
-from starlette.routing import Route
-
-from tokenmill.server.bodies import Body, get, post
+from tokenmill.server.bodies import Body
 from tokenmill.server.native import adapters, infill, metrics, props, slots
 from tokenmill.server.native.completion import CompletionBody, complete
+from tokenmill.server.routes import OF_A_MODEL, Operation, get, post
 
 ROUTES = [
     post("/completion", CompletionBody, complete),
@@ -12,9 +11,11 @@ ROUTES = [
     post("/infill", infill.InfillBody, infill.fill_in),
     get("/props", props.show),
     post("/props", Body, props.change),
-    get("/slots", slots.show),
-    Route("/slots/{id}", slots.act, methods=["POST"]),
-    Route("/metrics", metrics.show),
+    get("/slots", slots.show, fail_on_no_slot=str),
+    Operation(
+        "/slots/{id}", slots.act, slots.ActionBody, query={**OF_A_MODEL, "action": slots.Action}
+    ),
+    Operation("/metrics", metrics.show, query=OF_A_MODEL),
     get("/lora-adapters", adapters.show),
-    Route("/lora-adapters", adapters.change, methods=["POST"]),
+    Operation("/lora-adapters", adapters.change, adapters.Scales, query=OF_A_MODEL),
 ]

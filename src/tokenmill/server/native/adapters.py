@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import RootModel
+from pydantic import Field, RootModel
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -11,6 +11,10 @@ from tokenmill.server.bodies import read_json
 from tokenmill.server.options import AdapterScale, scales
 from tokenmill.server.replies import json_response
 from tokenmill.server.visits import borrow
+
+
+class Scales(RootModel[Any], defer_build=True):
+    root: list[AdapterScale] = Field(fail_fast=True)
 
 
 def show(request: Request, model: Model) -> list[dict[str, Any]]:
@@ -25,7 +29,7 @@ def show(request: Request, model: Model) -> list[dict[str, Any]]:
 
 
 async def change(request: Request) -> Response:
-    given = await read_json(request, RootModel[list[AdapterScale]])
+    given = await read_json(request, Scales)
     model = await borrow(request, request.query_params.get("model"))
     model.set_adapter_scales(scales(given.root))
     return json_response({"success": True})

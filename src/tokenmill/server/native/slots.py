@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal, get_args
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -25,7 +25,10 @@ _UNSAFE_NAME = re.compile(
 )
 
 
-class _ActionBody(Body):
+Action = Literal["save", "restore", "erase"]
+
+
+class ActionBody(Body):
     filename: str | None = None
 
 
@@ -59,9 +62,9 @@ async def act(request: Request) -> Response:
     folder, action = settings_of(request).slot_save_path, request.query_params.get("action")
     if folder is None:
         raise HTTPException(501, "slots have no actions: start the server with --slot-save-path")
-    if action not in ("save", "restore", "erase"):
+    if action not in get_args(Action):
         raise RequestError("?action= must be save, restore or erase")
-    body = await read_body(request, _ActionBody, optional=True)
+    body = await read_body(request, ActionBody, optional=True)
     model = await borrow(request, body.model or request.query_params.get("model"))
     slot = _slot(model, request.path_params["id"])
     if action == "erase":

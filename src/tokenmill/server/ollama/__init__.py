@@ -3,13 +3,13 @@
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from tokenmill.server.bodies import read_body
 from tokenmill.server.ollama import embed, listing
 from tokenmill.server.ollama.reply import ChatReply, GenerateReply, Watch, envelope, line
 from tokenmill.server.ollama.request import ChatBody, GenerateBody
 from tokenmill.server.replies import json_response
+from tokenmill.server.routes import Operation
 from tokenmill.server.visits import borrow, catalog_of
 from tokenmill.server.workers import off_loop
 
@@ -18,7 +18,7 @@ __all__ = ["ROUTES", "envelope", "line"]
 
 def _generating(
     path: str, schema: type[ChatBody | GenerateBody], reply: type[ChatReply | GenerateReply]
-) -> Route:
+) -> Operation:
     async def endpoint(request: Request) -> Response:
         watch, catalog = Watch(), catalog_of(request)
         body = await read_body(request, schema)
@@ -35,7 +35,7 @@ def _generating(
         name = body.model or entry.offer.name
         return json_response(reply.idle(name, "unload" if leaving else "load"))
 
-    return Route(path, endpoint, methods=["POST"])
+    return Operation(path, endpoint, schema)
 
 
 async def _manage(request: Request) -> Response:
@@ -50,7 +50,7 @@ ROUTES = [
     *embed.ROUTES,
     *listing.ROUTES,
     *(
-        Route(f"/api/{verb}", _manage, methods=["POST", "DELETE"])
+        Operation(f"/api/{verb}", _manage, methods=["POST", "DELETE"])
         for verb in ("pull", "push", "create", "copy", "delete")
     ),
 ]

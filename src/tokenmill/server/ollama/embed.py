@@ -2,7 +2,6 @@
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from tokenmill.errors import RequestError
 from tokenmill.library import Model
@@ -11,6 +10,7 @@ from tokenmill.server.bodies import MAX_INPUTS, read_body
 from tokenmill.server.ollama.reply import Watch
 from tokenmill.server.ollama.request import Kept
 from tokenmill.server.replies import Later, json_response
+from tokenmill.server.routes import Operation
 from tokenmill.server.visits import borrow
 from tokenmill.server.workers import off_loop
 
@@ -69,6 +69,6 @@ def _pooled(result: Embeddings) -> Embeddings:
 
 
 ROUTES = [
-    Route("/api/embed", _embed, methods=["POST"]),
-    Route("/api/embeddings", _embed_one, methods=["POST"]),
+    Operation("/api/embed", _embed, _Embed),
+    Operation("/api/embeddings", _embed_one, _EmbedOne),
 ]

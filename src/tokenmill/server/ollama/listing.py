@@ -6,13 +6,13 @@ from typing import Any
 from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from tokenmill.library.describing import Info
 from tokenmill.server.bodies import Record, read_json
 from tokenmill.server.catalog import Entry
 from tokenmill.server.ollama.reply import date
 from tokenmill.server.replies import json_response
+from tokenmill.server.routes import Operation
 from tokenmill.server.visits import catalog_of
 from tokenmill.server.workers import off_loop
 
@@ -110,8 +110,8 @@ def details(info: Info | None) -> dict[str, Any]:
 
 
 ROUTES = [
-    Route("/api/version", _version),
-    Route("/api/tags", _tags),
-    Route("/api/ps", _running),
-    Route("/api/show", _show, methods=["POST"]),
+    Operation("/api/version", _version),
+    Operation("/api/tags", _tags),
+    Operation("/api/ps", _running),
+    Operation("/api/show", _show, _Show),
 ]

@@ -16,7 +16,7 @@ _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h":
 _TERM = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
 _FOREVER = 10**9  # seconds, which a date can still hold
 # Those that are left out (num_ctx, num_gpu, use_mmap...) say how to load, which is for our flags.
-_SAME_NAMES = frozenset({
+SAME_NAMES = frozenset({
     "seed", "stop", "temperature", "top_k", "top_p", "min_p", "typical_p", "repeat_last_n",
     "repeat_penalty", "presence_penalty", "frequency_penalty", "mirostat", "mirostat_tau",
     "mirostat_eta",
@@ -55,7 +55,7 @@ class _Generation(Kept):
         given = {name: value for name, value in (self.options or {}).items() if value is not None}
         if given.get("tfs_z", 1) != 1:
             raise RequestError("options.tfs_z is not supported: leave it out, or set it to 1")
-        options = {name: value for name, value in given.items() if name in _SAME_NAMES}
+        options = {name: value for name, value in given.items() if name in SAME_NAMES}
         if options.get("seed") == -1:
             del options["seed"]
         if options.get("top_k") == -1:

@@ -5,7 +5,6 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from tokenmill.errors import RequestError
 from tokenmill.library.describing import Info
@@ -13,6 +12,7 @@ from tokenmill.server.bodies import Record, read_json
 from tokenmill.server.catalog import Entry
 from tokenmill.server.ollama.listing import details
 from tokenmill.server.replies import json_response
+from tokenmill.server.routes import Operation
 from tokenmill.server.visits import catalog_of
 from tokenmill.server.workers import off_loop
 
@@ -99,6 +99,6 @@ async def _unload(request: Request) -> Response:
 
 
 ROUTES = [
-    Route("/models/load", _load, methods=["POST"]),
-    Route("/models/unload", _unload, methods=["POST"]),
+    Operation("/models/load", _load, _Named),
+    Operation("/models/unload", _unload, _Named),
 ]
