@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.engine.fakes import PATIENCE, VOCAB, FakeRunner, ask, expected, noise, scripted, words
+from tests.scripted import eventually
 from tokenmill.engine import Request, Sampling, Usage
 from tokenmill.errors import ContextLengthError, EngineError, ModelError, RequestError
 
@@ -108,12 +109,13 @@ def test_cancelling_stops_the_work_and_frees_the_pages(rig, step, generated):
     assert reply.reason == "cancelled"
 
 
-def test_a_failed_step_ends_its_requests_and_leaves_nothing_wrong_in_the_cache(rig):
+@pytest.mark.parametrize("error", [OSError, BaseException])  # as is a panic of Rust's
+def test_a_failed_step_ends_its_requests_and_leaves_nothing_wrong_in_the_cache(rig, error):
     engine, prompt = rig(max_rows=1), words(0, 50, 100)
 
     def fail(step):
         if step == 40:
-            raise OSError("no memory")
+            raise error("no memory")
 
     engine.runner.before_step = fail
     requests = [ask(prompt, 3), ask([*prompt, 150], 3)]
@@ -124,6 +126,26 @@ def test_a_failed_step_ends_its_requests_and_leaves_nothing_wrong_in_the_cache(r
     assert queued.tokens == expected(noise, requests[1])
     assert engine.one(requests[0]).tokens == expected(noise, requests[0])
     assert engine.stats().pages_in_use == 0
+
+
+def test_a_request_that_cannot_be_started_fails_alone(rig, monkeypatch):
+    engine = rig()
+    add = engine._scheduler.add
+    monkeypatch.setattr(engine._scheduler, "add", lambda s: add(s) if s.tokens[0] else 1 / 0)
+    sound, broken = engine.together([ask([1], 5), ask([0], 5)])
+    assert sound.reason == "length" and isinstance(broken.error, EngineError)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_an_engine_that_cannot_recover_leaves_nobody_waiting(rig, monkeypatch):
+    engine = rig(max_rows=1)
+    engine.runner.before_step = lambda step: step == 3 and 1 / 0
+    monkeypatch.setattr(engine._cache, "release", lambda *_, **__: {}["page"])
+    replies = engine.together([ask([n], 100) for n in range(3)])
+    assert all(isinstance(reply.error, EngineError) for reply in replies)
+    with pytest.raises(EngineError, match="must be loaded again"):
+        engine.start(ask([1]))
+    eventually(lambda: not engine.alive)
 
 
 def test_a_failure_of_the_draft_model_does_not_end_the_engine(rig, clock):

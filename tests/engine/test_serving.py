@@ -1,8 +1,12 @@
 """What a server shows and sets: seats, timings, progress, totals, and the ends of lines."""
 
+from concurrent.futures import Future
+
 import pytest
 
-from tests.engine.fakes import KINDS, Letters, ask, expected, noise, scripted, words
+from tests.engine.cells import expected as cells_expected
+from tests.engine.fakes import KINDS, Letters, Reply, ask, expected, noise, scripted, words
+from tests.scripted import eventually
 from tokenmill.engine import Engine, Progress, Sampling
 from tokenmill.errors import ModelError
 
@@ -29,6 +33,36 @@ def test_a_request_with_many_choices_leaves_seats_for_others(cells, sizes):
     engine.runner.before_step = lambda n: n == 5 and late.append(engine.start(ask([2], 3)))
     assert engine.one(ask([1], 20, WARM, n=12)).usage.completion_tokens == 240
     assert late[0].deltas[-1].timings.queue == pytest.approx(0, abs=0.03)  # the step it came in
+
+
+@pytest.mark.parametrize("sizes", [{"pages": 24}, {"window": 64, "window_pages": 24}])
+def test_a_request_whose_choices_fill_the_cache_makes_room_for_another(rig, sizes):
+    engine, late, steps = rig(speculate=False, **sizes), [], []
+    crowd, single = ask([1], 150, WARM, n=16), ask(words(1, 70), 40, WARM)
+    note = lambda _: steps.append(len(engine.runner.steps))  # noqa: E731
+    engine.runner.before_step = lambda n: n == 100 and late.append(engine.start(single, note))
+    reply = engine.one(crowd)
+    assert late[0].tokens == expected(noise, single) and steps[-1] < 160
+    assert all(reply.choice(i).tokens == expected(noise, crowd, choice=i) for i in range(16))
+
+
+@pytest.mark.parametrize("options", [{}, {"n": 2}, {"cfg_scale": 2, "negative_prompt": [3, 4]}])
+@pytest.mark.parametrize("unread", [5, 34, 35, 100])
+def test_a_request_waits_for_its_reader_without_a_seat(cells, unread, options):
+    engine, caught_up = cells(context=64, parallel=1, speculate=False), Future()
+    request = ask(words(0, 30), 150, WARM, context_shift=True, n_keep=10, n_discard=20, **options)
+    reply = Reply()
+
+    def sink(delta):
+        reply(delta)
+        return caught_up if len(reply.deltas) >= unread and not caught_up.done() else None
+
+    engine.submit(request, sink)
+    eventually(lambda: len(reply.deltas) >= unread)
+    assert len(engine.one(ask([1], 40)).tokens) == 40 and len(reply.deltas) < unread + request.n
+    caught_up.set_result(None)
+    assert reply.wait().choice(0).tokens == cells_expected(engine.runner, request)
+    assert engine.holds_nothing()
 
 
 @pytest.mark.parametrize("kind", KINDS)

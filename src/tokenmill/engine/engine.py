@@ -88,7 +88,7 @@ class Engine:
         """Queue a request. `sink` gets its deltas, or an error in place of the last one.
 
         The sink runs on the engine's thread, so it should only hand over. If it raises, its
-        request is dropped.
+        request is dropped. If it returns a `Future`, the request waits for that, without a seat.
         """
         self._check_decoder()
         answers = self._admission.answers(request)

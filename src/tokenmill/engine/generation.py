@@ -132,7 +132,13 @@ class Generation(Task):
             deltas = self._job.report(delta)
             if delta.finish_reason and deltas and deltas[-1].usage:
                 deltas[-1].timings = self._note_end(deltas[-1].usage)
-            self.tell(deltas)
+            if (reader := self.tell(deltas)) and not (answer.work or answer.waits):
+                self._stand_aside(answer.sequence, reader)
+
+    def _stand_aside(self, sequence: Sequence, until: Future[Any]) -> None:
+        if sequence in self._live:
+            self._loop.pause(sequence, until, partial(self._scheduler.resume, sequence))
+            self._scheduler.unseat(sequence)
 
     def _end(self, answer: Answer) -> None:
         if answer is self._first:

@@ -6,7 +6,8 @@ from tokenmill.engine.answer import Answer
 from tokenmill.engine.request import Delta, Request, Usage
 from tokenmill.errors import TokenmillError
 
-Sink = Callable[[Delta | TokenmillError], None]
+Sink = Callable[[Delta | TokenmillError], object]
+"""See `Engine.submit`."""
 
 
 class Job:

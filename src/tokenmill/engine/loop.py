@@ -59,6 +59,7 @@ class Loop:
         self.cancels: deque[Task] = deque()
         self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self.closed = False
+        self._ending = "the model was closed"
 
         # A daemon, or an engine left open would keep the interpreter from exiting.
         self.thread = threading.Thread(target=self._run, name="tokenmill-engine", daemon=True)
@@ -87,7 +88,7 @@ class Loop:
     def _post(self, queue: deque[_T], item: _T) -> None:
         with self.wake:
             if self.closed:
-                raise EngineError("the model is closed")
+                raise EngineError(self._ending)
             queue.append(item)
             self.wake.notify()
 
@@ -118,28 +119,37 @@ class Loop:
     # The thread itself.
 
     def _run(self) -> None:
-        scheduler, packer = self.scheduler, self.packer
         with ExitStack() as closers:
             for close in self._closers:
                 closers.callback(close)
             closers.callback(self.workers.shutdown, wait=False)
-            while not self.closed:
-                try:
-                    news = self.arrivals or self.cancels or self._paused or self._errands
-                    if news or not scheduler.streams or (packer and packer.tasks):
-                        scheduler.planned = []
-                        self._receive()
-                        if packer and packer.tasks and not self.closed:
-                            packer.step(now)
-                        if not scheduler.busy or self.closed:
-                            continue
-                    self._step()
-                except Exception as error:
-                    _log.exception("a step failed")
-                    planned = [self._tasks[s] for s in scheduler.planned if s in self._tasks]
-                    self._fail(planned or self._all_tasks(), f"a step failed: {error!r}")
-            self._receive()
-            self._fail(self._all_tasks(), "the model was closed")
+            closers.callback(lambda: self._fail(self._all_tasks(), self._ending))
+            closers.callback(self._receive)
+            try:
+                self._serve()
+            except BaseException as error:
+                self._ending = f"the model has failed, and must be loaded again: {error!r}"
+                self.close()
+                raise
+
+    def _serve(self) -> None:
+        """Until the engine is closed, or a failed step's requests cannot even be taken out."""
+        scheduler, packer = self.scheduler, self.packer
+        while not self.closed:
+            try:
+                news = self.arrivals or self.cancels or self._paused or self._errands
+                if news or not scheduler.streams or (packer and packer.tasks):
+                    scheduler.planned = []
+                    self._receive()
+                    if packer and packer.tasks and not self.closed:
+                        packer.step(now)
+                    if not scheduler.busy or self.closed:
+                        continue
+                self._step()
+            except BaseException as error:  # A panic in a Rust library is no Exception.
+                _log.exception("a step failed")
+                planned = [self._tasks[s] for s in scheduler.planned if s in self._tasks]
+                self._fail(planned or self._all_tasks(), f"a step failed: {error!r}")
 
     def _receive(self) -> None:
         """Take in new requests, cancellations, errands and the ends of pauses."""
@@ -154,6 +164,8 @@ class Loop:
         for _ in range(arrivals):
             try:
                 self.arrivals[0].start()
+            except Exception as error:
+                self.arrivals[0].fail(error)
             finally:  # It counts as waiting until the scheduler has it.
                 self.arrivals.popleft()
         for _ in range(cancels):
@@ -230,5 +242,6 @@ class Loop:
         return [*self._tasks.values(), *(self.packer.tasks if self.packer else ())]
 
     def _fail(self, tasks: list[Task], message: str) -> None:
-        for task in dict.fromkeys(tasks):
-            task.fail(EngineError(message))
+        with ExitStack() as each:  # All hear of it, even if one raises.
+            for task in reversed(dict.fromkeys(tasks)):
+                each.callback(task.fail, EngineError(message))

@@ -91,9 +91,24 @@ class Scheduler:
             self._speculator.forget(sequence, failed=failed)
         self._full = False
 
+    def unseat(self, sequence: Sequence) -> None:
+        """Free a sequence's seat and pages. It goes on later from what is then left of them."""
+        paused = sequence in self.paused
+        sequence.reached = max(sequence.reached, sequence.computed)
+        swapped = self.cache.copy_out(sequence) if sequence.computed >= sequence.public else None
+        self.remove(sequence)
+        if swapped:
+            sequence.swap(swapped)
+        if paused:
+            self.paused.append(sequence)
+        else:
+            insort(self.waiting, sequence, key=_rank)
+
     def plan(self) -> Batch:
         """A token for each stream, then prompts as time allows, or else drafts."""
         batch, self.planned, cache = Batch([], [], []), [], self.cache
+        if self._full and (crowd := self._seats.crowding(self.waiting, self._seated())):
+            self._thin(crowd)
         for stream in self.streams:  # Pre-emption shortens the list, but only from its end.
             last, start, want = [stream.tokens[-1]], stream.computed, stream.want
             if start < len(stream.pages) * PAGE_TOKENS and not cache.parts:  # most steps
@@ -127,7 +142,7 @@ class Scheduler:
             self.resume(sequence)
         if sequence.layout:
             if computed == sequence.public:
-                self._unseat(sequence)  # It comes back in pages of its own.
+                self.unseat(sequence)  # It comes back in pages of its own.
                 if sequence.generated:
                     self.resume(sequence)
             if computed == sequence.fallback_at:
@@ -148,26 +163,26 @@ class Scheduler:
         return bool(stream.pages)
 
     def _preempt(self) -> None:
-        seated = [sequence for sequence in self.paused if sequence.pages]
-        self._unseat((seated or self.reading or self.streams)[-1])
+        self.unseat(self._seated()[-1])
         self.preemptions += 1
 
-    def _unseat(self, sequence: Sequence) -> None:
-        paused = sequence in self.paused
-        sequence.reached = max(sequence.reached, sequence.computed)
-        swapped = self.cache.copy_out(sequence) if sequence.computed >= sequence.public else None
-        self.remove(sequence)
-        if swapped:
-            sequence.swap(swapped)
-        if paused:
-            self.paused.append(sequence)
-        else:
-            insort(self.waiting, sequence, key=_rank)
+    def _thin(self, group: int) -> None:
+        """Pre-empt one choice of a request, and send those that wait to the back of the line."""
+        self.unseat([sequence for sequence in self._seated() if sequence.group == group][-1])
+        self.preemptions += 1
+        last = self.waiting[-1].rank[0]
+        for sequence in self.waiting:
+            if sequence.group == group:
+                sequence.rank = (last, next(self._arrivals))
+        self.waiting.sort(key=_rank)
+
+    def _seated(self) -> list[Sequence]:
+        """The last is the first to be pre-empted."""
+        return [*self.streams, *self.reading, *(s for s in self.paused if s.pages)]
 
     def _plan_prompts(self, batch: Batch) -> None:
         rows, depth = len(self.streams), sum(stream.place for stream in self.streams)
-        seated = [*self.streams, *self.reading, *(s for s in self.paused if s.pages)]
-        newcomers = [] if self._full else self._seats.next_in(self.waiting, seated)
+        newcomers = [] if self._full else self._seats.next_in(self.waiting, self._seated())
         under_way, self.lacking = set(), {}
         for sequence in sorted(self.reading + newcomers, key=_rank):
             if self._full and not sequence.pages:

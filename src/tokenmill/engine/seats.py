@@ -27,3 +27,12 @@ class Seats:
                 taken[sequence.group] += 1
                 seats -= 1
         return chosen
+
+    def crowding(self, waiting: list[Sequence], seated: list[Sequence]) -> int | None:
+        """The request whose choices are most of all that run, while another has none running."""
+        taken = Counter(sequence.group for sequence in seated if not sequence.negative)
+        for group, count in taken.most_common(1):
+            most = count > max(taken.total() // 2, 1)
+            if most and any(sequence.group not in taken for sequence in waiting):
+                return group
+        return None

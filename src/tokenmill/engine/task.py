@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any
 
 from tokenmill.backends.batch import Entry, Scores
@@ -15,7 +16,7 @@ _log = logging.getLogger(__name__)
 class Task(ABC):
     """Its methods run on the engine's thread."""
 
-    def __init__(self, sink: Callable[[Any], None]) -> None:
+    def __init__(self, sink: Callable[[Any], object]) -> None:
         self._sink = sink
         self.begun: float | None = None
         """When the first step or encoding that served it started."""
@@ -35,17 +36,22 @@ class Task(ABC):
     def drop(self) -> None:
         """Remove all its sequences as failed, since some may have rows that are not committed."""
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         if not isinstance(error, TokenmillError):
             _log.error("a request failed", exc_info=error)
             error = EngineError(f"the request failed: {error!r}")
-        self.drop()
-        self.tell([error])
+        try:
+            self.drop()
+        finally:  # Whatever state the cache is in, the caller must not wait for ever.
+            self.tell([error])
 
-    def tell(self, news: Iterable[object]) -> None:
+    def tell(self, news: Iterable[object]) -> Future[Any] | None:
+        """Returns what the sink wants the task to wait for, if anything."""
+        reply = None
         try:
             for item in news:
-                self._sink(item)
+                reply = self._sink(item)
         except BaseException:  # Even SystemExit: the other requests need this thread.
             _log.exception("a request was dropped, because its sink raised")
             self.drop()
+        return reply if isinstance(reply, Future) else None
