@@ -19,7 +19,7 @@ from tokenmill.server.workers import off_loop
 _Task = Literal["transcribe", "translate"]
 
 
-class _Form(BaseModel):
+class Form(BaseModel):
     """Not strict, as every field of a form is text."""
 
     model_config = ConfigDict(defer_build=True)
@@ -42,7 +42,7 @@ async def transcribe(task: _Task, request: Request) -> Response:
     return await off_loop(_start, task, form, await borrow(request, form.model))
 
 
-async def _read(request: Request) -> _Form:
+async def _read(request: Request) -> Form:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise RequestError("the body must be multipart/form-data, with the audio in `file`")
     parser = MultiPartParser(request.headers, chunks(request), max_files=1, max_fields=64)
@@ -57,12 +57,12 @@ async def _read(request: Request) -> _Form:
             fields[name] = await value.read() if isinstance(value, UploadFile) else value
     await form.close()
     try:
-        return _Form.model_validate(fields)
+        return Form.model_validate(fields)
     except ValidationError as error:
         raise refusal(error) from None
 
 
-def _start(task: _Task, form: _Form, model: Model) -> Response:
+def _start(task: _Task, form: Form, model: Model) -> Response:
     format = form.response_format
     options = form.model_dump(
         include={"language", "prompt", "temperature", "seed"}, exclude_none=True

@@ -1,8 +1,8 @@
 """Embeddings and reranking, in the forms of OpenAI, llama.cpp, Jina and TEI."""
 
-from tokenmill.server.bodies import post
 from tokenmill.server.retrieval.embeddings import EmbeddingBody, embed_as_llama, embed_as_openai
 from tokenmill.server.retrieval.reranking import RerankBody, rerank
+from tokenmill.server.routes import post
 
 ROUTES = [
     post("/v1/embeddings", EmbeddingBody, embed_as_openai),
