@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future as ThreadFuture
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -23,10 +24,16 @@ if TYPE_CHECKING:
     from tokenmill.library.model import Model
 
 
+_MOST_UNREAD = 1024
+"""Deltas, at which an answer that no context limits waits for its reader."""
+
+
 class _Inbox:
     """What the engine has sent and the one reader has not taken yet."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, endless: bool) -> None:
+        self._endless = endless
+        self._caught_up: ThreadFuture[None] | None = None
         self._lock = threading.Lock()
         self._deltas: deque[engine.Delta] = deque()
         self._error: TokenmillError | None = None
@@ -34,7 +41,7 @@ class _Inbox:
         self._wake: Callable[[], object] | None = None
         self._wants_whole = False
 
-    def put(self, item: engine.Delta | TokenmillError) -> None:
+    def put(self, item: engine.Delta | TokenmillError) -> ThreadFuture[None] | None:
         with self._lock:
             if isinstance(item, engine.Delta):
                 self._deltas.append(item)
@@ -42,10 +49,15 @@ class _Inbox:
             else:
                 self._error, self._ended = item, True
             wake = self._wake
-            if wake is None or (self._wants_whole and not self._ended):
-                return
+            if wake is None:
+                if self._endless and len(self._deltas) >= _MOST_UNREAD:
+                    self._caught_up = self._caught_up or ThreadFuture()
+                return self._caught_up
+            if self._wants_whole and not self._ended:
+                return None
             self._wake = None
         wake()
+        return None
 
     def must_wait(self, wake: Callable[[], object], *, whole: bool) -> bool:
         """If there is nothing to take yet, `wake` will be called once there is."""
@@ -53,7 +65,10 @@ class _Inbox:
             if self._ended or (self._deltas and not whole):
                 return False
             self._wake, self._wants_whole = wake, whole
-            return True
+            caught_up, self._caught_up = self._caught_up, None
+        if caught_up:
+            caught_up.set_result(None)
+        return True
 
     def take(self) -> list[engine.Delta]:
         """All that is waiting: nothing at the end. An error comes after the deltas before it."""
@@ -72,7 +87,7 @@ class _Submitted:
         self.model = model  # A model that nobody refers to closes itself.
         self._schema, self._request = plan.schema, plan.request
         self._translate = Translator(plan.new_parser, model._tokenizer)
-        self._inbox = _Inbox()
+        self._inbox = _Inbox(endless=plan.request.context_shift)
         self._ready: deque[Delta] = deque()
         # The engine holds the inbox alone, so a stream that its reader drops is collected.
         ticket = model.engine.submit(plan.request, self._inbox.put)
