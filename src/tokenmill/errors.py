@@ -16,10 +16,11 @@ class RequestError(TokenmillError, ValueError):
 class ContextLengthError(RequestError):
     """The prompt leaves no room in the context for an answer."""
 
-    def __init__(self, prompt_tokens: int, context: int) -> None:
+    def __init__(self, prompt_tokens: int, context: int, *, counted_all: bool = True) -> None:
+        rest = "" if counted_all else "counting stopped there, and "
         super().__init__(
             f"prompt is too long: {prompt_tokens} tokens > {context - 1} maximum "
-            f"(the context of {context} tokens must also hold the answer)"
+            f"({rest}the context of {context} tokens must also hold the answer)"
         )
         self.prompt_tokens = prompt_tokens
         self.context = context

@@ -20,6 +20,7 @@ from tokenmill.library.defaults import Defaults
 from tokenmill.library.describing import Info, Projector, info_of
 from tokenmill.library.embedding import Embeddings, EmbedOptions, Inputs
 from tokenmill.library.options import Options, Prompt
+from tokenmill.library.oversize import refuse_oversize
 from tokenmill.library.pending import Pending
 from tokenmill.library.planning import Plan, Planner
 from tokenmill.library.replicas import Replicas
@@ -135,12 +136,14 @@ class Model:
         self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
     ) -> Stream:
         """`generate`, piece by piece. The request starts, or is refused, at this call."""
+        refuse_oversize(self, prompt)
         return Stream(self, self._plan(prompt, parse_special, options))
 
     def astream(
         self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
     ) -> AsyncStream:
         """`stream`, for `async for`. It needs no event loop until it is read."""
+        refuse_oversize(self, prompt)
         return AsyncStream(self, self._plan(prompt, parse_special, options))
 
     def chat(self, **settings: Unpack[ChatSettings]) -> Chat:
