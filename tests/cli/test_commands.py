@@ -147,7 +147,7 @@ def assert_refused(capsys, argv, cause):
         ("run MODEL Hi --weights q3", "q3"),
         ("run MODEL Hi --threads 0", "--threads"),
         ("run MODEL Hi --ctx-size many", "--ctx-size"),
-        ("run MODEL Hi --device cuda:0", "cuda:0"),
+        ("run MODEL Hi --device cuda:99", "cuda:99"),
         ("run MODEL Hi --temperature hot", "--temperature"),
         ("run MODEL Hi --top-p 2", "top_p"),
         ("run MODEL Hi --ctx-size 4", "prompt is too long"),

@@ -43,7 +43,7 @@ def test_options_reach_the_back_end(folder, tmp_path, monkeypatch):
         ({"kv_type": "q1"}, "kv_type"),
         ({"ctx_size": 0}, "context"),
         ({"threads": "two"}, "threads"),
-        ({"device": "cuda:0"}, "cuda:0"),
+        ({"device": "cuda:99"}, "cuda:99"),
     ],
 )
 def test_a_bad_option_is_refused_before_the_model_is_looked_for(tmp_path, options, message):

@@ -70,6 +70,7 @@ def load(
         memory=memory,
         progress=on_progress,
         numa=numa,
+        parallel=parallel,
     )
     places = _places(options, device, replicas)
 
@@ -135,12 +136,10 @@ def _places(options: backends.Options, device: str, replicas: int) -> list[backe
     """The options of each replica on each device."""
     if type(replicas) is not int or not 1 <= replicas <= MAX_REPLICAS:
         raise ModelError(f"replicas must be a whole number from 1 to {MAX_REPLICAS}: {replicas!r}")
-    kind, _, cards = str(device).partition(":")
-    devices = [f"{kind}:{card.strip()}" for card in cards.split(",")] if cards else [device]
-    if len(set(devices)) < len(devices):
-        raise ModelError(f"device {device!r} names a card twice: for that, use replicas")
+    devices = backends.devices(device)
+    memory = options.memory and options.memory // len(devices)
     return [
-        replace(options, device=each, replica=(index, replicas))
+        replace(options, device=each, memory=memory, replica=(index, replicas))
         for each in devices
         for index in range(replicas)
     ]
