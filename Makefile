@@ -7,7 +7,7 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BENCHMARKS := race plot startup load features libraries quality agree harness differential soak \
 	adapters restart self_extend encoders media gpu cluster
 
-.PHONY: chat test test-arm test-large lint $(BENCHMARKS)
+.PHONY: chat test test-arm test-large test-api fuzz lint $(BENCHMARKS)
 
 chat: $(VENV)/.has-base
 	@$(BIN)/tokenmill run $(MODEL) $(ARGS)
@@ -20,6 +20,12 @@ test-arm: $(VENV)/.has-test
 
 test-large: $(VENV)/.has-test
 	$(BIN)/pytest -m large $(ARGS)
+
+test-api: $(VENV)/.has-test
+	API_EXAMPLES=300 $(BIN)/pytest tests/server/test_openapi.py $(ARGS)
+
+fuzz: $(VENV)/.has-test
+	FUZZ=$(or $(FUZZ),30) $(BIN)/pytest tests/fuzz $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check
