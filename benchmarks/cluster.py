@@ -1,6 +1,6 @@
 """What a cluster's one proxy and one ingress spend on each streamed token. Linux only.
 
-The figures are CPU time. They fall with more --streams, whose tokens then travel in groups.
+The figures are CPU time. Only above 500 tokens a second in all do tokens travel in groups.
 """
 
 import argparse

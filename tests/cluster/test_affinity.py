@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tokenmill.cluster.affinity import History, best
+from tokenmill.cluster.affinity import Errand, History, assign
 from tokenmill.cluster.prefixes import marks_of
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant. " * 4}
@@ -12,6 +12,11 @@ SYSTEM = {"role": "system", "content": "You are a careful assistant. " * 4}
 
 def marks(**body):
     return marks_of(json.dumps(body).encode())
+
+
+def best(histories, marks):
+    """For a request that ends before the next one comes."""
+    return assign(histories, Errand(marks, over=True))
 
 
 def said(*texts):
@@ -58,11 +63,20 @@ def test_new_chats_spread_and_each_comes_back_to_its_replica():
         homes.append(best(histories, opening))
         histories[homes[-1]].add(opening)
     assert homes.count(0) == homes.count(1)
-    histories[0].open = set("abc")
+    histories[0].open = {Errand([]) for _ in range(3)}
     later = [marks(messages=[SYSTEM, *said(f"Question {n:02}", "So", "Why?")]) for n in range(20)]
     assert [best(histories, each) for each in later] == homes
-    histories[0].open = set("abcdefgh")
+    histories[0].open = {Errand([]) for _ in range(8)}
     assert {best(histories, each) for each in later} == {1}
+
+
+def test_a_burst_spreads_before_any_of_it_has_arrived_and_counts_until_it_is_over():
+    histories = [History(), History()]
+    burst = [Errand(marks(messages=said(str(n)))) for n in range(6)]
+    assert [assign(histories, errand) for errand in burst] == [0, 1] * 3
+    assert assign(histories, burst[-1]) == 1  # Ray asks again, and it counts once.
+    burst[1].over = burst[3].over = True
+    assert [assign(histories, Errand([])) for _ in range(3)] == [1, 1, 0]
 
 
 def test_a_history_forgets_its_oldest(monkeypatch):

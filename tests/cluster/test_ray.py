@@ -1,15 +1,18 @@
 """`tokenmill cluster` with two replicas on a real local Ray, which all these tests share.
 
-They run in order: the last two kill a replica, and then stop the cluster.
+They run in order: the last kill a replica, make Ray add one, and then stop the cluster. They wait
+for what must happen, and never for a time, so that slow and busy cores change no result.
 """
 
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -29,11 +32,11 @@ from tokenmill.server.access import is_loopback
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
-PATIENCE = 150
+PATIENCE = 300
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 PAINT = {"properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
 PAINT |= {"type": "object", "additionalProperties": False}
-ENDLESS = {"messages": HI, "ignore_eos": True, "max_tokens": 1900, "stream": True}
+LONG = 4000  # tokens, which no test waits for
 
 
 def eventually(condition):
@@ -68,10 +71,19 @@ class Cluster:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def metric(self, name):
-        """Its value at each replica."""
+        """Its value at each replica, in the order of their names."""
         reply = self.http.get("/metrics")
         families = text_string_to_metric_families(reply.text if reply.is_success else "")
-        return [s.value for f in families for s in f.samples if s.name == f"llamacpp:{name}"]
+        samples = [s for f in families for s in f.samples if s.name == f"llamacpp:{name}"]
+        return [s.value for s in sorted(samples, key=lambda s: s.labels["replica"])]
+
+    def ask_without_reading(self, **options):
+        """The socket of a request for a long answer."""
+        body = json.dumps({"messages": HI, "ignore_eos": True, "max_tokens": LONG} | options)
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nX-Api-Key: key"
+        sock = socket.create_connection((self.http.base_url.host, self.http.base_url.port))
+        sock.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        return sock
 
     def chat(self, messages, **options):
         return self.openai.chat.completions.create(model="any", messages=messages, **options)
@@ -79,17 +91,9 @@ class Cluster:
 
 @pytest.fixture(scope="module")
 def cluster():
-    command = [sys.executable, "-m", "tokenmill", "cluster", SMOL, "--replicas", "2", "--port", "0"]
-    command += [
-        "--api-key",
-        "key",
-        "--temp",
-        "0",
-        "-c",
-        "2048",
-        "--no-disk-cache",
-        "--no-speculate",
-    ]
+    flags = "--replicas 2 --max-replicas 3 --port 0 --api-key key --temp 0 -c 4096"
+    flags += " --no-disk-cache --no-speculate"  # The disk would hide a wrong choice of replica.
+    command = [sys.executable, "-m", "tokenmill", "cluster", SMOL, *flags.split()]
     with ExitStack() as stack:
         # Not pytest's folder, which is too deep for the paths of Ray's sockets.
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
@@ -184,20 +188,17 @@ def test_follow_up_turns_find_their_prefix(cluster):
 @pytest.mark.parametrize("streamed", [True, False])
 def test_a_client_that_leaves_stops_its_answer(cluster, streamed):
     before = sum(cluster.metric("tokens_predicted_total"))
-    with pytest.raises(httpx.ReadTimeout) if not streamed else ExitStack():
-        body = ENDLESS | {"stream": streamed}
-        limit = PATIENCE if streamed else 1
-        with cluster.http.stream("POST", "/v1/chat/completions", json=body, timeout=limit) as reply:
-            next(reply.iter_lines())
+    with cluster.ask_without_reading(stream=streamed):
+        eventually(lambda: sum(cluster.metric("requests_processing")) == 1)
     eventually(lambda: cluster.metric("requests_processing") == [0, 0])
-    assert sum(cluster.metric("tokens_predicted_total")) - before < 1000
+    assert sum(cluster.metric("tokens_predicted_total")) - before < LONG
 
 
 def test_a_replica_that_is_killed_ends_its_streams_with_an_error_and_comes_back(cluster):
     endless = {"model": "any", "stream": True, "extra_body": {"ignore_eos": True}}
     starts = [
         lambda said: cluster.openai.chat.completions.create(messages=said, **endless),
-        lambda said: cluster.anthropic.messages.create(messages=said, max_tokens=1900, **endless),
+        lambda said: cluster.anthropic.messages.create(messages=said, max_tokens=LONG, **endless),
         lambda said: cluster.openai.responses.create(input=said, **endless),
     ]
     # Each new chat goes to the less busy replica, so each replica gets one of each dialect.
@@ -210,20 +211,22 @@ def test_a_replica_that_is_killed_ends_its_streams_with_an_error_and_comes_back(
     victim, survivor = cluster.replica_pids()
     (process,) = (each for each in cluster.processes() if each.pid == victim)
     process.kill()
-    eventually(lambda: "No replica answered" in cluster.log)
+    errors, enough = {}, threading.Event()
 
-    def read(stream):
-        """Whether its error is the right one, or None if it has none for some time."""
-        deadline = time.monotonic() + 3
-        with stream:
+    def read(index):
+        with streams[index] as stream:
             try:
-                next((event for event in stream if time.monotonic() > deadline), None)
+                next((event for event in stream if enough.is_set()), None)
             except (openai.APIError, anthropic.APIError) as error:
-                return "the replica stopped" in str(error)
+                errors[index] = str(error)
 
-    with ThreadPoolExecutor(6) as pool:
-        ends = list(pool.map(read, streams))
-    assert all({*ends[at : at + 2]} == {True, None} for at in (0, 2, 4)), ends
+    with ThreadPoolExecutor(6) as pool, ExitStack() as stack:
+        stack.callback(enough.set)
+        readers = pool.map(read, range(6))
+        eventually(lambda: len(errors) >= 3)
+        assert cluster.metric("requests_processing")  # The survivor's, at least.
+    assert len([*readers]) == 6 and sorted(index // 2 for index in errors) == [0, 1, 2]
+    assert all("the replica stopped" in error for error in errors.values()), errors
     assert "Paris" in cluster.chat(FRANCE, max_tokens=12).choices[0].message.content
     eventually(lambda: cluster.metric("requests_processing") == [0, 0])
     assert len(cluster.replica_pids()) == 3 and psutil.pid_exists(survivor)
@@ -233,6 +236,18 @@ def test_a_replica_that_is_killed_ends_its_streams_with_an_error_and_comes_back(
     # The newcomer was told of the scales that were set before it started.
     newcomer = cluster.replica_pids()[-1]
     eventually(lambda: re.search(rf"pid={newcomer}.*POST /lora-adapters 200", cluster.log))
+
+
+def test_a_burst_is_spread_and_ray_adds_a_replica_for_it(cluster):
+    with ExitStack() as stack:
+        for n in range(20):
+            stack.enter_context(
+                cluster.ask_without_reading(messages=[{**HI[0], "content": str(n)}])
+            )
+        eventually(lambda: sum(cluster.metric("requests_processing")) == 20)
+        assert max(cluster.metric("requests_processing")) <= 12
+        eventually(lambda: len(cluster.metric("requests_processing")) == 3)
+    eventually(lambda: cluster.metric("requests_processing") == [0, 0, 0])
 
 
 def test_sigterm_drains_and_leaves_no_process(cluster):
@@ -251,8 +266,17 @@ def test_sigterm_drains_and_leaves_no_process(cluster):
         ("m --replicas 3 --max-replicas 2", "--max-replicas"),
         ("m --device cuda:1", "--device cuda"),
         ("m --slot-save-path .", "--slot-save-path"),
+        ("m --numa isolate", "--numa"),
     ],
 )
-def test_a_bad_command_line_starts_no_ray(capsys, line, cause):
+def test_a_bad_command_line_starts_no_ray(capsys, monkeypatch, line, cause):
+    monkeypatch.setattr("tokenmill.cluster.local.start", lambda *_, **__: pytest.fail("it did"))
     assert main(["cluster", "--port", "0", *line.split()]) == 1
-    assert cause in capsys.readouterr().err and "ray" not in sys.modules
+    assert cause in capsys.readouterr().err
+
+
+def test_a_single_server_imports_no_ray():
+    code = (
+        "import sys, tokenmill.cli.offers; tokenmill.cli._parser(); assert 'ray' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

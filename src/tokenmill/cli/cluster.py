@@ -35,8 +35,12 @@ def add_arguments(parser: Parser) -> None:
 
 def execute(args: Namespace) -> None:
     if find_spec("ray") is None:
-        raise TokenmillError("a cluster needs Ray: pip install 'tokenmill[cluster]'")
+        raise TokenmillError(
+            "a cluster needs Ray, of the cluster extra: "
+            "pip install '.[cluster]' in tokenmill's checkout"
+        )
     server.prepare(args)
+    from tokenmill.backends.cuda import card
     from tokenmill.server import Settings, bind
     from tokenmill.server.listener import announce
 
@@ -50,6 +54,10 @@ def execute(args: Namespace) -> None:
     if args.slot_save_path is not None:
         raise TokenmillError("--slot-save-path needs `tokenmill serve`: replicas share no slots")
     if args.ray_address is None:
+        if getattr(args, "numa", None):
+            raise TokenmillError("--numa would pin every replica to the same cores: use `serve`")
+        if args.device == "cuda":
+            card.find(args.device)
         with bind(args.host, args.port) as sock:  # Ray would only say that its proxy died.
             args.port = sock.getsockname()[1]
     elif args.port == 0:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tokenmill.cluster.prefixes import Mark
 from tokenmill.library.replicas import choose
@@ -11,10 +12,19 @@ _BYTES_PER_TOKEN = 4
 _ANSWER_TOKENS = 256
 
 
+@dataclass(eq=False)
+class Errand:
+    """A request, as the ingress shows it to the router."""
+
+    marks: Sequence[Mark]
+    over: bool = False
+    """Set by the ingress, which alone sees every way in which a request ends."""
+
+
 class History:
     def __init__(self) -> None:
-        self.open: set[str] = set()
-        """The ids of the requests that it is answering."""
+        self.open: set[Errand] = set()
+        """What it is answering, or is about to be sent."""
         self._ended_there: OrderedDict[bytes, bool] = OrderedDict()
 
     def add(self, marks: Sequence[Mark]) -> None:
@@ -36,5 +46,11 @@ class History:
         return len(self.open) + len(self._ended_there) / (_MOST_MARKS + 1)
 
 
-def best(histories: Sequence[History], marks: Sequence[Mark]) -> int:
-    return choose([each.held(marks) for each in histories], [each.load for each in histories])
+def assign(histories: Sequence[History], errand: Errand) -> int:
+    """The errand counts at once: Ray tells of its arrival too late for the rest of a burst."""
+    for each in histories:
+        each.open = {other for other in each.open if not other.over and other is not errand}
+    held = [each.held(errand.marks) for each in histories]
+    index = choose(held, [each.load for each in histories])
+    histories[index].open.add(errand)
+    return index

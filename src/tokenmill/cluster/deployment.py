@@ -10,7 +10,9 @@ from tokenmill.cluster.ingress import Ingress
 from tokenmill.cluster.replica import Replica
 from tokenmill.server import Catalog, Settings
 
-_REQUESTS_PER_REPLICA = 8  # With more on average, Ray adds a replica.
+# With more than eight requests each, Ray adds a replica. By its defaults that would take a minute,
+# which is longer than a replica takes to start.
+_SCALING = {"target_ongoing_requests": 8, "look_back_period_s": 15, "upscale_delay_s": 5}
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
 
@@ -32,14 +34,13 @@ def application(
         "graceful_shutdown_timeout_s": chosen.drain_seconds,
         "graceful_shutdown_wait_loop_s": 0.2,
         "health_check_period_s": 2,
+        "health_check_timeout_s": 10,  # Three in a row, and a replica that hangs is replaced.
         "logging_config": _QUIET,
     }
     scaling: dict[str, Any] = {"num_replicas": replicas}
     if max_replicas is not None:
         bounds = {"min_replicas": replicas, "max_replicas": max_replicas}
-        scaling = {
-            "autoscaling_config": bounds | {"target_ongoing_requests": _REQUESTS_PER_REPLICA}
-        }
+        scaling = {"autoscaling_config": bounds | _SCALING}
     models = serve.deployment(
         Replica,
         ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},

@@ -18,6 +18,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.cluster import merging
+from tokenmill.cluster.affinity import Errand
 from tokenmill.cluster.local import confine_actor
 from tokenmill.cluster.prefixes import marks_of
 from tokenmill.cluster.replica import Call
@@ -91,18 +92,23 @@ class _Relay:
         # A probe should fail, where work waits for a replica to come back.
         async with asyncio.timeout(_PROBE_SECONDS if route[1].endswith("/health") else None):
             if route in _FOR_ALL:
-                replies = await self._replicas.broadcast("whole", call).results_async()
+                asked = self._replicas.broadcast("whole", call)
+                ends = await asked.results_async(return_exceptions=True)
+                if not (replies := [end for end in ends if not isinstance(end, BaseException)]):
+                    raise ends[0]
                 return await reply.send(merging.merge(replies, metrics=route[1] == "/metrics"))
             small = len(call.body) < _SMALL_BODY
             marks = marks_of(call.body) if small else await off_loop(marks_of, call.body)
             orders, gap = dict(self._orders), self.door.inside / _MESSAGES_PER_SECOND
-            answer: Any = self._streams.answer.remote(call, orders=orders, gap=gap, marks=marks)
+            errand = Errand(marks)
+            answer: Any = self._streams.answer.remote(call, orders=orders, gap=gap, errand=errand)
             try:
                 async for messages in answer:
                     if route == _STANDING and messages[0].get("status") == 200:
                         self._stand(call)
                     await reply.send(messages)
             finally:
+                errand.over = True
                 if reply.status is None or reply.open:
                     answer.cancel()
 

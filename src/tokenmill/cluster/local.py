@@ -48,8 +48,8 @@ def confine_actor() -> None:
     import ray
     from ray.serve._private import replica
 
-    if is_loopback(address := ray.util.get_node_ip_address()):
-        add_port = replica.add_port_to_grpc_server  # type: ignore[attr-defined]
+    if is_loopback(address := ray.util.get_node_ip_address()):  # type: ignore[no-untyped-call]
+        add_port: Any = replica.add_port_to_grpc_server  # type: ignore[attr-defined]
         here = f"[{address}]:0" if ":" in address else f"{address}:0"
         patch = mock.patch.object(
             replica, "add_port_to_grpc_server", lambda server, _: add_port(server, here)

@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ray import serve
 from starlette.types import Message
 
+from tokenmill.cluster.affinity import Errand
 from tokenmill.cluster.local import confine_actor
-from tokenmill.cluster.prefixes import Mark
 from tokenmill.errors import EngineError
 from tokenmill.server import Catalog, create_app
 
@@ -40,11 +40,11 @@ class Replica:
         log.info("A replica is ready")
 
     async def answer(
-        self, call: Call, *, orders: Mapping[str, Call], gap: float, marks: Sequence[Mark]
+        self, call: Call, *, orders: Mapping[str, Call], gap: float, errand: Errand
     ) -> AsyncIterator[list[Message]]:
         """The reply's messages, in groups that are at least `gap` seconds apart.
 
-        `orders` are calls that every replica must have had. `marks` are for the router.
+        `orders` are calls that every replica must have had. `errand` is for the router.
         """
         async with self._obeying:
             for key, order in orders.items():

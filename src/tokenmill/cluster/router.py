@@ -4,7 +4,11 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from tokenmill.cluster.affinity import History, best
+from tokenmill.cluster.affinity import Errand, History, assign
+
+# Ray asks a replica for its load before it sends anything, and at first gives it a tenth of a
+# second. Each further try has twice as long.
+_TRIES = 3
 
 
 class PrefixRouter(RequestRouter):
@@ -18,22 +22,22 @@ class PrefixRouter(RequestRouter):
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
+        if pending_request is None:
+            return [candidate_replicas]
         # A replica that has been restarted has a new id, and so an empty history.
         ids = [replica.replica_id for replica in candidate_replicas]
         self._histories = {id: self._histories.get(id) or History() for id in ids}
-        marks = pending_request.kwargs.get("marks", ()) if pending_request else ()
-        first = candidate_replicas[best([*self._histories.values()], marks)]
-        if pending_request is not None:
-            pending_request.routing_context.should_backoff = True
-        return [[first], candidate_replicas]  # the others, if the first is full or silent
+        errand: Errand = pending_request.kwargs["errand"]
+        first = candidate_replicas[assign([*self._histories.values()], errand)]
+        pending_request.routing_context.should_backoff = True
+        return [*[[first]] * _TRIES, candidate_replicas]  # the others, if it is full or silent
 
     def on_request_routed(
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
     ) -> None:
-        if history := self._histories.get(replica_id):
-            history.open.add(pending_request.metadata.internal_request_id)
-            history.add(pending_request.kwargs.get("marks", ()))
-
-    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
-        if history := self._histories.get(replica_id):
-            history.open.discard(internal_request_id)
+        errand: Errand = pending_request.kwargs["errand"]
+        for history in self._histories.values():
+            history.open.discard(errand)
+        if chosen := self._histories.get(replica_id):
+            chosen.open.add(errand)
+            chosen.add(errand.marks)
