@@ -39,7 +39,8 @@ def test_figures_as_text(folder, capsys, monkeypatch):
     ("flags", "message"),
     [
         (["--ctx-size", "100"], "needs a context of 513"),
-        (["--device", "reference"], "only the cpu"),
+        (["--device", "reference"], "only the cpu and cuda"),
+        (["--replicas", "2"], "one replica"),
     ],
 )
 def test_what_cannot_be_measured_is_refused(folder, capsys, flags, message):

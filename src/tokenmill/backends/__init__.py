@@ -1,11 +1,30 @@
 """The op protocol, and the back ends that implement it."""
 
+import logging
+import os
+from functools import cache
+
+from tokenmill.backends import host
 from tokenmill.backends.batch import Runner
 from tokenmill.backends.encoder import Encoder, EncoderNetwork
 from tokenmill.backends.ops import Network
-from tokenmill.backends.options import Options
+from tokenmill.backends.options import Options, devices
 
-__all__ = ["Options", "start", "start_encoder"]
+__all__ = ["Options", "devices", "memory_of", "start", "start_encoder"]
+
+log = logging.getLogger(__name__)
+
+_DRIVER = "/dev/nvidiactl"  # Asking torch would take seconds.
+
+
+def memory_of(device: str) -> int:
+    """The bytes that models could take, on all the cards of a name such as "cuda:0,1"."""
+    places = [Options(device=each) for each in devices(device)]
+    if not places[0].on_card:
+        return host.usable_memory()
+    from tokenmill.backends.cuda import card
+
+    return len(places) * min(card.free_bytes(card.find(place.device)) for place in places)
 
 
 def start(network: Network, options: Options) -> Runner:
@@ -20,6 +39,8 @@ def start(network: Network, options: Options) -> Runner:
         return CudaRunner(network, options)
     from tokenmill.backends.cpu.runner import CpuRunner
 
+    if options.device == "auto":
+        _point_to_card()
     return CpuRunner(network, options)
 
 
@@ -36,3 +57,9 @@ def start_encoder(network: EncoderNetwork, options: Options) -> Encoder:
     from tokenmill.backends.cpu.encoder import CpuEncoder
 
     return CpuEncoder(network, options)
+
+
+@cache
+def _point_to_card() -> None:
+    if os.path.exists(_DRIVER):
+        log.info("Running on the CPU. To try this machine's NVIDIA card, choose the device cuda.")

@@ -152,7 +152,7 @@ class Runner(Protocol):
     summary: str
     """One line for the log: where and how the model runs."""
     memory_bytes: int
-    """The weights, and the caches when they are full."""
+    """The caches when they are full, and the weights unless an earlier replica counts them."""
     adapters: int
     """How many there are."""
     embedding_width: int

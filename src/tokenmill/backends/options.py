@@ -1,13 +1,17 @@
 """How a model is to be run, and what follows from that for every back end."""
 
+import logging
 import re
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from tokenmill.backends.ops import Matrices
 from tokenmill.backends.tensor import FLOAT_FORMATS, Tensor
 from tokenmill.errors import ModelError
+
+log = logging.getLogger(__name__)
 
 _FORMATS = {"q8": "Q8_0", "q4": "Q4_0", "f16": "F16", "f32": "F32"}
 _CHOICES = {
@@ -21,6 +25,7 @@ _LIMITS = {
     "threads": (1, 1024),
     "cache_tokens": (1, 2**30),
     "memory": (1, 2**60),
+    "parallel": (1, 2**30),
 }
 
 
@@ -43,6 +48,8 @@ class Options:
     """Pin threads and place weights: on one node with "isolate", and else on all."""
     replica: tuple[int, int] = (0, 1)
     """Which of how many on this device. They share the weights, and split cores and memory."""
+    parallel: int | None = None
+    """How many sequences will run at once, if the user says. The cache then holds so many."""
 
     def __post_init__(self) -> None:
         if not _DEVICE.fullmatch(str(self.device)):
@@ -74,6 +81,18 @@ class Options:
             return self.kv_type
         return "f32" if self.weights == "f32" else "f16"
 
+    def charged(self, shared_bytes: int) -> int:
+        """What the replicas on a device have between them counts towards the first one's memory."""
+        return 0 if self.replica[0] else shared_bytes
+
+    def formats(self, network: Matrices, kernels: Container[str]) -> dict[Tensor, str]:
+        """The format in which each matrix runs, given the quantized ones that have `kernels`."""
+        asked = {matrix: self.format_of(matrix, network) for matrix in network.matrices}
+        widened = {m: f for m, f in asked.items() if f not in kernels and f not in FLOAT_FORMATS}
+        for format, count in Counter(widened.values()).items():
+            log.warning("%s has no kernel: %d tensors are widened to 8 bits.", format, count)
+        return asked | dict.fromkeys(widened, "Q8_0")
+
     def format_of(self, matrix: Tensor, network: Matrices) -> str:
         """The format in which a matrix is asked to run."""
         if self.weights in ("auto", "q4", "q8") and matrix in network.exact_matrices:
@@ -83,3 +102,12 @@ class Options:
         if self.weights == "q4" and matrix in network.vocab_matrices and matrix.format != "Q4_0":
             return "Q8_0"
         return _FORMATS.get(self.weights, matrix.format)
+
+
+def devices(text: str) -> list[str]:
+    """Each device of a name such as "cuda:0,1"."""
+    kind, _, cards = str(text).partition(":")
+    named = [f"{kind}:{card.strip()}" for card in cards.split(",")] if cards else [text]
+    if len(set(named)) < len(named):
+        raise ModelError(f"device {text!r} names a card twice: for that, use replicas")
+    return named

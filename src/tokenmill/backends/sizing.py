@@ -122,7 +122,7 @@ def size_cache(
         states = grown(size.states, footprint.state, enough=_ONE_CHAT, most=_MOST_STATES)
         size = size._replace(states=states)
     if not options.cache_tokens:
-        pages = pages_for(_CACHED_CONTEXTS * (context + cross))
+        pages = pages_for(max(_CACHED_CONTEXTS, options.parallel or 0) * (context + cross))
         size = size._replace(pages=grown(size.pages, footprint.page, enough=pages, most=pages))
         if options.on_card:
             pages = pages_for(_CONTEXTS_ON_A_CARD * (context + cross))

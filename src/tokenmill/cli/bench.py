@@ -34,10 +34,15 @@ def execute(args: Namespace) -> None:
 
 
 def _as_text(report: dict[str, Any]) -> str:
+    machine = report["machine"]
+    peaks = (
+        f"{value:.0f} GMAC/s in {name.removesuffix('_gmac_s')}"
+        for name, value in machine.items()
+        if name.endswith("_gmac_s")
+    )
     lines = [
         "{model}: {summary}".format(**report),
-        "machine  {bandwidth_gb_s:8.1f} GB/s, {int8_gmac_s:.0f} GMAC/s in int8, "
-        "{f32_gmac_s:.0f} in f32".format(**report["machine"]),
+        f"machine  {machine['bandwidth_gb_s']:8.1f} GB/s, {', '.join(peaks)}",
         "prefill  {tokens_per_second:8.1f} tokens/s, {gmac_s:.0f} GMAC/s: "
         "{of_limit:.0%} of the limit".format(**report["prefill"]),
         "decode   {tokens_per_second:8.1f} tokens/s, {gb_s:.1f} GB/s: "

@@ -8,13 +8,16 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from statistics import median
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from tokenmill.backends.cpu import limits
 from tokenmill.backends.cpu.runner import CpuRunner
 from tokenmill.errors import TokenmillError
 from tokenmill.library import Model, Options
 from tokenmill.server import Server, bind
+
+if TYPE_CHECKING:
+    from tokenmill.backends.cuda.runner import CudaRunner
 
 _SAMPLING = Options(temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
 
@@ -25,24 +28,59 @@ class Timing(NamedTuple):
     steps: int
 
 
+class Machine(NamedTuple):
+    """What a device can do in a second."""
+
+    bandwidth: float
+    peaks: dict[str, float]
+    """Multiply-adds, in each format that the model uses."""
+    shown: dict[str, Any]
+
+
+def _cpu(runner: CpuRunner, formats: set[str]) -> Machine:
+    isa, threads = runner.isa, runner.threads
+    peaks = {f: limits.products(isa, threads, f) for f in {"Q4_0", "F32", *formats}}
+    shown = {"int8_gmac_s": peaks["Q4_0"] / 1e9, "f32_gmac_s": peaks["F32"] / 1e9}
+    named = {"isa": isa.name, "threads": threads}
+    return Machine(limits.bandwidth(isa, threads), peaks, named | shown)
+
+
+def _card(runner: "CudaRunner", formats: set[str]) -> Machine:
+    """Every product is one of halves there, attention's too, unless the whole model is float32."""
+    from tokenmill.backends.cuda import limits
+
+    exact = formats == {"F32"}
+    peak = limits.products(runner.device, exact)
+    shown = {f"{'f32' if exact else 'f16'}_gmac_s": peak / 1e9}
+    return Machine(limits.bandwidth(runner.device), dict.fromkeys(formats, peak), shown)
+
+
 class Bench:
     def __init__(self, model: Model, prompt: int, decode: int, depth: int) -> None:
-        if not isinstance(model.runner, CpuRunner):
-            raise TokenmillError("bench measures only the cpu device")
+        if model.runner is None or model.runner.cross_context or not model.networks.generates:
+            raise TokenmillError(f"bench measures decoders, and {model.name} is none")
+        if model.device == "reference":
+            raise TokenmillError("bench measures only the cpu and cuda devices")
+        if len(model.engines) > 1:
+            raise TokenmillError("bench measures one replica on one device: leave --replicas out")
         if (needed := max(prompt + 1, depth + decode)) > model.ctx_size:
             raise TokenmillError(
                 f"this needs a context of {needed} tokens, and the model has {model.ctx_size}: "
                 "lower --prompt-tokens, --decode-tokens or --depth"
             )
-        self._model, self._runner = model, model.runner
+        self._model, self._runner = model, cast("CpuRunner | CudaRunner", model.runner)
         self._prompt, self._decode = prompt, decode
         self._past = self._noise(depth - 1)
 
     def report(self, rounds: int, profile: bool) -> dict[str, Any]:
-        isa, threads, work = self._runner.isa, self._runner.threads, self._runner.work
+        runner, work = self._runner, self._runner.work
         products = work.products(self._prompt)
-        peaks = {f: limits.products(isa, threads, f) for f in {"Q4_0", "F32", *products}}
-        bandwidth = limits.bandwidth(isa, threads)
+        if isinstance(runner, CpuRunner):
+            bandwidth, peaks, shown = _cpu(runner, set(products))
+        elif profile:
+            raise TokenmillError("--profile times the ops of the cpu device only")
+        else:
+            bandwidth, peaks, shown = _card(runner, set(products))
 
         self._read(), self._write()  # the first requests fault the weights in
         prefill = median(self._read().seconds for _ in range(rounds))
@@ -52,13 +90,7 @@ class Bench:
             "version": 1,
             "model": self._model.name,
             "summary": self._runner.summary,
-            "machine": {
-                "isa": isa.name,
-                "threads": threads,
-                "bandwidth_gb_s": bandwidth / 1e9,
-                "int8_gmac_s": peaks["Q4_0"] / 1e9,
-                "f32_gmac_s": peaks["F32"] / 1e9,
-            },
+            "machine": shown | {"bandwidth_gb_s": bandwidth / 1e9},
             "prefill": {
                 "tokens_per_second": self._prompt / prefill,
                 "gmac_s": products.total() / prefill / 1e9,
@@ -100,6 +132,7 @@ class Bench:
 
     def _profile(self, work: Callable[[], Timing], tokens: int) -> dict[str, float]:
         """Microseconds per token for each kind of op, the slowest first."""
+        assert isinstance(self._runner, CpuRunner)
         ticks = self._runner.profile = Counter()
         timing = work()
         self._runner.profile = None

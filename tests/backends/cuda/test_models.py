@@ -1,5 +1,7 @@
 """Whole models through the kernels. The interpreter is slow, so without a card most are `large`."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,8 @@ from tests.backends.cuda.machine import HAS_CARD
 from tests.backends.networks import assert_close
 from tests.models import encoders, families, running
 from tokenmill.backends.batch import Adapting
+from tokenmill.checkpoints import open_checkpoint
+from tokenmill.cli import main
 
 TOKENS = running.TOKENS[:45]  # more than a page and a window
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -93,6 +97,47 @@ def test_images_and_audio_match_transformers(tmp_path, family):
     with load(theirs.folder, "cuda", weights="f32") as model:
         ours = model.generate(messages, **test_towers.GREEDY | {"max_tokens": 2})
     towers.assert_same_logprobs(ours, theirs.model, theirs.inputs(messages, media), 3e-4)
+
+
+@slow
+def test_whisper_matches_the_cpu(tmp_path, monkeypatch):
+    import transformers
+
+    from tests.media import samples, test_whisper
+
+    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    sizes |= {f"{s}coder_{n}": 1 for s in ("en", "de") for n in ("layers", "attention_heads")}
+    real, found = open_checkpoint(test_whisper.NAME).path, []
+    config = transformers.WhisperConfig.from_pretrained(real, **sizes)
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(tmp_path)
+    for file in real.glob("*.json"):
+        if file.name != "config.json":
+            shutil.copy(file, tmp_path)
+    for device in "cuda", "cpu":
+        with load(tmp_path, device, weights="f32") as model:
+            seen = test_whisper.requests_of(model, monkeypatch, logprobs=1, max_tokens=1)
+            model.transcribe(samples.spoken("Hello."), language="en")
+        found.append(seen[0][1][0].top[0].logprob)
+    np.testing.assert_allclose(*found, atol=2e-4)
+
+
+def test_bench_counts_the_same_work_as_on_the_cpu(tmp_path):
+    folder = families.write_folder(tmp_path, "mixtral", hidden_size=128, intermediate_size=128)
+    ours, cpu = (trained.runner_of(folder, device=device).work for device in ("cuda", "cpu"))
+    assert ours.products(9) == cpu.products(9)
+    assert ours.bytes(9) - ours.bytes(0) == cpu.bytes(9) - cpu.bytes(0) > 0
+
+
+@slow
+def test_the_bench_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("tokenmill.backends.cuda.limits._READ_BYTES", 2**20)
+    monkeypatch.setattr("tokenmill.backends.cuda.limits._SIDE", 64)
+    line = ["bench", str(tiny.write_folder(tmp_path, **SMALL)), "--device", "cuda", "--rounds", "1"]
+    assert main([*line, "--prompt-tokens", "4", "--decode-tokens", "2"]) == 0
+    _, machine, *rest = capsys.readouterr().out.splitlines()
+    assert machine.endswith("GMAC/s in f16") and len(rest) == 3
+    assert main([*line, "--prompt-tokens", "4", "--decode-tokens", "2", "--profile"]) == 1
+    assert "--profile" in capsys.readouterr().err
 
 
 @slow

@@ -111,6 +111,30 @@ def test_attention_over_stale_pages_and_across_lanes(rng, kv_type, layer, tolera
         np.testing.assert_array_equal(alone[0], got[position - 266])
 
 
+def test_pages_beyond_32_bit_offsets(rng, monkeypatch):
+    """As in a card's cache of tens of GB. Here that memory is never touched."""
+    import torch
+
+    def allocate(caches, counts, device):
+        for kind, count in zip(KINDS, counts, strict=True):
+            shape = count, caches.bytes[kind]
+            caches.slots[kind] = torch.empty(shape, dtype=torch.uint8, device=device)
+
+    monkeypatch.setattr("tokenmill.backends.cuda.cache.Caches.allocate", allocate)
+    layer = Attention(0, 1, 1, 128, 0.1)
+
+    def body(ops, x):
+        ops.cache(x, x, layer, None)
+        return ops.attend(ops.wanted(x), layer, None)
+
+    network = Network(floats(rng.normal(size=(9, 128))), body, caches=[layer])
+    runner = start(network, device="cuda", kv_type="q8", cache_tokens=2**23)
+    assert (runner.pages - 1) * runner.slot_bytes("page") > 2**31
+    first, last = (logits(runner, entry([1, 2, 3], pages=[p])) for p in (0, runner.pages - 1))
+    np.testing.assert_array_equal(first, last)
+    assert runner.read("page", 0, 3).tobytes() == runner.read("page", runner.pages - 1, 3).tobytes()
+
+
 def test_a_lane_takes_several_stretches(rng, monkeypatch):
     monkeypatch.setattr("tokenmill.backends.cuda.step.MOST_LANES", 2)
     layer = Attention(0, 1, 1, 16, 0.3)

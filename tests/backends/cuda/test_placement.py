@@ -7,13 +7,15 @@ import pytest
 import tokenmill
 from tests.backends.networks import start
 from tests.backends.test_entries import entry, logits, network
+from tokenmill import backends
+from tokenmill.backends import host
 from tokenmill.backends.cuda import card
 from tokenmill.errors import ModelError
 
 
 def test_a_missing_extra_is_named_before_any_download(monkeypatch):
     monkeypatch.setattr(card, "find_spec", lambda package: package == "torch")
-    with pytest.raises(ModelError, match=r"needs triton: pip install 'tokenmill\[cuda\]'"):
+    with pytest.raises(ModelError, match=r"needs triton, .*pip install '\.\[cuda\]'"):
         tokenmill.load("missing.gguf", device="cuda")
 
 
@@ -44,11 +46,28 @@ def test_a_model_that_does_not_fit_says_what_it_needs(monkeypatch):
         start(network(), device="cuda", cache_tokens=2**23)
 
 
+def test_the_memory_for_models_is_that_of_the_cards(monkeypatch):
+    monkeypatch.setattr(card, "find", lambda name: name)
+    monkeypatch.setattr(card, "free_bytes", {"cuda:0": 80, "cuda:2": 24}.get)
+    assert backends.memory_of("cuda:0") == 80
+    assert backends.memory_of("cuda:0,2") == 48  # Each card gets a copy of each model.
+    assert backends.memory_of("auto") == host.usable_memory()
+
+
+def test_auto_stays_on_the_cpu_and_points_to_a_card_once(monkeypatch, caplog):
+    monkeypatch.setattr(backends, "_DRIVER", __file__)
+    backends._point_to_card.cache_clear()
+    with caplog.at_level("INFO", "tokenmill"):
+        assert all(start(network(), device="auto").layout.startswith("cpu") for _ in range(2))
+    assert caplog.text.count("choose the device cuda") == 1
+
+
 def test_replicas_share_their_weights_until_the_last_one_closes():
     shared = network()
     first, second = (start(shared, device="cuda", replica=(i, 2)) for i in range(2))
     [codes, *_], [others, *_] = (r.weights.place([shared.table])["packed"] for r in (first, second))
     assert codes is others
+    assert first.memory_bytes - second.memory_bytes == first.weights.bytes
     alive = weakref.ref(codes)
     del codes, others
     first.close()

@@ -21,7 +21,8 @@ def find(name: str) -> "torch.device":
     """The card that "cuda" or "cuda:N" names; or the host, where Triton interprets its kernels."""
     if missing := [package for package in ("torch", "triton") if not find_spec(package)]:
         raise ModelError(
-            f"device {name!r} needs {' and '.join(missing)}: pip install 'tokenmill[cuda]'"
+            f"device {name!r} needs {' and '.join(missing)}, of the cuda extra: "
+            "pip install '.[cuda]' in tokenmill's checkout"
         )
     import torch
 

@@ -32,7 +32,7 @@ class CudaEncoder:
             ops: Any = EncoderOps(self.program, weights, step, options.cache_type == "f32")
             self._out = ops.stored(network.forward(ops))
         self._ops: EncoderOps | None = ops
-        self.memory_bytes = weights.bytes
+        self.memory_bytes = options.charged(weights.bytes)
         self.summary = f"{card.name_of(device)}, {weights.bytes / 1e6:.0f} MB of weights"
 
     def run(self, inputs: Sequence[Input]) -> list[Floats]:

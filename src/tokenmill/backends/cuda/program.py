@@ -50,7 +50,9 @@ def _launch(planned: list[tuple[Launch, Grid]]) -> None:
 
 def _captured(planned: list[tuple[Launch, Grid]]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
-    with card.CAPTURING:
+    # torch hands the same 32 streams round, so a model's own may be another's too, whose work would
+    # be captured with ours. Those of a higher priority are another set.
+    with card.CAPTURING, torch.cuda.stream(torch.cuda.Stream(priority=-1)):  # type: ignore[no-untyped-call]
         graph.capture_begin(capture_error_mode="thread_local")  # other models go on meanwhile
         try:
             _launch(planned)

@@ -3,6 +3,7 @@
 import hashlib
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from tokenmill.backends.batch import (
     check,
     check_slot,
 )
+from tokenmill.backends.cpu.work import Work
 from tokenmill.backends.cuda import card
 from tokenmill.backends.cuda.cache import Caches
 from tokenmill.backends.cuda.program import Program, Stream
@@ -46,14 +48,16 @@ class CudaRunner:
     _survey: Survey
     _logits: Stored
     _hidden: Stored | None
+    work: Work
 
     def __init__(self, network: Network, options: Options) -> None:
         self.device = card.find(options.device)
         self.vocab_size, self.adapters = network.vocab_size, lora.count(network)
         self.cross_context = network.cross_context if isinstance(network, CrossNetwork) else 0
-        # Other threads read and write slots, which they must not do in a graph's capture.
+        # Other threads read and write slots, and should not wait for a step to end.
         self._stream, self._transfers = Stream(self.device), Stream(self.device)
         self._entries: list[Entry] = []
+        self.kernel_seconds = 0.0
         with self._stream.loading():
             self.weights = Weights(network, options, self.device)
             self._allocate(network, options)
@@ -77,9 +81,12 @@ class CudaRunner:
         counts = [0 if entry.want.hidden else entry.want.rows for entry in batch.entries]
         with self._stream.working():
             self._prepare(batch)
+            key = self._step.write(batch.entries) if batch.entries else None
+            started = perf_counter()
             if batch.entries:
-                self.program.run(self._step.write(batch.entries))
+                self.program.run(key)
             ids = self._results[: sum(counts)].cpu().numpy()
+        self.kernel_seconds += perf_counter() - started
         values, results, first = ids.view(np.float32)[:, MAX_TOP_K:], [], 0
         for entry, count in zip(batch.entries, counts, strict=True):
             top_k = min(entry.want.top_k, self._logits.width)
@@ -126,11 +133,11 @@ class CudaRunner:
     def _allocate(self, network: Network, options: Options) -> None:
         self.caches = Caches(network.caches, options.cache_type)
         self._slot_bytes = self.caches.bytes
-        own = adapters.size_of(network, options.weights == "f32")
+        own = adapters.size_of(network, options.weights == "f32") * options.replica[1]
         footprint = Footprint(self.weights.bytes + own, *self._slot_bytes.values())
         size = size_cache(options, network, footprint, Room(self.weights.memory, _working(network)))
         self.context, self.pages, self.window, self.window_pages, self.states = size
-        self.memory_bytes = footprint.total(size)
+        self.memory_bytes = options.charged(footprint.weights) + footprint.caches(size)
         self.caches.allocate((self.pages, self.window_pages, self.states), self.device)
 
     def _record(self, network: Network) -> None:
@@ -140,7 +147,7 @@ class CudaRunner:
         ops: Any = DecoderOps(self.program, self.weights, self._step, self.caches)
         self._logits = ops.stored(network.forward(ops))
         self._results: torch.Tensor = ops.finish(self._logits)
-        self._hidden, self._survey = ops.hidden_rows, ops.survey
+        self._hidden, self._survey, self.work = ops.hidden_rows, ops.survey, ops.work
         if isinstance(network, CrossNetwork):
             ops = DecoderOps(self.projection, self.weights, self._step, self.caches)
             network.project(ops)

@@ -1,8 +1,6 @@
 """A model's matrices on a card, packed as `kernels.matmul` reads them."""
 
-import logging
 import math
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -20,8 +18,6 @@ from tokenmill.backends.cuda.program import send
 from tokenmill.backends.ops import Matrices
 from tokenmill.backends.options import Options
 from tokenmill.backends.tensor import FLOAT_FORMATS, Bytes, Tensor
-
-log = logging.getLogger(__name__)
 
 STRIP, CHUNK = int(matmul.STRIP), int(matmul.CHUNK)
 _PIECE = 2**22
@@ -76,11 +72,7 @@ class Weights:
     def __init__(self, network: Matrices, options: Options, device: torch.device) -> None:
         self.device, self._progress, self._done = device, options.progress, 0
         self._threads = options.threads or min(host.usable_cores(), 8)
-        self.formats = {m: options.format_of(m, network) for m in network.matrices}
-        widened = {m: f for m, f in self.formats.items() if f not in (*FORMATS, *FLOAT_FORMATS)}
-        for format, count in Counter(widened.values()).items():
-            log.warning("%s has no kernel: %d tensors are widened to 8 bits.", format, count)
-        self.formats |= dict.fromkeys(widened, "Q8_0")
+        self.formats = options.formats(network, FORMATS)
         self.formats |= {
             m: "F32" for m in network.exact_matrices if self.formats[m] in FLOAT_FORMATS
         }

@@ -42,7 +42,7 @@ class ReferenceRunner:
         footprint = Footprint(weights, *map(self.slot_bytes, KINDS))
         size = size_cache(options, network, footprint)
         self.context, self.pages, self.window, self.window_pages, self.states = size
-        self.memory_bytes = footprint.total(size)
+        self.memory_bytes = footprint.weights + footprint.caches(size)
         counts = {"page": self.pages, "window_page": self.window_pages, "state": self.states}
         self.cache = {
             layer: np.zeros((counts[_kind(layer)], *_shape(layer)), np.float32)

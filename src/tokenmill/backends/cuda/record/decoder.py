@@ -7,12 +7,15 @@ import numpy as np
 import torch
 from triton import cdiv, next_power_of_2
 
+from tokenmill.backends.batch import PAGE_TOKENS
+from tokenmill.backends.cpu.work import Work
 from tokenmill.backends.cuda.cache import Caches
 from tokenmill.backends.cuda.kernels import records, recurrent, scores
 from tokenmill.backends.cuda.program import Program
 from tokenmill.backends.cuda.record import lora
 from tokenmill.backends.cuda.record.attending import AttentionOps
 from tokenmill.backends.cuda.record.elementwise import Link, Stored, Value, linked
+from tokenmill.backends.cuda.record.matrices import RoutedRows
 from tokenmill.backends.cuda.step import Step
 from tokenmill.backends.cuda.weights import Weights
 from tokenmill.backends.ops import Attention, Bias, Convolution, DeltaRule, Rotary
@@ -25,6 +28,7 @@ class DecoderOps(AttentionOps):
         super().__init__(program, weights, step)
         self.step, self.caches, self.survey = step, caches, Survey()
         self.hidden_rows: Stored | None = None
+        self.work = Work()
 
     def embed(self, table: Tensor, by_position: bool = False) -> Value:
         assert not by_position or table.rows >= self.context
@@ -56,6 +60,8 @@ class DecoderOps(AttentionOps):
         bias: Bias | None = None,
     ) -> Value:
         self.survey.absolute |= bias is not None
+        page_bytes = sum(view[0].nbytes for view in self.caches.views(layer))
+        self.work.add_attention(layer, page_bytes // PAGE_TOKENS, q.rows is self.step.all)
         return self.attended(q, layer, self._paging(layer), None, rotary, sinks, bias)
 
     def attend_across(self, q: Value, layer: Attention) -> Value:
@@ -115,8 +121,16 @@ class DecoderOps(AttentionOps):
         self.hidden_rows, self.survey.hidden_width = self.stored(x), x.width
         return self.picked(self.hidden_rows, self.step.scored)
 
-    def adapt(self, x: Stored, matrices: Sequence[Tensor], out: Stored) -> None:
-        lora.record(self, self.step, x, matrices, out)
+    def after_matmul(self, x: Stored, matrices: Sequence[Tensor], out: Stored) -> None:
+        if any(matrix.updates for matrix in matrices):
+            lora.record(self, self.step, x, matrices, out)
+        rows, used, of = x.rows, 1, 1
+        if isinstance(x.rows, RoutedRows):
+            rows, used, of = x.rows.tokens, x.rows.top_k, x.rows.experts
+        for matrix in matrices:
+            size = self.weights.size_of(matrix) // of * used
+            products = matrix.shape[-2] * matrix.shape[-1] * used * (rows is self.step.all)
+            self.work.add_matrix(self.weights.formats[matrix], size, products)
 
     def finish(self, logits: Stored) -> torch.Tensor:
         """Returns where the best tokens will be."""

@@ -141,8 +141,8 @@ class MatrixOps(ElementwiseOps):
         )
         return out
 
-    def adapt(self, x: Stored, matrices: Sequence[Tensor], out: Stored) -> None:
-        raise NotImplementedError("only a decoder takes adapters")
+    def after_matmul(self, x: Stored, matrices: Sequence[Tensor], out: Stored) -> None:
+        assert not any(matrix.updates for matrix in matrices), "only a decoder takes adapters"
 
     def _matmul(
         self, x: Stored, layers: list[Linear], residual: Stored | None = None
@@ -167,8 +167,7 @@ class MatrixOps(ElementwiseOps):
             "OUTPUTS": edges[-1],
         } | (residual.named("residual") if residual else {})
         self._launch(x, matrices, store, edges[-1])
-        if any(matrix.updates for matrix in matrices):
-            self.adapt(x, matrices, out)
+        self.after_matmul(x, matrices, out)
         return [
             out._replace(data=out.data[:, start : start + matrix.shape[-2]])
             for matrix, start in zip(matrices, edges, strict=False)
