@@ -1,6 +1,8 @@
 """Adapters through the library: choosing them, and what they may share in the cache."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -70,8 +72,15 @@ def test_the_models_scales_serve_requests_that_name_none(load):
         assert bits(answer(model, None)) == bits(answer(model, {1: 0.5})) != bits(answer(model, {}))
 
 
-def test_errors_leave_a_loaded_model_serving(load, base, folders, tmp_path):
+def test_a_name_that_two_adapters_have_is_refused(base, folders, tmp_path):
+    twins = [folders[0], shutil.copytree(folders[1], tmp_path / folders[0].name)]
+    with tokenmill.load(base, lora=twins, weights="f32", threads=1) as model:
+        for choose in model.set_adapter_scales, partial(answer, model):
+            with pytest.raises(tokenmill.RequestError, match="several adapters are named 'wide'"):
+                choose({"wide": 1.0})
 
+
+def test_errors_leave_a_loaded_model_serving(load, base, folders, tmp_path):
     with load() as model:
         before = bits(answer(model, {0: 1.0}))
         for lora in {3: 1.0}, {"other": 1.0}, {0: float("nan")}:

@@ -10,10 +10,7 @@ from tokenmill.errors import RequestError
 
 
 def in_force(adapters: Sequence[Adapter], scales: Scales, prompt: Sequence[int]) -> list[Adapting]:
-    by_index = {_index(adapters, key): scale for key, scale in scales.items()}
-    if len(by_index) < len(scales):
-        raise RequestError("lora names an adapter twice")
-    chosen = sorted((index, scale) for index, scale in by_index.items() if scale)
+    chosen = sorted((index, scale) for index, scale in by_index(adapters, scales).items() if scale)
     activated = [adapters[index].name for index, _ in chosen if adapters[index].invocation]
     if len(activated) > 1:
         raise RequestError(
@@ -23,12 +20,20 @@ def in_force(adapters: Sequence[Adapter], scales: Scales, prompt: Sequence[int])
     return [adapting for adapting in found if adapting.start >= 0]
 
 
+def by_index(adapters: Sequence[Adapter], scales: Scales) -> dict[int, float]:
+    indexed = {_index(adapters, key): scale for key, scale in scales.items()}
+    if len(indexed) < len(scales):
+        raise RequestError("lora names an adapter twice")
+    return indexed
+
+
 def _index(adapters: Sequence[Adapter], key: object) -> int:
-    for index, adapter in enumerate(adapters):
-        if key == (index if checks.is_integer(key) else adapter.name):
-            return index
+    found = [i for i, a in enumerate(adapters) if key == (i if checks.is_integer(key) else a.name)]
+    if len(found) == 1:
+        return found[0]
+    fault = "several adapters are named" if found else "there is no adapter"
     loaded = ", ".join(f"{index} ({adapter.name})" for index, adapter in enumerate(adapters))
-    raise RequestError(f"lora: there is no adapter {key!r:.40}; the model has {loaded or 'none'}")
+    raise RequestError(f"lora: {fault} {key!r:.40}; the model has {loaded or 'none'}")
 
 
 def _start(invocation: Sequence[int], prompt: Sequence[int]) -> int:

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tokenmill import models
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.engine import Request
+from tokenmill.engine.adapters import by_index
 from tokenmill.errors import ModelError, RequestError
 
 Name = str | os.PathLike[str]
@@ -25,6 +27,21 @@ class Adapter:
     task_name: str
     prompt_prefix: str
     fingerprint: str
+
+
+def assemble(
+    checkpoint: Checkpoint, lora: Lora | None, pooling: str | None, context: int | None = None
+) -> tuple[models.Networks, tuple[Adapter, ...]]:
+    """A model's networks with its adapters on them. One that does not fit is refused."""
+    if not lora:
+        return models.assemble(checkpoint, pooling=pooling, context=context), ()
+    from tokenmill.checkpoints.adapters import attached, check_fit
+
+    opened, shown = open_adapters(lora, checkpoint)
+    tensors = attached(checkpoint, opened)
+    networks = models.assemble(checkpoint, tensors, pooling=pooling, context=context)
+    check_fit(checkpoint, opened, networks.decoder)
+    return networks, shown
 
 
 def open_adapters(lora: Lora, checkpoint: Checkpoint) -> tuple[list[Any], tuple[Adapter, ...]]:
@@ -48,13 +65,5 @@ def open_adapters(lora: Lora, checkpoint: Checkpoint) -> tuple[list[Any], tuple[
 
 
 def rescaled(adapters: Sequence[Adapter], scales: Mapping[Any, float]) -> tuple[Adapter, ...]:
-    by_id = {_id(adapters, key): scale for key, scale in Request([0], lora=scales).lora.items()}
+    by_id = by_index(adapters, Request([0], lora=scales).lora)  # A request checks their range.
     return tuple(replace(adapter, scale=by_id.get(adapter.id, 0.0)) for adapter in adapters)
-
-
-def _id(adapters: Sequence[Adapter], key: object) -> int:
-    found = [a.id for a in adapters if key == a.name or (type(key) is int and key == a.id)]
-    if len(found) != 1:
-        known = ", ".join(f"{a.id} ({a.name})" for a in adapters) or "none"
-        raise RequestError(f"lora: {key!r:.40} does not name one adapter. The model has {known}")
-    return found[0]

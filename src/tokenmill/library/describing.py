@@ -10,6 +10,7 @@ from tokenmill.chat import ChatFormat
 from tokenmill.chat.infill import NEEDED
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.errors import ModelError
+from tokenmill.library.adapters import Lora, assemble
 from tokenmill.library.options import WEIGHTS
 
 Projector = str | os.PathLike[str] | bool | None
@@ -43,13 +44,14 @@ def describe(
     model: str | os.PathLike[str],
     *,
     weights: str = "auto",
+    lora: Lora | None = None,
     mmproj: Projector = None,
     pooling: str | None = None,
     chat_template: str | None = None,
 ) -> Info:
     """The `info` that `load` would give a model. One on the hub is downloaded."""
     checkpoint = open_checkpoint(model, families=models.FAMILIES)
-    networks = models.assemble(checkpoint, pooling=pooling)
+    networks, _ = assemble(checkpoint, lora, pooling)
     return info_of(checkpoint, weights, mmproj, chat_template, networks)
 
 
