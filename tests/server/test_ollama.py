@@ -50,12 +50,19 @@ def test_a_stream_is_the_default_and_is_lines_of_json(red):
 
 
 def test_options_reach_the_engine(red):
-    options = {"temperature": 0.5, "top_k": 7, "top_p": 0.25, "min_p": 0.125, "seed": 3}
+    options = {"temperature": 0.5, "top_k": 7.0, "top_p": 0.25, "min_p": 0.125, "seed": 3}
     options |= {"stop": ["green"], "num_predict": -1, "num_ctx": 32768, "num_gpu": 0, "num_keep": 4}
     assert chat(red, HI, False, options=options).message.content == "red "
     request = red.model.requests[-1]
     assert (request.sampling, request.max_tokens) == (Sampling(0.5, 7, 0.25, 0.125, 3), None)
     assert request.n_keep == 4
+
+
+def test_a_last_message_by_the_assistant_is_continued_unless_a_flag_forbids_it(serve):
+    for prefill, end in (True, "So"), (False, "So<|im_end|>\n<|im_start|>assistant\n"):
+        served = serve("red", prefill_assistant=prefill)
+        chat(served, [*HI, {"role": "assistant", "content": "So"}], False)
+        assert served.model.prompt().endswith(end)
 
 
 def test_tools_are_called_and_their_results_find_their_calls(agent, stream):
@@ -183,6 +190,8 @@ def test_models_are_listed_and_shown(serve):
     shown = client.show("a:latest")
     assert shown.capabilities == ["completion", "tools", "thinking"]
     assert shown.modelinfo["llama.context_length"] == 4096
+    older = json.loads(served.raw("/api/show", {"model": "", "name": "b:Q8_0"})[1])
+    assert older["modelfile"] == "FROM b:Q8_0\n"
     running = client.ps().models
     assert running[1].context_length == 512 and running[1].expires_at > datetime.now(UTC)
     assert json.loads(served.raw("/api/version")[1])["version"].count(".") == 2

@@ -29,7 +29,7 @@ def _generating(
             model = await borrow(request, body.model, keep_alive=body.seconds)
             watch.note_loaded()
             if not body.is_empty:
-                return await off_loop(reply, body, model, watch)  # type: ignore[arg-type]
+                return await off_loop(reply, body, model, watch)
         elif entry.stay is not None and not entry.pinned:
             catalog.unload(entry.stay)
         name = body.model or entry.offer.name

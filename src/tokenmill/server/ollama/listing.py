@@ -3,7 +3,6 @@
 import hashlib
 from typing import Any
 
-from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -27,7 +26,9 @@ _CAPABILITIES = {
 
 
 class _Show(Record):
-    model: str = Field(validation_alias=AliasChoices("model", "name"))
+    model: str | None = None
+    name: str | None = None
+    """The older field. Ollama's own command sends it beside an empty `model`."""
 
 
 async def _version(request: Request) -> Response:
@@ -56,12 +57,12 @@ async def _running(request: Request) -> Response:
 
 
 async def _show(request: Request) -> Response:
-    catalog = catalog_of(request)
-    entry = catalog.entry((await read_json(request, _Show)).model)
+    catalog, body = catalog_of(request), await read_json(request, _Show)
+    entry = catalog.entry(body.model or body.name)
     info = await off_loop(entry.offer.describe)
     family = info.architecture
     # Editors fill the context that they read here, so it must be the one that we can hold.
-    context = entry.model.ctx_size if entry.model else entry.offer.ctx_size or info.trained_context
+    context = (entry.traits or entry.offer).ctx_size or info.trained_context
     return json_response(
         {
             "modelfile": f"FROM {_tagged(entry)}\n",

@@ -33,6 +33,11 @@ def _seconds(given: float | str) -> float:
     return given if 0 <= given < _FOREVER else math.inf
 
 
+def _whole(value: Any) -> Any:
+    """Ollama reads every number as a float, so some of its clients write a count as 40.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class Kept(Body):
     keep_alive: Annotated[float | str, AfterValidator(_seconds)] | None = None
 
@@ -52,7 +57,7 @@ class _Generation(Kept):
     options: dict[str, Any] | None = None
 
     def library_options(self) -> dict[str, Any]:
-        given = {name: value for name, value in (self.options or {}).items() if value is not None}
+        given = {name: _whole(v) for name, v in (self.options or {}).items() if v is not None}
         if given.get("tfs_z", 1) != 1:
             raise RequestError("options.tfs_z is not supported: leave it out, or set it to 1")
         options = {name: value for name, value in given.items() if name in SAME_NAMES}
@@ -95,15 +100,15 @@ class _Message(Record):
     role: str
     content: str | None = None
     thinking: str | None = None
-    images: list[str] | None = Field(None, fail_fast=True)
-    tool_calls: list[_Call] | None = Field(None, fail_fast=True)
+    images: list[str] | None = None
+    tool_calls: list[_Call] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
 
 
 class ChatBody(_Generation):
-    messages: list[_Message] | None = Field(None, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[dict[str, Any]] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
+    messages: list[_Message] | None = Field(None, max_length=MAX_MESSAGES)
+    tools: list[dict[str, Any]] | None = Field(None, max_length=MAX_TOOLS)
 
     @property
     def is_empty(self) -> bool:
@@ -111,6 +116,8 @@ class ChatBody(_Generation):
 
     def translate(self) -> tuple[Prompt, dict[str, Any]]:
         options = self.library_options() | self._thinking() | {"tools": self.tools or None}
+        if not self.settings.prefill_assistant:
+            options["continue_final_message"] = False
         return _history(self.messages or []), options
 
 
@@ -161,9 +168,9 @@ class GenerateBody(_Generation):
     suffix: str | None = None
     system: str | None = None
     template: str | None = None
-    context: list[int] | None = Field(None, fail_fast=True)
+    context: list[int] | None = None
     raw: bool | None = None
-    images: list[str] | None = Field(None, fail_fast=True)
+    images: list[str] | None = None
 
     @property
     def is_empty(self) -> bool:
