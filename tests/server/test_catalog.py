@@ -1,6 +1,7 @@
 """Several models in one server: which are in memory, and when."""
 
 import json
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,6 +12,8 @@ import pytest
 
 import tokenmill
 from tests.scripted import HI, PATIENCE, ScriptedModel, eventually, smol
+from tests.server.llama import get, refused
+from tokenmill.library.adapters import Adapter
 from tokenmill.library.describing import info_of
 from tokenmill.server import Catalog, Offer, create_app
 
@@ -27,6 +30,7 @@ class Shelf:
     def __init__(self, serve):
         self._serve, self.loads, self.may_load = serve, [], threading.Event()
         self.may_load.set()
+        self.adapters, self.most_open = (), 0
 
     def serve(self, sizes, **limits):
         """A size is the megabytes of the weights, or of those and of the loaded model."""
@@ -42,7 +46,8 @@ class Shelf:
             if whole is None:
                 raise tokenmill.ModelError(f"{name} is damaged")
             model = Sized(name, name=name)
-            model.memory_bytes = whole * MB
+            model.memory_bytes, model.adapters = whole * MB, self.adapters
+            self.most_open = max(self.most_open, len(self.open) + 1)
             self.loads.append(model)
             return model
 
@@ -107,7 +112,11 @@ def test_a_request_can_name_only_what_was_offered(shelf, folder):
 
 def test_lists_load_nothing_and_many_requests_load_once(shelf):
     served = shelf.serve({"red": 1, "green": 1})
-    assert all(served.raw(path)[0] == 200 for path in ("/models", "/api/tags", "/health"))
+    for path in "/models", "/api/tags", "/health", "/metrics?model=red":
+        assert served.raw(path)[0] == 200
+    props = get(served, "/props")
+    assert (props["role"], props["model_alias"], props["is_sleeping"]) == ("router", "red", True)
+    assert "?model=" in refused(served, "/slots", None)
     assert served.raw("/api/show", {"model": "red"})[0] == 200
     assert not shelf.loads
     shelf.may_load.clear()
@@ -213,3 +222,37 @@ def test_an_idle_model_leaves_when_its_time_is_up(shelf):
     served.ollama.chat("red", keep_alive="1h")
     served.ollama.chat("red", keep_alive=0)
     eventually(lambda: not shelf.open)
+
+
+def test_a_model_that_sleeps_keeps_its_props_and_its_adapters_scales(shelf):
+    shelf.adapters = (Adapter(0, "sql", "sql", 1.0, (), "", "", "0"),)
+    served = shelf.serve({"red": 1})
+    assert served.raw("/lora-adapters", b'[{"id":0,"scale":0.5}]')[0] == 200
+    awake = get(served, "/props")
+    shelf.post("unload", "red")
+    assert get(served, "/props?model=red") == awake | {"is_sleeping": True} != awake
+    assert len(shelf.loads) == 1
+    assert get(served, "/lora-adapters")[0]["scale"] == 0.5 and len(shelf.loads) == 2
+
+
+def test_no_mix_of_loads_and_unloads_loses_an_answer_or_a_model(shelf):
+    names = ["red", "green", "blue"]
+    served = shelf.serve(dict.fromkeys(names, (3, 4)), most=2, memory=9 * MB)
+
+    def client(seed):
+        rng = random.Random(seed)
+        for name in rng.choices(names, k=12):
+            body = {"model": name, "prompt": "Hi", "keep_alive": rng.choice([0, 0.002, None])}
+            if (kind := rng.randrange(5)) == 0:
+                assert shelf.post(rng.choice(["load", "unload"]), name)[0] in (200, 400)
+            elif kind == 1:
+                served.send("/api/generate", body).close()
+            else:
+                reply = served.raw("/api/generate", body | {"stream": False})[1]
+                assert json.loads(reply)["response"] == name
+            assert served.raw("/metrics")[0] == served.raw("/health")[0] == 200
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(client, range(6)))
+    eventually(lambda: {shelf.post("unload", n)[0] for n in names} == {400} and not shelf.open)
+    assert shelf.most_open == 2

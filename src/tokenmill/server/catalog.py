@@ -7,14 +7,16 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 from starlette.exceptions import HTTPException
 
 from tokenmill.errors import EngineError, ModelError, TokenmillError
 from tokenmill.library import Model
+from tokenmill.library.adapters import Adapter
 from tokenmill.library.describing import Info
 from tokenmill.server.failures import explain
 from tokenmill.server.workers import off_loop
@@ -35,6 +37,20 @@ class Offer:
     """If it is known before the load."""
     remote: bool = False
     """Whether `describe` may have to download it."""
+
+
+class Traits(NamedTuple):
+    """What only a loaded model can tell, under its names. It outlives the model's stay."""
+
+    ctx_size: int
+    parallel: int | None
+    defaults: Mapping[str, Any]
+    adapters: Sequence[Adapter]
+    special_tokens: Mapping[str, str]
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        return cls(*(getattr(model, name) for name in cls._fields))
 
 
 @dataclass(eq=False)
@@ -62,10 +78,15 @@ class Entry:
     """The one that new requests join."""
     failure: str | None = None
     """Why its last load failed."""
+    remembered: Traits | None = None
 
     @property
     def model(self) -> Model | None:
         return self.stay.model if self.stay else None
+
+    @property
+    def traits(self) -> Traits | None:
+        return Traits.of(self.model) if self.model else self.remembered
 
     @property
     def status(self) -> str:
@@ -98,7 +119,8 @@ class Catalog:
         """At `most` so many models are in memory, in `memory` bytes together."""
         self.created = int(time.time())
         self.autoload = autoload
-        self._memory, self._most = memory or math.inf, most or math.inf
+        self.most = most
+        self._memory = memory or math.inf
         self._keep_alive = math.inf if keep_alive is None else keep_alive
         self._entries: list[Entry] = []
         self._names: dict[str, Entry] = {}
@@ -112,8 +134,9 @@ class Catalog:
     def __iter__(self) -> Iterator[Entry]:
         return iter(self._entries)
 
-    def loaded(self) -> list[Model]:
-        return list(self._resident.values())
+    @property
+    def several(self) -> bool:
+        return len(self._entries) > 1
 
     @property
     def healthy(self) -> bool:
@@ -121,7 +144,7 @@ class Catalog:
 
     def entry(self, name: str | None) -> Entry:
         """A request that names no model gets the first. A lone model answers to any name."""
-        if not name or len(self._entries) == 1:
+        if not name or not self.several:
             return self._entries[0]
         return self.named(name)
 
@@ -180,8 +203,8 @@ class Catalog:
     def unload(self, stay: Stay) -> asyncio.Task[None]:
         """It takes no new request, and leaves when it has answered those that it has."""
         if stay.departure is None:
-            if stay.entry.stay is stay:
-                stay.entry.stay = None
+            if (entry := stay.entry).stay is stay:
+                entry.remembered, entry.stay = entry.traits, None
             stay.departure = asyncio.create_task(self._depart(stay))
         return stay.departure
 
@@ -189,7 +212,7 @@ class Catalog:
         """Ends each open answer with an error that its client can read."""
         self._closed = True
         self._changed.set()
-        for model in self.loaded():
+        for model in list(self._resident.values()):
             await off_loop(model.close)
 
     def _add(self, given: Model | Offer) -> None:
@@ -222,7 +245,9 @@ class Catalog:
             if model is not None:
                 model.close()
             raise
-        entry.failure, stay.used = None, time.time()
+        if entry.remembered:  # Scales that a client has set must not lapse unseen.
+            model.set_adapter_scales({each.id: each.scale for each in entry.remembered.adapters})
+        entry.failure, entry.remembered, stay.used = None, Traits.of(model), time.time()
         self._time(stay)
 
     async def _depart(self, stay: Stay) -> None:
@@ -253,8 +278,8 @@ class Catalog:
         raise EngineError("the server is shutting down")
 
     def _has_room(self, size: int) -> bool:
-        taken = sum(model.memory_bytes for model in self.loaded())
-        return len(self._resident) < self._most and taken + size <= self._memory
+        taken = sum(model.memory_bytes for model in self._resident.values())
+        return len(self._resident) < (self.most or math.inf) and taken + size <= self._memory
 
     def _checked(self, entry: Entry, size: int) -> int:
         if size > self._memory:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from tokenmill.library import Model
 from tokenmill.library.prefixes import Prefix, extended
 
-_USUAL_COUNT = 4
+USUAL_COUNT = 4
 _numbers = itertools.count()
 
 
@@ -43,7 +43,7 @@ _slots: WeakKeyDictionary[Model, list[Slot]] = WeakKeyDictionary()
 
 def slots_of(model: Model) -> list[Slot]:
     if model not in _slots:
-        _slots[model] = [Slot(id) for id in range(model.parallel or _USUAL_COUNT)]
+        _slots[model] = [Slot(id) for id in range(model.parallel or USUAL_COUNT)]
     return _slots[model]
 
 

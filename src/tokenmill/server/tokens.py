@@ -22,7 +22,7 @@ class _Tokenize(Body):
 
 
 class _Detokenize(Body):
-    tokens: list[int] | None = Field(None, fail_fast=True)
+    tokens: list[int] | None = None
 
 
 def _tokenize(body: _Tokenize, model: Model) -> dict[str, Any]:

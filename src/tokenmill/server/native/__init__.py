@@ -9,13 +9,13 @@ ROUTES = [
     post("/completion", CompletionBody, complete),
     post("/completions", CompletionBody, complete),
     post("/infill", infill.InfillBody, infill.fill_in),
-    get("/props", props.show),
+    Operation("/props", props.show, query=OF_A_MODEL),
     post("/props", Body, props.change),
     get("/slots", slots.show, fail_on_no_slot=str),
     Operation(
         "/slots/{id}", slots.act, slots.ActionBody, query={**OF_A_MODEL, "action": slots.Action}
     ),
-    Operation("/metrics", metrics.show, query=OF_A_MODEL),
+    Operation("/metrics", metrics.show, query={"model": str}),
     get("/lora-adapters", adapters.show),
     Operation("/lora-adapters", adapters.change, adapters.Scales, query=OF_A_MODEL),
 ]

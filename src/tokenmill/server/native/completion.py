@@ -71,7 +71,7 @@ class NativeReply(Reply[Batch]):
         self._meters = [body.meter() for _ in prompts]
         self._written = [_Written() for _ in range(len(prompts) * self._n)]
         sent = {"stream": self.streamed, "timings_per_token": body.timings_per_token}
-        self._settings = generation_settings(model, {**self.source.options, **sent})
+        self._settings = generation_settings(model.adapters, {**self.source.options, **sent})
         self._prompts = [""] * len(prompts)
         if not body.response_fields or "prompt" in body.response_fields:
             self._prompts = [

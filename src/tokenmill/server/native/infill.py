@@ -19,7 +19,7 @@ class _File(Record):
 class InfillBody(NativeBody):
     input_prefix: Any
     input_suffix: Any
-    input_extra: list[_File] | None = Field(None, max_length=MAX_INPUTS, fail_fast=True)
+    input_extra: list[_File] | None = Field(None, max_length=MAX_INPUTS)
     prompt: str | None = None
     """The line being typed, up to the cursor."""
 

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenmill.library import Model, Stats
-from tokenmill.server.visits import borrow, catalog_of
+from tokenmill.server.visits import catalog_of
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -50,8 +50,9 @@ async def show(request: Request) -> Response:
     from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest  # slow to import
 
     catalog, name = catalog_of(request), request.query_params.get("model")
-    models = [await borrow(request, name)] if name else catalog.loaded()
-    scrape = _Scrape(models, labelled=not name and len([*catalog]) > 1)
+    # A scrape loads nothing, or it would keep swapping the models that it watches.
+    models = [each.model for each in ([catalog.entry(name)] if name else catalog) if each.model]
+    scrape = _Scrape(models, labelled=catalog.several and not name)
     return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

@@ -1,10 +1,10 @@
 """A request's options, or a model's defaults, as llama.cpp reports them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenmill.library import Model
+from tokenmill.library.adapters import Adapter
 from tokenmill.server.options import RANDOM_SEED
 
 _SAMPLING = (
@@ -21,11 +21,11 @@ _OTHERS = {
 _LISTS = ("stop", "dry_sequence_breakers", "grammar_triggers", "preserved_tokens")
 
 
-def params(model: Model, options: Mapping[str, Any]) -> dict[str, Any]:
+def params(adapters: Sequence[Adapter], options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that hold none of a client's text, so that any client may see them."""
     shown = {name: options.get(name) for name in _SAMPLING}
     shown |= {name: _given(options, name, unset) for name, unset in _OTHERS.items()}
-    ids = {adapter.name: id for id, adapter in enumerate(model.adapters)}
+    ids = {adapter.name: adapter.id for adapter in adapters}
     scales = _given(options, "lora", {}).items()
     return shown | {
         "n_predict": shown["max_tokens"],
@@ -34,12 +34,12 @@ def params(model: Model, options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def generation_settings(model: Model, options: Mapping[str, Any]) -> dict[str, Any]:
+def generation_settings(adapters: Sequence[Adapter], options: Mapping[str, Any]) -> dict[str, Any]:
     """All of them, for the client that sent them."""
     lists = {name: _given(options, name, []) for name in _LISTS}
     biases = _given(options, "logit_bias", {}).items()
     return {
-        **params(model, options),
+        **params(adapters, options),
         **{name: [given] if isinstance(given, str) else given for name, given in lists.items()},
         "logit_bias": [{"token": token, "bias": _finite(bias)} for token, bias in biases],
         "grammar": _given(options, "grammar", ""),

@@ -4,35 +4,62 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.responses import Response
 
 from tokenmill.library import Model
+from tokenmill.library.describing import Info
 from tokenmill.media import MARKER
 from tokenmill.server.bodies import Body
+from tokenmill.server.catalog import Traits
 from tokenmill.server.native.params import params
-from tokenmill.server.replies import build_info
-from tokenmill.server.slots import slots_of
-from tokenmill.server.visits import settings_of
+from tokenmill.server.replies import build_info, json_response
+from tokenmill.server.slots import USUAL_COUNT
+from tokenmill.server.visits import borrow, catalog_of, settings_of
+from tokenmill.server.workers import off_loop
 
 
-def show(request: Request, model: Model) -> dict[str, Any]:
-    settings, tools = settings_of(request), "tools" in model.capabilities
-    defaults = {"params": params(model, model.defaults), "n_ctx": model.ctx_size}
+async def show(request: Request) -> Response:
+    """Dashboards poll it, so it loads a model only if it names one of several."""
+    catalog, settings = catalog_of(request), settings_of(request)
+    entry = catalog.entry(name := request.query_params.get("model"))
+    router = {"role": "router", "max_instances": catalog.most, "models_autoload": catalog.autoload}
+    if name and catalog.several:
+        await borrow(request, name)
+    info = await off_loop(entry.glance)
+    return json_response(
+        {
+            **(router if catalog.several and not name else {}),
+            **_of_a_stay(entry.traits),
+            **(_of_files(info) if info else {}),
+            "model_alias": entry.offer.name,
+            "media_marker": MARKER,
+            "endpoint_slots": settings.slots,
+            "endpoint_props": settings.props,
+            "endpoint_metrics": True,
+            "build_info": build_info(),
+            "is_sleeping": entry.model is None,
+        }
+    )
+
+
+def _of_a_stay(traits: Traits | None) -> dict[str, Any]:
+    if traits is None:  # as llama.cpp's router has it
+        return {"default_generation_settings": {"params": None, "n_ctx": 0}}
+    defaults = {"params": params(traits.adapters, traits.defaults), "n_ctx": traits.ctx_size}
     return {
         "default_generation_settings": defaults,
-        "total_slots": len(slots_of(model)),
-        "model_alias": model.name,
-        "model_path": str(model.info.path),
-        "modalities": {kind: kind in model.capabilities for kind in ("vision", "audio")},
-        "media_marker": MARKER,
-        "endpoint_slots": settings.slots,
-        "endpoint_props": settings.props,
-        "endpoint_metrics": True,
-        "chat_template": model.chat_template or "",
+        "total_slots": traits.parallel or USUAL_COUNT,
+        **{name: traits.special_tokens.get(name, "") for name in ("bos_token", "eos_token")},
+    }
+
+
+def _of_files(info: Info) -> dict[str, Any]:
+    tools = "tools" in info.capabilities
+    return {
+        "model_path": str(info.path),
+        "modalities": {kind: kind in info.capabilities for kind in ("vision", "audio")},
+        "chat_template": info.chat_template or "",
         "chat_template_caps": {"supports_tools": tools, "supports_tool_calls": tools},
-        "bos_token": model.special_tokens.get("bos_token", ""),
-        "eos_token": model.special_tokens.get("eos_token", ""),
-        "build_info": build_info(),
-        "is_sleeping": False,
     }
 
 

@@ -47,7 +47,7 @@ def _describe(slot: Slot, model: Model) -> dict[str, Any]:
     shown["is_processing"] = busy
     if (task := slot.task) is None:
         return shown
-    options = params(model, task.options)
+    options = params(model.adapters, task.options)
     limit, written = options["max_tokens"], len(task.output)
     following = {
         "has_next_token": busy,
