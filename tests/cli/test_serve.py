@@ -10,8 +10,10 @@ import sys
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import ollama
 import pytest
+from safetensors.numpy import save_file
 
 import tokenmill.library
 import tokenmill.server
@@ -19,6 +21,7 @@ from tests import tiny
 from tests.scripted import HI, PATIENCE, SMOL, ScriptedModel
 from tokenmill.cli import main
 from tokenmill.cli.llama.table import TABLE
+from tokenmill.library.describing import describe
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +61,7 @@ def start(monkeypatch, caplog):
 def test_a_llama_server_command_line(start, tmp_path):
     (keys := tmp_path / "keys").write_bytes(b"\xef\xbb\xbfk3\r\n\r\n# a comment\r\n k4 \r\n")
     seen = start(
-        "-m m.gguf -a fast,quick -c 4096 -n 64 -np 8 -t -1 -ngl 0 -ctk q8_0 -ctv q8_0 -md d.gguf "
+        "-m m.gguf -a fast,quick -c 4096 -n 64 -t -1 -ngl 0 -ctk q8_0 -ctv q8_0 -md d.gguf "
         "--lora a,b --lora-scaled c:0.5 --lora-scaled d -1 --mmproj p.gguf --temp 0.5 --top_k=7 "
         "-s -1 -l 5+1 -l 6-inf --samplers 'top_k;temperature' -r 'a\\n' -r b --context-shift "
         "--keep -1 --cache-reuse 256 --chat-template-kwargs '{\"a\": 1}' --reasoning-format none "
@@ -74,7 +77,7 @@ def test_a_llama_server_command_line(start, tmp_path):
     }
     assert list(loaded.pop("lora").items()) == [("a", 1), ("b", 1), ("c", 0.5), ("d", -1)]
     assert {name: value for name, value in loaded.items() if value is not None} == {
-        **{"source": "m.gguf", "name": "fast", "ctx_size": 4096, "parallel": 8, "device": "cpu"},
+        **{"source": "m.gguf", "name": "fast", "ctx_size": 4096, "device": "cpu"},
         **{"kv_type": "q8", "draft": "d.gguf", "mmproj": "p.gguf", "numa": "distribute"},
         **{"pooling": "mean", "weights": "auto", "speculate": True},
     }
@@ -94,6 +97,7 @@ def test_a_llama_server_command_line(start, tmp_path):
         ("-fa auto m -dev CUDA0,CUDA2", {"source": "m", "device": "cuda:0,2"}),
         ("m -ngl 0 --device cuda", {"device": "cuda"}),
         ("m -ctk q8_0 -ctv f16", {"kv_type": "f16"}),
+        ("m -np 8", {"parallel": 8}),
         ("m --draft 16", {"draft": None}),
         ("m --lora a --lora-init-without-apply --no-mmproj", {"lora": {"a": 0}, "mmproj": False}),
         ("m --no-disk-cache --disk-cache-size 1", {"disk_cache": False}),
@@ -107,15 +111,27 @@ def test_flags_reach_the_library(start, line, wanted):
 
 
 def test_a_flag_beats_our_variable_which_beats_theirs(start):
-    variables = {"MODEL": "theirs", "CTX_SIZE": "11", "THREADS": "x", "N_PARALLEL": "3"}
+    variables = {"MODEL": "theirs", "CTX_SIZE": "11", "THREADS": "x", "DEVICE": "none"}
     variables |= {"ENDPOINT_SLOTS": "0", "NO_PREFILL_ASSISTANT": "", "PORT": "1", "TOP_K": "4"}
     variables = {f"LLAMA_ARG_{name}": value for name, value in variables.items()}
     seen = start("-t 2", TOKENMILL_CTX_SIZE="22", LLAMA_API_KEY="a,b", **variables)
-    wanted = {"source": "theirs", "ctx_size": 22, "threads": 2, "parallel": 3}
+    wanted = {"source": "theirs", "ctx_size": 22, "threads": 2, "device": "cpu"}
     assert seen.loads[0].items() >= (wanted | {"defaults": {"top_k": 4}}).items()
     assert seen.keys == ["a", "b"]
     assert seen.settings.items() >= {"slots": False, "prefill_assistant": False}.items()
     assert start("mine -t 1").loads[-1]["source"] == "mine"
+
+
+def test_a_repository_and_its_file_may_be_a_variable_and_a_flag(start):
+    assert start("-hff c.gguf", LLAMA_ARG_HF_REPO="a/b").loads[0]["source"] == "a/b:c.gguf"
+
+
+@pytest.mark.parametrize(
+    ("line", "context"),
+    [("-c 4096 -np 4", 4096), ("-c 32000 -np 8", 8192), ("-c 32000 -np 2", 16000)],
+)
+def test_a_context_for_all_slots_does_not_carry_one_past_its_training(start, line, context):
+    assert start(f"{SMOL} {line}").loads[0]["ctx_size"] == context
 
 
 def test_a_flag_that_means_nothing_here_has_one_line_in_the_log(start, caplog):
@@ -176,6 +192,21 @@ def test_a_folder_offers_its_models_and_opens_none(start, tmp_path):
     assert seen.names == dict.fromkeys("Bacd", "unloaded") and not seen.loads
 
 
+def test_naming_a_model_of_the_folder_loads_it(start, tmp_path, gguf):
+    for name in "ab":
+        shutil.copy(gguf, tmp_path / f"{name}.gguf")
+    seen = start(f"{tmp_path}/b.gguf --models-dir {tmp_path}")
+    assert [*seen.names.items()] == [("b", "loaded"), ("a", "unloaded")]
+
+
+@pytest.mark.parametrize(("room", "beside"), [(3, 2), (2.1, 1)])
+def test_named_models_leave_room_for_each_other_if_they_can(start, tmp_path, room, beside):
+    (presets := tmp_path / "presets.ini").write_text(f"[other]\nm = {SMOL}\nload-on-startup = 1")
+    budget = int(room * (weights := describe(SMOL).weight_bytes))
+    seen = start(f"{SMOL} --models-preset {presets} --memory {budget / 2**30}")
+    assert seen.loads[0]["memory"] == weights + (budget - beside * weights) // 2
+
+
 @pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
 def test_presets_stand_between_the_command_line_and_variables(start, tmp_path, gguf, saved):
     shutil.copy(gguf, tmp_path / "a.gguf")
@@ -230,22 +261,31 @@ def test_bash_completes_flags(capsys):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGTERM")
-def test_real_models_take_turns_beside_one_that_is_too_large(gguf, tmp_path):
+def test_real_models_take_turns_beside_some_that_cannot_load(gguf, tmp_path):
     for name in "ab":
         shutil.copy(gguf, tmp_path / f"{name}.gguf")
     (tmp_path / "damaged.gguf").write_bytes(b"GGUF")
+    (adapter := tmp_path / ".adapter").mkdir()
+    (adapter / "adapter_config.json").write_text("{}")
+    halves = {
+        f"model.layers.0.self_attn.q_proj.lora_{h}.weight": np.eye(2, dtype="f") for h in "AB"
+    }
+    save_file(halves, adapter / "adapter_model.safetensors")
+    (presets := tmp_path / "presets.ini").write_text(f"[misfit]\nm = {gguf}\nlora = {adapter}")
+    unfit = {SMOL: "needs at least 143 MB", "damaged": "damaged", "misfit": "does not fit"}
     command = [sys.executable, "-m", "tokenmill", "serve", "--models-dir", tmp_path, SMOL]
     command += ["--port", "0", "--memory", "0.1", "--models-max", "1", "-t", "1", "-n", "3"]
+    command += ["--models-preset", presets]
     with subprocess.Popen([*command, "--ignore-eos"], stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line.split()[-1] for line in server.stderr if line.startswith("Listening"))
             with ollama.Client(url, timeout=PATIENCE) as client:
-                assert len(client.list().models) == 4
+                assert len(client.list().models) == 5
                 for name in "aba":
                     assert client.chat(name, HI).eval_count == 3
-                    for unfit, cause in [(SMOL, "needs at least 143 MB"), ("damaged", "damaged")]:
+                    for other, cause in unfit.items():
                         with pytest.raises(ollama.ResponseError, match=cause):
-                            client.chat(unfit, HI)
+                            client.chat(other, HI)
                     assert [model.name for model in client.ps().models] == [f"{name}:latest"]
             server.send_signal(signal.SIGTERM)
             assert server.wait(PATIENCE) == 0

@@ -6,11 +6,12 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
-from tokenmill.backends.host import usable_memory
+from tokenmill.backends import memory_of
 from tokenmill.cli import llama, serve
 from tokenmill.cli.flags import Parser, Values, boolean, file_text, naming
 from tokenmill.cli.loading import load_model, load_options
@@ -22,7 +23,9 @@ from tokenmill.server import Catalog, Offer, Settings
 log = logging.getLogger(__name__)
 
 SHARE_OF_MEMORY = 0.9
-_DESCRIBING = ("weights", "mmproj", "pooling", "chat_template")
+_MOSTLY_WEIGHTS = 0.9
+"""Weights that take more of the budget leave too little for a useful context."""
+_DESCRIBING = ("weights", "lora", "mmproj", "pooling", "chat_template")
 _SHARD = re.compile(r"-(\d{5})-of-\d{5}$")
 _WHOLE_SERVER = {
     *Settings.__dataclass_fields__,
@@ -40,18 +43,39 @@ class _Wanted:
     values: Values = field(default_factory=dict)
 
 
+@dataclass
+class _Budget:
+    """How the models divide their memory. A share does not depend on which are loaded."""
+
+    bytes: int | None = None
+    sharers: int = 1
+    preloaded: list[Offer] = field(default_factory=list)
+
+    def share(self, offer: Offer) -> int:
+        """What a model may size its cache by: its weights, and an equal part of the rest."""
+        assert self.bytes is not None
+        if offer.ctx_size:
+            return self.bytes
+        own = taken = offer.describe().weight_bytes
+        if offer in self.preloaded:
+            # Those that start together leave room for each other, rather than take turns.
+            with suppress(ModelError):
+                together = sum(each.describe().weight_bytes for each in self.preloaded)
+                taken = together if together <= _MOSTLY_WEIGHTS * self.bytes else own
+        return own + (self.bytes - taken) // self.sharers
+
+
 def open_catalog(args: Namespace) -> Catalog:
     """The models that were named are loaded now, as far as they fit together."""
     wanted = _gather(args)
-    if getattr(args, "aliases", None) and len(wanted) > 1:
-        raise TokenmillError("--alias names one model: with several, name them in --models-preset")
     alone, most = len(wanted) == 1, args.models_max or len(wanted)
-    budget = args.memory or (None if alone else int(SHARE_OF_MEMORY * usable_memory()))
-    sharers = min(most, len(wanted))
-    offers, loaded = zip(*(_offer(w, args, budget, sharers, alone) for w in wanted), strict=True)
+    memory = args.memory or (None if alone else int(SHARE_OF_MEMORY * memory_of(args.device)))
+    budget = _Budget(memory, min(most, len(wanted)))
+    offers, loaded = zip(*(_offer(each, args, budget) for each in wanted), strict=True)
+    budget.preloaded = [o for o, each in zip(offers, wanted, strict=True) if each.preload][:most]
     catalog = Catalog(
         offers,
-        memory=budget,
+        memory=memory,
         most=most,
         keep_alive=getattr(args, "idle_seconds", None),
         autoload=getattr(args, "autoload", True),
@@ -65,9 +89,9 @@ def open_catalog(args: Namespace) -> Catalog:
                 raise  # Nothing is left to serve.
             entry.fail(error)
     if not alone:
-        assert budget is not None
+        assert memory is not None
         names = ", ".join(f"{entry.offer.name} ({entry.status})" for entry in catalog)
-        log.info("Offering %s: at most %d at once, in %.1f GB", names, sharers, budget / 1e9)
+        log.info("Offering %s: at most %d at once, in %.1f GB", names, budget.sharers, memory / 1e9)
     return catalog
 
 
@@ -75,48 +99,40 @@ def check_named(args: Namespace) -> None:
     """Fetches the models that `open_catalog` would load, and refuses what it can, loading none."""
     for wanted in _gather(args):
         if wanted.preload:
-            _offer(wanted, args, None, 1, alone=False)[0].describe()
+            _describer(wanted.source, _own_flags(wanted, args))()
 
 
-def _offer(
-    wanted: _Wanted, shared: Namespace, budget: int | None, sharers: int, alone: bool
-) -> tuple[Offer, Model | None]:
+def _own_flags(wanted: _Wanted, shared: Namespace) -> Namespace:
     args = Namespace(**vars(shared) | wanted.values | shared.given)
-    source, aliases = wanted.source, getattr(args, "aliases", [])
-    args.name = wanted.name or next(iter(aliases), None)
+    args.name = wanted.name or next(iter(getattr(args, "aliases", [])), None)
     args.kv_type = _cache_type(args)
+    return args
+
+
+def _describer(source: str, args: Namespace) -> Callable[[], Info]:
     options = load_options(args)
-    facts = {key: options[key] for key in _DESCRIBING if key in options}
-    info = cache(partial(describe, source, **facts))
+    return cache(partial(describe, source, **{k: options[k] for k in _DESCRIBING if k in options}))
+
+
+def _offer(wanted: _Wanted, shared: Namespace, budget: _Budget) -> tuple[Offer, Model | None]:
+    source, args = wanted.source, _own_flags(wanted, shared)
+    info, context = _describer(source, args), args.ctx_size
 
     def load() -> Model:
-        args.memory = _share(args, info, budget, sharers)
+        if context and (slots := getattr(args, "parallel", None)):
+            # llama-server's -c is for all its slots, and must not carry one past its training.
+            args.ctx_size = max(context // slots, min(context, info().trained_context))
+        args.memory = budget.bytes and budget.share(offer)
         return load_model(source, args)
 
     # Most servers have one model, and it starts sooner if its files are opened once.
-    model = load() if alone and wanted.preload and budget is None else None
+    model = load() if wanted.preload and budget.bytes is None else None
     name = args.name or (model.name if model else info().name)
     remote = not os.path.exists(os.path.expanduser(source))
     spelled = [source] if remote and wanted.name is None else []  # with the owner's name
-    offer = Offer(
-        name,
-        load,
-        info,
-        aliases=[alias for alias in (*aliases, *spelled) if alias != name],
-        ctx_size=args.ctx_size,
-        remote=remote and not wanted.preload,
-    )
+    aliases = [alias for alias in (*getattr(args, "aliases", []), *spelled) if alias != name]
+    offer = Offer(name, load, info, aliases, context, remote=remote and not wanted.preload)
     return offer, model
-
-
-def _share(
-    args: Namespace, info: Callable[[], Info], budget: int | None, sharers: int
-) -> int | None:
-    """What a model may size its cache by. It does not depend on which others are loaded."""
-    if budget is None or args.ctx_size:
-        return budget
-    weights = info().weight_bytes
-    return weights + (budget - weights) // sharers
 
 
 def _cache_type(args: Namespace) -> str:
@@ -131,16 +147,22 @@ def _cache_type(args: Namespace) -> str:
 
 def _gather(args: Namespace) -> list[_Wanted]:
     # A model that a variable names gives way to any on the command line.
-    flagged = _source(args.given)
+    flagged = _source(vars(args) if args.given.keys() & {"hf_repo", "hf_file"} else args.given)
     named = [*filter(None, [flagged]), *args.models] or [*filter(None, [_source(vars(args))])]
-    wanted = [_Wanted(source, preload=True) for source in named]
-    if args.models_dir is not None:
-        wanted += _in_folder(Path(args.models_dir).expanduser())
+    folder = {} if args.models_dir is None else _in_folder(Path(args.models_dir).expanduser())
+    # To name a model of the folder is to have it loaded at the start.
+    wanted = [
+        replace(folder.pop(os.path.abspath(source), _Wanted(source)), preload=True)
+        for source in named
+    ]
+    wanted += folder.values()
     if (path := getattr(args, "models_preset", None)) is not None:
         _apply_presets(wanted, path)
     if not wanted:
         where = f"{args.models_dir} has none" if args.models_dir else "name a MODEL or --models-dir"
         raise TokenmillError(f"there is no model to serve: {where}")
+    if getattr(args, "aliases", None) and len(wanted) > 1:
+        raise TokenmillError("--alias names one model: with several, name them in --models-preset")
     return wanted
 
 
@@ -151,8 +173,8 @@ def _source(values: Values) -> str | None:
     return f"{repo.partition(':')[0]}:{file}" if repo and file else repo or values.get("model")
 
 
-def _in_folder(folder: Path) -> list[_Wanted]:
-    """Each GGUF file, and each folder that has one or a config. No file is opened."""
+def _in_folder(folder: Path) -> dict[str, _Wanted]:
+    """Each GGUF file, and each folder that has one or a config, by path. No file is opened."""
     try:
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
@@ -163,7 +185,7 @@ def _in_folder(folder: Path) -> list[_Wanted]:
             found.append(_Wanted(str(path), _SHARD.sub("", path.stem)))
         elif os.path.exists(path / "config.json") or any(map(_is_model_file, path.glob("*"))):
             found.append(_Wanted(str(path), path.name))
-    return found
+    return {os.path.abspath(each.source): each for each in found}
 
 
 def _is_model_file(path: Path) -> bool:

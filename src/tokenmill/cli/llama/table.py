@@ -59,7 +59,9 @@ TABLE: dict[str, Effect | str] = {
     "--image-min-tokens IMAGE_MIN_TOKENS": _IMAGE_SIZE,
     "--image-max-tokens IMAGE_MAX_TOKENS": _IMAGE_SIZE,
     "--video-fps --video-timestamp-interval --video-ffmpeg-dir": _NO_VIDEO,
-    "-mv --model-vocoder -hfv -hfrv --hf-repo-v -hffv --hf-file-v": refused(_NO_SPEECH),
+    "-mv --model-vocoder -hfv -hfrv --hf-repo-v -hffv --hf-file-v HF_REPO_V HF_FILE_V": refused(
+        _NO_SPEECH
+    ),
     "--tts-use-guide-tokens |": refused_switch(_NO_SPEECH),
     "--rope-scaling ROPE_SCALING_TYPE": refused(_ROPE),
     "--rope-scale ROPE_SCALE": refused(_ROPE, "1", "1.0"),
