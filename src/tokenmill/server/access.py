@@ -40,11 +40,11 @@ class RequireKey:
         await app(scope, receive, send)
 
     def _admits(self, headers: Headers) -> bool:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            key = headers.get("x-api-key", "")
-        offered = hashlib.sha256(key.encode("latin-1").strip()).digest()
-        return any(hmac.compare_digest(offered, digest) for digest in self._digests)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients may send both, of which one is left over from another server.
+        keys = headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""
+        offered = [hashlib.sha256(key.encode("latin-1").strip()).digest() for key in keys]
+        return any(hmac.compare_digest(each, known) for each in offered for known in self._digests)
 
 
 class RefuseForeignPages:

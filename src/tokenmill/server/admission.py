@@ -38,7 +38,7 @@ class Admission:
             return await self._app(scope, receive, send)
         if door.shut or door.inside >= door.most:
             why = "is shutting down" if door.shut else f"has {door.most} requests already"
-            error = HTTPException(503, f"the server {why}: try again soon", {"Retry-After": "1"})
+            error = HTTPException(503, f"the server {why}: try again soon")
             return await self._refuse(scope, error)(scope, receive, send)
         door.inside += 1
         try:

@@ -1,19 +1,24 @@
 """Reading a request's body into a record, away from the event loop."""
 
-from collections.abc import AsyncGenerator, Callable, Mapping
+import asyncio
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    ValidationError,
+)
+from pydantic_core import CoreSchema
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
 from tokenmill.errors import RequestError
-from tokenmill.library import Model
-from tokenmill.server.replies import json_response
 from tokenmill.server.settings import Settings
-from tokenmill.server.visits import borrow, settings_of
+from tokenmill.server.visits import settings_of
 from tokenmill.server.workers import off_loop
 
 MAX_BODY_BYTES = 32 << 20
@@ -22,8 +27,8 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 MAX_INPUTS = 2048
 """In a batch: choices, texts to embed, or documents to rank."""
-
-Result = Response | Mapping[str, Any] | list[Any]
+PAUSE_SECONDS = 60.0
+"""The longest within a body. Meanwhile its request holds one of the server's places."""
 
 
 class Record(BaseModel):
@@ -31,6 +36,22 @@ class Record(BaseModel):
 
     # A record's validator is built when its first request comes, not at start-up.
     model_config = ConfigDict(strict=True, defer_build=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        _fail_fast(schema)
+        return schema
+
+
+def _fail_fast(schema: object) -> None:
+    """Stop at a list's first bad item. An error for each of millions would take gigabytes."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [*schema.values()]
+    for inner in schema if isinstance(schema, list) else ():
+        _fail_fast(inner)
 
 
 class Body(Record):
@@ -49,34 +70,16 @@ AnyRecord = TypeVar("AnyRecord", bound=BaseModel)
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
+class _OrText(BeforeValidator):
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        return {"anyOf": [{"type": "string"}, handler(schema)]}
+
+
 def or_text(expand: Callable[[str], dict[str, Any]]) -> BeforeValidator:
     """For a list that may be given as a string, which stands for the one item that this makes."""
-    return BeforeValidator(lambda given: [expand(given)] if isinstance(given, str) else given)
-
-
-def post(path: str, schema: type[AnyBody], handle: Callable[[AnyBody, Model], Result]) -> Route:
-    """A route that hands its body, and the model that the body names, to `handle`."""
-
-    def respond(body: AnyBody, model: Model) -> Response:
-        result = handle(body, model)
-        return result if isinstance(result, Response) else json_response(result)
-
-    async def endpoint(request: Request) -> Response:
-        body = await read_body(request, schema)
-        # Tokenizing a long prompt takes seconds, during which other answers must keep flowing.
-        return await off_loop(respond, body, await borrow(request, body.model))
-
-    return Route(path, endpoint, methods=["POST"])
-
-
-def get(path: str, handle: Callable[[Request, Model], Result]) -> Route:
-    """A route about the model that `?model=` names. `handle` runs on the event loop."""
-
-    async def endpoint(request: Request) -> Response:
-        result = handle(request, await borrow(request, request.query_params.get("model")))
-        return result if isinstance(result, Response) else json_response(result)
-
-    return Route(path, endpoint)
+    return _OrText(lambda given: [expand(given)] if isinstance(given, str) else given)
 
 
 async def read_body(request: Request, schema: type[AnyBody], *, optional: bool = False) -> AnyBody:
@@ -94,11 +97,19 @@ async def read_json(request: Request, schema: type[AnyRecord], if_empty: bytes =
 
 async def chunks(request: Request) -> AsyncGenerator[bytes, None]:
     declared, size = int(request.headers.get("content-length", 0)), 0
-    async for chunk in request.stream():
+    stream = request.stream()
+    while max(declared, size) <= MAX_BODY_BYTES:
+        try:
+            async with asyncio.timeout(PAUSE_SECONDS):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            message = f"the body paused for {PAUSE_SECONDS:g} seconds: send the request again"
+            raise HTTPException(408, message, {"Connection": "close"}) from None
+        if chunk is None:
+            return
         size += len(chunk)
-        if max(declared, size) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
         yield chunk
+    raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
 
 
 def refusal(error: ValidationError) -> RequestError:

@@ -21,11 +21,15 @@ _TYPES = {
     501: "not_supported",
     503: "unavailable",
 }
+_ROUTERS_WORDS = {
+    "Not Found": "there is no such route: check the client's base URL against /openapi.json",
+    "Method Not Allowed": "this route takes another method, which the Allow header names",
+}
 
 
 def explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
-        return error.status_code, error.detail
+        return error.status_code, _ROUTERS_WORDS.get(error.detail, error.detail)
     if isinstance(error, TokenmillError):
         return 503 if isinstance(error, EngineError) else 400, str(error)
     return 500, "the server failed on this request: see its log"

@@ -1,13 +1,15 @@
 """The socket, uvicorn on it, and how it stops."""
 
 import asyncio
+import errno
 import logging
 import os
 import signal
 import socket
 import ssl
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -23,6 +25,8 @@ from tokenmill.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
+UNREAD_SECONDS = 120
+
 
 def bind(host: str, port: int) -> socket.socket:
     """Claim an address before a slow load. Connections are refused until `serve` listens."""
@@ -35,6 +39,9 @@ def bind(host: str, port: int) -> socket.socket:
         try:
             if os.name == "posix":  # On Windows it would let two servers share a port.
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux, where connections inherit it
+                # Closing a connection waits until it has sent all, which nobody may ever read.
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
             sock.bind(address)
         except OSError:
             sock.close()
@@ -53,6 +60,7 @@ def serve(
     host, port = sock.getsockname()[:2]
     with _naming_address(host, port):
         sock.listen(server.config.backlog)
+    _allow_open_files()
     announce(host, port, api_keys, server.settings)
     server.run([sock])
 
@@ -133,10 +141,22 @@ class Server(uvicorn.Server):
             self._wake()
 
 
+def _allow_open_files() -> None:
+    """The usual limit of 1,024, or 256 on macOS, would drop connections before any got a 503."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):  # The system has a lower limit of its own.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
 @contextmanager
 def _naming_address(host: str, port: int) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", error)
-        raise TokenmillError(f"cannot listen on {host} port {port}: {reason}") from None
+        taken = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
+        advice = "choose another --port" if taken else "--host takes an address of this machine"
+        raise TokenmillError(f"cannot listen on {host} port {port}: {reason} ({advice})") from None

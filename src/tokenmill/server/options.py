@@ -13,7 +13,7 @@ from tokenmill.server.timings import Meter
 from tokenmill.server.unsupported import refuse_unsupported
 
 # Listed, so that an option which the library gains is not open to the network unseen.
-_AS_THEY_ARE = frozenset({
+AS_THEY_ARE = frozenset({
     "stop", "ignore_eos", "seed", "samplers", "min_keep",
     "temperature", "dynatemp_range", "dynatemp_exponent",
     "top_k", "top_p", "min_p", "typical_p", "top_n_sigma", "xtc_probability", "xtc_threshold",
@@ -53,7 +53,7 @@ class Generation(Body):
     n_predict: Limit | None = None
     thinking_budget_tokens: Limit | None = None
     n_cache_reuse: int | None = None
-    lora: list[AdapterScale] | None = Field(None, fail_fast=True)
+    lora: list[AdapterScale] | None = None
 
     def shared_options(self, *limits: int | None) -> dict[str, Any]:
         """`limits` are the dialect's own names for `max_tokens`. The first given counts."""
@@ -61,7 +61,7 @@ class Generation(Body):
         if given.get("repetition_penalty") == given.get("repeat_penalty"):
             given.pop("repetition_penalty", None)  # Some front ends send every server's name.
         refuse_unsupported(given)
-        options = {name: value for name, value in given.items() if name in _AS_THEY_ARE}
+        options = {name: value for name, value in given.items() if name in AS_THEY_ARE}
         merge(options, "thinking_budget_tokens", reasoning_budget=self.thinking_budget_tokens)
         merge(options, "n_cache_reuse", cache_reuse=self.n_cache_reuse)
         if self.lora:  # An empty list leaves the model's own scales, as in llama.cpp.

@@ -6,8 +6,7 @@ import operator
 import secrets
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager
 from json.encoder import encode_basestring
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -17,9 +16,11 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.errors import TokenmillError
 from tokenmill.library import Delta, Model, Pending
 from tokenmill.library.prefixes import Prefix
+from tokenmill.server.failures import explain
 from tokenmill.server.slots import Task, occupy
-from tokenmill.server.visits import note_usage
+from tokenmill.server.visits import CLIENT_LEFT, note_cut_short, note_usage
 from tokenmill.server.workers import off_loop
+from tokenmill.version import __version__
 
 PING_SECONDS = 10.0
 """A stream is never silent for more than twice this long. Clients and proxies give up at 60."""
@@ -35,11 +36,8 @@ _BODY = "http.response.body"
 _Result = TypeVar("_Result")
 
 
-@cache
 def build_info() -> str:
-    from importlib.metadata import version  # slow to import
-
-    return f"tokenmill-{version('tokenmill')}"
+    return f"tokenmill-{__version__}"
 
 
 def new_id(prefix: str) -> str:
@@ -125,12 +123,17 @@ class Reply(Response, Generic[AnySource]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         source = self.source
         task = Task(source.prefix(), source.options)
-        with _while_connected(receive, source.close), occupy(source.model, self.slot, task) as slot:
+        with (
+            _while_connected(scope, receive, source.close),
+            occupy(source.model, self.slot, task) as slot,
+        ):
             self.slot = slot
             if self.streamed:
-                with suppress(TimeoutError):  # The server closes an unfinished response.
+                try:
                     async with asyncio.timeout(None) as deadline:
                         await self._stream(scope, send, task.output, deadline)
+                except TimeoutError:  # The server closes an unfinished response.
+                    note_cut_short(scope, 408)
             else:
                 answer = await self.source.answer()
                 answers = answer if isinstance(answer, list) else [answer]
@@ -163,6 +166,7 @@ class Reply(Response, Generic[AnySource]):
                     self._silent = False
                     await send({"type": _BODY, "body": events, "more_body": delta.usage is None})
         except Exception as error:
+            note_cut_short(scope, explain(error)[0])
             await send({"type": _BODY, "body": self.error(error)})
             if not isinstance(error, TokenmillError):
                 raise  # for the log
@@ -187,18 +191,19 @@ class Later(Response, Generic[_Result]):
         self._pending, self._render = pending, render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with _while_connected(receive, self._pending.close):
+        with _while_connected(scope, receive, self._pending.close):
             response = await off_loop(self._render, await self._pending)
         await response(scope, receive, send)
 
 
 @contextmanager
-def _while_connected(receive: Receive, cancel: Callable[[], None]) -> Iterator[None]:
+def _while_connected(scope: Scope, receive: Receive, cancel: Callable[[], None]) -> Iterator[None]:
     """Cancel the work as soon as its client leaves, however far it has come."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        note_cut_short(scope, CLIENT_LEFT)
         cancel()
 
     watcher = asyncio.create_task(watch())

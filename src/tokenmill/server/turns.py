@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
+from tokenmill.errors import RequestError
+from tokenmill.server.bodies import MAX_MESSAGES
+
 Part = str | dict[str, Any]
 """A text, or an image or a sound as the library takes it."""
 
@@ -15,15 +18,18 @@ class Turns:
         self._messages: list[dict[str, Any]] = []
 
     def messages(self) -> list[dict[str, Any]]:
-        return [message | {"content": _content(message)} for message in self._messages]
+        if len(self._messages) > MAX_MESSAGES:
+            raise RequestError(
+                f"messages: a request may have at most {MAX_MESSAGES}, counting each tool result"
+            )
+        return [*map(_joined, self._messages)]
 
     def say(self, role: str, part: Part) -> None:
         self._message(role)["content"].append(part)
 
     def think(self, text: str) -> None:
         if text:
-            message = self._message("assistant")
-            message["reasoning_content"] = message.get("reasoning_content", "") + text
+            self._message("assistant").setdefault("reasoning_content", []).append(text)
 
     def call(self, id: str, name: str, arguments: str | dict[str, Any]) -> None:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -36,6 +42,13 @@ class Turns:
         if not self._messages or self._messages[-1]["role"] != role:
             self._messages.append({"role": role, "content": []})
         return self._messages[-1]
+
+
+def _joined(message: dict[str, Any]) -> dict[str, Any]:
+    joined = message | {"content": _content(message)}
+    if "reasoning_content" in message:
+        joined["reasoning_content"] = "".join(message["reasoning_content"])
+    return joined
 
 
 def _content(message: dict[str, Any]) -> str | list[dict[str, Any]]:

@@ -20,6 +20,7 @@ from tokenmill.server.settings import Settings
 
 log = logging.getLogger("tokenmill.requests")
 
+CLIENT_LEFT = 499  # nginx's status, and only for the log
 _KEY = "tokenmill.visit"
 
 
@@ -28,6 +29,8 @@ class _Visit:
     stays: list[Stay] = field(default_factory=list)
     usages: list[Usage] = field(default_factory=list)
     status: int = 500
+    cut_short: int | None = None
+    """The status that tells how it ended, when another has been sent."""
 
 
 def settings_of(request: Request) -> Settings:
@@ -69,6 +72,11 @@ def note_usage(scope: Scope, *usages: Usage) -> None:
     scope[_KEY].usages += usages
 
 
+def note_cut_short(scope: Scope, status: int) -> None:
+    """For the log."""
+    scope[_KEY].cut_short = status
+
+
 class Visits:
     def __init__(self, app: ASGIApp, catalog: Catalog) -> None:
         self._app, self._catalog = app, catalog
@@ -102,7 +110,8 @@ def _line(scope: Scope, visit: _Visit, seconds: float) -> str:
         scope["method"],
         quote(scope["path"][:100], errors="replace"),
     ]
-    words += [f"{visit.status} {seconds:.2f}s", *(s.entry.offer.name for s in visit.stays[:1])]
+    words += [f"{visit.cut_short or visit.status} {seconds:.2f}s"]
+    words += [stay.entry.offer.name for stay in visit.stays[:1]]
     if visit.usages:
         prompt, cached, output = (
             sum(getattr(usage, f"{kind}_tokens") for usage in visit.usages)

@@ -3,7 +3,7 @@
 from tokenmill.library import Model
 from tokenmill.server.anthropic.reply import MessageReply, envelope
 from tokenmill.server.anthropic.request import MessagesBody
-from tokenmill.server.bodies import post
+from tokenmill.server.routes import post
 
 __all__ = ["ROUTES", "envelope"]
 

@@ -93,7 +93,7 @@ _Block = Annotated[_Shown | _ToolResult | _ToolUse | _Thinking, _BY_TYPE]
 
 class _Message(Record):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], Field(fail_fast=True), _OR_TEXT]
+    content: Annotated[list[_Block], _OR_TEXT]
 
 
 class _Tool(Record):
@@ -134,7 +134,7 @@ class _OutputConfig(Record):
 
 
 class MessagesBody(Generation):
-    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Annotated[list[_Text], _OR_TEXT] | None = None
     max_tokens: int | None = Field(None, ge=0)
     stop_sequences: list[str] | None = None

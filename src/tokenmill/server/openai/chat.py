@@ -19,7 +19,7 @@ from tokenmill.server.replies import Frame
 
 
 class ChatBody(CompletionBody):
-    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0)
     continue_final_message: bool | None = None

@@ -3,9 +3,9 @@
 from typing import Any
 
 from tokenmill.library import Model
-from tokenmill.server.bodies import post
 from tokenmill.server.responses.reply import ResponseReply, envelope
 from tokenmill.server.responses.request import ResponsesBody
+from tokenmill.server.routes import post
 
 __all__ = ["ROUTES", "envelope"]
 

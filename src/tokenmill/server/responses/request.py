@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from tokenmill.errors import RequestError
 from tokenmill.server.blocks import unseal
@@ -43,7 +44,7 @@ _Parts = Annotated[list[Annotated[_Part, _BY_TYPE]], _OR_TEXT]
 
 
 class _Message(Record):
-    type: Literal["message"]
+    type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: _Parts
 
@@ -100,7 +101,7 @@ class _ReasoningConfig(Record):
 class ResponsesBody(Generation):
     input: Annotated[
         list[_Item],
-        Field(max_length=MAX_MESSAGES, fail_fast=True),
+        Field(max_length=MAX_MESSAGES),
         or_text(lambda text: {"role": "user", "content": text}),
     ]
     instructions: str | None = None
@@ -112,7 +113,7 @@ class ResponsesBody(Generation):
     include: list[str] | None = None
     top_logprobs: int | None = Field(None, ge=0)
     metadata: dict[str, str] | None = None
-    prompt: Any = None
+    prompt: SkipJsonSchema[Any] = None
 
     def history(self) -> list[dict[str, Any]]:
         if self.prompt is not None:

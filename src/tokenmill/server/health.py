@@ -1,0 +1,19 @@
+"""The server itself, and whether it is fit to answer."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from tokenmill.server.routes import Operation
+from tokenmill.server.visits import catalog_of
+
+
+async def _health(request: Request) -> Response:
+    if request.app.state.door.shut:
+        raise HTTPException(503, "the server is shutting down")
+    if not catalog_of(request).healthy:
+        raise HTTPException(503, "a model has stopped: see the log, and restart the server")
+    return JSONResponse({"status": "ok"})
+
+
+ROUTES = [Operation("/health", _health), Operation("/v1/health", _health)]
