@@ -29,10 +29,11 @@ from workloads import NOUNS, TOPICS, open_url
 
 HANGING_UP = 0.2
 MOST_GROWTH_MB = 16
-CONTEXT = 384  # The cache holds eight contexts, and the clients want about twice that.
+CONTEXT = 384
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "people": {"type": "integer"}}}
 WORDS = 'root ::= ([a-z]+ " "){3,12} "."'
-OPTIONS = [{"json_schema": CITY}, {"grammar": WORDS}, {}, {"ignore_eos": True}]
+# Long answers outgrow the pages that they were admitted with, which is what pre-empts.
+OPTIONS = [{"json_schema": CITY}, {"grammar": WORDS}, {}, *[{"ignore_eos": True}] * 2]
 
 
 class Dialect(NamedTuple):
@@ -87,8 +88,8 @@ def make_requests(count: int) -> list[tuple[str, str]]:
     systems = [" ".join(rng.choices(TOPICS + NOUNS, k=rng.randrange(20, 120))) for _ in range(8)]
     for seed in range(count):
         route = rng.choice([*DIALECTS])
-        question = f"Tell me about {', '.join(rng.choices(TOPICS, k=rng.randrange(1, 40)))}."
-        body = DIALECTS[route].body(rng.choice(systems), question, rng.randrange(16, 200))
+        question = f"Write a story of {', '.join(rng.choices(TOPICS, k=rng.randrange(1, 40)))}."
+        body = DIALECTS[route].body(rng.choice(systems), question, rng.randrange(48, 256))
         if route == "/api/chat":
             body |= rng.choice([{"format": CITY}, {}])
         else:
@@ -176,11 +177,14 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--requests", type=int, default=120, help="how many different ones")
+    small = "GiB. The default leaves the default model a cache of about three contexts"
+    parser.add_argument("--memory", default="0.24", help=small)
     results.add_json_flag(parser, "soak")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         command = [*servers.TOKENMILL, "serve", args.model, "--ctx-size", str(CONTEXT)]
+        command += ["--memory", args.memory]
         for seed in range(2):
             command += ["--lora", write_adapter(args.model, Path(folder, str(seed)), seed)]
         figures = soak(lambda: servers.Server(lambda port: [*command, "--port", port]), args)
