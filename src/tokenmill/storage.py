@@ -4,6 +4,7 @@ import glob
 import hashlib
 import logging
 import os
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterable
@@ -17,13 +18,16 @@ KINDS = {
     "prompts": "what was computed of long prompts",
     "weights": "packed weights",
     "kernels": "compiled code",
+    "triton": "compiled code for GPUs",
     "checkpoints": "settings and tokenizer tables",
     "hashes": "hashes of model files",
     "listings": "lists of a repository's files",
     "hub": "downloaded models",
 }
-"""The folders of the cache. `tokenmill cache` touches no other, since the root may be shared."""
+"""The folders of the cache."""
 
+_OUR_NAMES = re.compile(r"[0-9a-f]{32}(\..+)?")
+_OTHERS_NAMES = {"hub": re.compile(r"models--.+|\.locks"), "triton": re.compile(r"[\w-]{43,64}")}
 _ABANDONED = 600  # seconds without a write, after which a partial file's writer must be dead
 
 
@@ -38,6 +42,14 @@ def cache_root() -> Path:
 def cache_folder(kind: str) -> Path:
     assert kind in KINDS, f"add {kind} to storage.KINDS, so that users can see and clear it"
     return cache_root() / kind
+
+
+def is_ours(kind: str, name: str) -> bool:
+    """Whether an entry of a kind's folder may be removed.
+
+    The root may be a folder in which its user has `checkpoints` or `prompts` of their own.
+    """
+    return bool(_OTHERS_NAMES.get(kind, _OUR_NAMES).fullmatch(name))
 
 
 def cache_path(kind: str, *key: object) -> Path:

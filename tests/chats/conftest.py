@@ -9,6 +9,7 @@ import pytest
 
 from tests.models import families
 from tests.scripted import ScriptedModel
+from tokenmill import storage
 
 NOBODY = 65534
 
@@ -53,6 +54,14 @@ def open_folder():
     with tempfile.TemporaryDirectory() as name:
         os.chmod(name, 0o755)
         yield Path(name)
+
+
+@pytest.fixture
+def prompts(open_folder, monkeypatch):
+    """An empty folder for prompts. Kernels and weights stay where they are."""
+    usual, folder = storage.cache_folder, open_folder / "prompts"
+    monkeypatch.setattr(storage, "cache_folder", lambda k: folder if k == "prompts" else usual(k))
+    return folder
 
 
 @pytest.fixture

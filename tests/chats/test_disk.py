@@ -12,8 +12,8 @@ from collections import namedtuple
 import pytest
 
 import tokenmill
+from tests.adapters import trained
 from tests.scripted import PATIENCE
-from tokenmill import storage
 from tokenmill.cli import main
 from tokenmill.engine.disk.folder import Folder
 
@@ -22,14 +22,6 @@ OPTIONS = {"max_tokens": 4, "temperature": 0, "logprobs": 128, "ignore_eos": Tru
 
 def tokens(seed, length=600):
     return random.Random(seed).choices(range(3, 384), k=length)
-
-
-@pytest.fixture
-def prompts(open_folder, monkeypatch):
-    """An empty folder for prompts. Kernels and weights stay where they are."""
-    usual, folder = storage.cache_folder, open_folder / "prompts"
-    monkeypatch.setattr(storage, "cache_folder", lambda k: folder if k == "prompts" else usual(k))
-    return folder
 
 
 @pytest.fixture
@@ -83,6 +75,32 @@ def test_another_models_pages_are_not_used(run, other):
     assert run(tokens(1), **other).usage.cached_tokens == 0
 
 
+def test_replicas_share_what_is_on_disk(folder_of, run):
+    def crowd():
+        with tokenmill.load(folder_of("llama"), replicas=2, threads=2) as model:
+            streams = [model.stream(tokens(seed % 4), **OPTIONS) for seed in range(8)]
+            answers = [stream.answer() for stream in streams]
+            assert all(engine.stats().steps for engine in model.engines)
+        return answers
+
+    for seed, (cold, warm) in enumerate(zip(crowd(), crowd(), strict=True)):
+        assert warm.usage.cached_tokens >= 576 and warm.logprobs == cold.logprobs
+        assert seed or run(tokens(0), disk_cache=False).logprobs == warm.logprobs
+
+
+def test_pages_serve_only_the_adapter_and_the_scale_that_made_them(folder_of, run, tmp_path):
+    def adapted(seed, scale=1.0, **loading):
+        path = tmp_path / f"{seed}-{scale}-{len(loading)}" / "adapter"  # The name is the same.
+        trained.write_peft(folder_of("llama"), path, seed)
+        return run(tokens(1), lora={path: scale}, **loading)
+
+    firsts = run(tokens(1)), adapted(0), adapted(1), adapted(0, 0.5)
+    assert [answer.usage.cached_tokens for answer in firsts] == [0] * 4
+    warm, off = adapted(1, threads=2), adapted(1, 0.0)
+    assert warm.usage.cached_tokens == off.usage.cached_tokens == 576
+    assert warm.logprobs == firsts[2].logprobs != firsts[0].logprobs == off.logprobs
+
+
 def test_nothing_is_written_of_short_prompts_or_when_turned_off(run, prompts):
     run(tokens(1, 400))
     run(tokens(1), disk_cache=False)
@@ -128,6 +146,13 @@ def test_the_least_recently_used_goes_first_and_from_its_end(run, prompts):
         assert size_of(prompts) <= limit
     first, third, second = (run(tokens(seed)).usage.cached_tokens for seed in (1, 3, 2))
     assert first == third == 576 and 0 < second < 400
+
+
+def test_a_file_of_the_users_own_is_never_evicted(run, prompts):
+    prompts.mkdir()
+    (prompts / "system.txt").write_bytes(bytes(100_000))
+    run(tokens(1), disk_cache=50_000)
+    assert (prompts / "system.txt").exists()
 
 
 def test_a_prompt_larger_than_the_cap_keeps_its_start(run, prompts):
@@ -209,14 +234,18 @@ def test_two_processes_write_the_same_prompts_and_finish_at_exit(folder_of, run,
 
 def test_the_command_shows_and_clears_our_folders_and_no_others(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path))
-    for name in "prompts/a", "prompts/b", "weights/a", "hub/model/blobs/a", "thesis/a":
+    key = "0123456789abcdef" * 2
+    ours = f"prompts/{key}.32.page", f"prompts/{key}.64.page", f"weights/{key}"
+    theirs = "checkpoints/epoch-1/a", "prompts/system.txt", "thesis/a"
+    for name in *ours, *theirs, "hub/models--a--b/blobs/a", f"triton/{'A2' * 26}/a.cubin":
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(bytes(1 << 20))
-    (tmp_path / "hub/link").symlink_to(tmp_path / "thesis")
+    (tmp_path / "hub/models--c--d").symlink_to(tmp_path / "thesis")
     assert main(["cache"]) == 0
     lines = [line.split()[:4] for line in capsys.readouterr().out.splitlines()]
-    assert ["prompts", "2.0", "MiB", "2"] in lines and lines[-1] == ["total", "4.0", "MiB"]
-    assert main(["cache", "clear", "prompts"]) == 0 and (tmp_path / "weights/a").exists()
+    assert ["prompts", "2.0", "MiB", "2"] in lines and lines[-1] == ["total", "5.0", "MiB"]
+    assert main(["cache", "clear", "prompts"]) == 0 and (tmp_path / ours[2]).exists()
     assert main(["cache", "clear", "../thesis"]) == 1
     assert main(["cache", "clear"]) == 0
-    assert [path.parent.name for path in tmp_path.rglob("*") if path.is_file()] == ["thesis"]
+    left = {path for path in tmp_path.rglob("*") if path.is_file()}
+    assert left == {tmp_path / name for name in theirs}

@@ -102,7 +102,7 @@ class Folder:
         """What a killed writer has left counts, and ages, like any other file."""
         files = []
         with os.scandir(self.path) as entries:
-            for entry in entries:
+            for entry in (entry for entry in entries if storage.is_ours("prompts", entry.name)):
                 with suppress(OSError):
                     status = entry.stat()
                     files.append((status.st_mtime_ns, status.st_size, entry.path))
