@@ -76,6 +76,21 @@ def test_how_far_the_engine_ran_past_a_stop_does_not_change_the_next_turn(model)
     assert stopped.send("More").logprobs == limited.send("More").logprobs
 
 
+def test_an_endless_answer_waits_for_a_callback_that_blocks(model, monkeypatch):
+    monkeypatch.setattr("tokenmill.library.streams._MOST_UNREAD", 50)
+    blocked, limited = (model.open(system=SYSTEM, context_shift=True) for _ in range(2))
+
+    def block(token):
+        if token.step == 0:
+            eventually(lambda: not model.stats().pages_in_use)
+            assert len(model.generate([5], max_tokens=9, ignore_eos=True).token_ids) == 9
+        return token.step < 300
+
+    answer = blocked.send("Hi", max_tokens=-1, on_token=block)
+    assert answer.logprobs == limited.send("Hi", max_tokens=300).logprobs
+    assert blocked.send("More").logprobs == limited.send("More").logprobs
+
+
 @pytest.mark.parametrize("system", [SYSTEM, None])
 def test_the_negative_prompt_stands_in_for_the_system_prompt_in_every_turn(model, system):
     guided = {"cfg_scale": 3.0, "max_tokens": 5}

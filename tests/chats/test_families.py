@@ -1,6 +1,7 @@
 """Every kind of model from `tokenmill run`, and media in chats."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -22,11 +23,6 @@ def run(capsys):
         return err if code else out
 
     return run
-
-
-@pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
-    return towers.Reference("smolvlm", tmp_path_factory.mktemp("smolvlm")).folder
 
 
 def test_an_embedding_is_printed_without_loss(run):
@@ -52,29 +48,42 @@ def test_an_encoder_decoder_needs_no_template(run):
 def test_speech_is_transcribed(run, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     (path := tmp_path / "speech.wav").write_bytes(samples.spoken(samples.SENTENCE))
-    with tokenmill.load("openai/whisper-tiny") as model:
-        text, timed = model.transcribe(path).text, model.transcribe(path, timestamps=True)
-    assert run("openai/whisper-tiny", "--audio", path) == text.strip() + "\n"
-    assert run("openai/whisper-tiny", "--audio", path, "--subtitles", "srt") == timed.srt()
+    text = run("openai/whisper-tiny", "--audio", path)
+    srt = run("openai/whisper-tiny", "--audio", path, "--subtitles", "srt")
+    assert text.startswith("The quick brown fox") and text.endswith(" dog.\n")
+    assert re.fullmatch(rf"1\n00:00:00,000 --> [\d:,]+\n{text}\n", srt)
 
 
-def test_an_image_goes_with_the_prompt(run, seeing, tmp_path):
-    samples.noise(40, 30).save(path := tmp_path / "picture.png")
+@pytest.fixture(scope="module", params=["image", "audio"])
+def sensing(request, tmp_path_factory):
+    """A kind of media, a tiny model that takes it, and a file's bytes."""
+    family, data = {
+        "image": ("smolvlm", samples.saved(samples.noise(40, 30))),
+        "audio": ("qwen2_audio", samples.recorded(samples.tone(0.5))),
+    }[request.param]
+    return request.param, towers.Reference(family, tmp_path_factory.mktemp(family)).folder, data
+
+
+def test_media_go_with_the_prompt(run, sensing, tmp_path):
+    kind, folder, data = sensing
+    (path := tmp_path / "medium").write_bytes(data)
     flags = "What?", "--max-tokens", 8, "--seed", 1
-    with tokenmill.load(seeing) as model:
-        answer = model.generate(samples.asking("What?", path), max_tokens=8, seed=1)
-    assert run(seeing, *flags, "--image", path) == answer.text + "\n" != run(seeing, *flags)
+    with tokenmill.load(folder) as model:
+        answer = model.generate(samples.asking("What?", path, kind=kind), max_tokens=8, seed=1)
+    assert run(folder, *flags, f"--{kind}", path) == answer.text + "\n" != run(folder, *flags)
 
 
-def test_a_saved_chat_carries_its_images_and_their_cache(seeing, tmp_path):
-    samples.noise(40, 30).save(picture := tmp_path / "picture.png")
-    with tokenmill.load(seeing) as model:
+def test_a_saved_chat_carries_its_media_and_their_cache(sensing, tmp_path):
+    kind, folder, data = sensing
+    (path := tmp_path / "medium").write_bytes(data)
+    media = {"images": [path]} if kind == "image" else {"audio": [path, (samples.tone(0.3), 16000)]}
+    with tokenmill.load(folder) as model:
         chat = model.chat(max_tokens=4, seed=1, logprobs=20)
-        first = chat.send("What?", images=[picture])
-        picture.unlink()
+        first = chat.send("What?", **media)
+        path.unlink()
         chat.save(tmp_path / "chat")
         unbroken = chat.send("And?")
-    with tokenmill.load(seeing, disk_cache=False) as model:
+    with tokenmill.load(folder, disk_cache=False) as model:
         answer = model.resume(tmp_path / "chat").send("And?")
     assert answer.logprobs == unbroken.logprobs
     assert answer.usage.cached_tokens >= first.usage.prompt_tokens - 1

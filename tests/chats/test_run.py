@@ -99,7 +99,10 @@ def test_with_raw_the_negative_prompt_replaces_the_whole_prompt(run, folder_of):
         ("--image absent.png", "absent.png"),
         ("--save absent/chat", "folder that exists"),
         ("--max-tokens -3", "--max-tokens"),
+        ("--negative-prompt No", "--cfg-scale"),
+        (f"--system {'1' * 5000}", "Shorten it, or raise --ctx-size"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_flags_that_cannot_be_honoured_are_named(scripted, capsys, flags, cause):
     with scripted("Red."):

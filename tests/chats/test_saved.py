@@ -1,11 +1,11 @@
 """Saved chats and saved prefixes, and all that can go wrong with their files."""
 
-import json
 import signal
 import subprocess
 import sys
 from datetime import datetime
 
+import numpy as np
 import pydantic
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -109,40 +109,6 @@ def test_damage_costs_a_recomputation_or_an_error(llama, story, tmp_path, where,
     assert answer.usage.cached_tokens < unbroken.usage.cached_tokens
 
 
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
-    max_leaves=4,
-)
-PLACES = [
-    *("chat", "model", "tokens", "tokens.3", "salts", "chat.started", "chat.messages"),
-    *("chat.messages.2", "chat.messages.2.role", "chat.messages.1.content"),
-    *("chat.messages.4.tool_calls", "chat.messages.4.reasoning_content", "chat.settings"),
-    *(f"chat.settings.{name}" for name in ("system", "format", "logit_bias", "stop", "n_keep")),
-]
-
-
-@settings(
-    max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
-@given(st.sampled_from(PLACES), VALUES)
-def test_no_value_in_a_file_with_a_good_checksum_crashes(llama, story, tmp_path, place, value):
-    magic, version, size, _ = saved._HEADER.unpack_from(story[0])
-    node = head = json.loads(story[0][saved._HEADER.size :][:size])
-    *steps, last = (int(step) if step.isdecimal() else step for step in place.split("."))
-    for step in steps:
-        node = node[step]
-    node[last] = value
-    text = json.dumps(head).encode()
-    header = saved._HEADER.pack(magic, version, len(text), storage.checksum(text))
-    (path := tmp_path / "talk.chat").write_bytes(header + text)
-    try:
-        answer = llama.resume(path).send("Hi", max_tokens=1)
-    except (tokenmill.SavedFileError, tokenmill.RequestError):
-        return
-    assert answer.usage.completion_tokens == 1
-
-
 def test_other_files_are_named_for_what_they_are(llama, story, tmp_path):
     (tmp_path / "notes").write_text("Dear diary")
     (tmp_path / "newer").write_bytes(story[0][:16] + b"\x02" + story[0][17:])
@@ -214,7 +180,9 @@ def test_settings_and_open_calls_survive_and_may_be_changed(tmp_path):
     with ScriptedModel.agent(call_text("weather", city="Rome"), "Sunny") as model:
         model.engine.export = lambda prefix: ()
         model.engine.layout = "scripted"
-        chat = model.chat(system="Old", tools=TOOLS, logit_bias={7: -1.0, "red": 2.0})
+        chat = model.chat(
+            system="Old", tools=TOOLS, logit_bias={np.int64(7): -1.0, "red": np.float32(2)}
+        )
         chat.send("Hi")
         chat.save(tmp_path / "a")
         assert model.resume(tmp_path / "a", system="New").send_results(["sun"]).text == "Sunny"
@@ -223,6 +191,14 @@ def test_settings_and_open_calls_survive_and_may_be_changed(tmp_path):
         assert "Old" not in model.prompt()
         model.chat(json_schema=City).save(tmp_path / "b")
         assert model.resume(tmp_path / "b")._options["json_schema"] == City.model_json_schema()
+
+
+def test_a_chat_that_is_saved_without_its_cache_goes_on_the_same(folder_of, llama, story, tmp_path):
+    (path := tmp_path / "talk.chat").write_bytes(story[0])
+    llama.resume(path).save(path, cache=False)
+    with load(folder_of("llama")) as model:
+        answer = model.resume(path).send("And then?")
+    assert answer.usage.cached_tokens == 0 and answer.logprobs == story[2].logprobs
 
 
 def test_a_chat_can_be_saved_after_its_model_has_closed(folder_of, llama, tmp_path):

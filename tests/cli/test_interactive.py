@@ -19,11 +19,11 @@ def model():
         yield model
 
 
-def converse(model, keys):
+def converse(model, keys, save=None):
     """The prompts that these keys lead to."""
     with create_pipe_input() as typed, create_app_session(typed, DummyOutput()):
         typed.send_text(keys)
-        interactive.Terminal(model.chat(system="Be brief."), "m", {}, False).converse()
+        interactive.Terminal(model.chat(system="Be brief."), "m", {}, False, save).converse()
     return [smol().tokenizer.decode(request.prompt) for request in model.requests]
 
 
@@ -43,6 +43,16 @@ def test_an_empty_line_continues_the_answer(model):
 def test_a_command_that_fails_leaves_the_chat_open(model, capsys):
     (prompt,) = converse(model, f"\r/image absent.png\r/save\r/usr/bin is what?\r{CTRL_D}")
     assert "/usr/bin is what?" in prompt and capsys.readouterr().err.count("error: ") == 3
+
+
+def test_help_is_no_message(model, capsys):
+    assert converse(model, "/help\r/quit\r") == [] and capsys.readouterr().err.count("/clear") == 2
+
+
+def test_each_turn_is_saved_before_the_next(model, tmp_path):
+    model.engine.layout = "scripted"
+    converse(model, f"one\r{CTRL_D}", save=tmp_path / "chat")
+    assert model.resume(tmp_path / "chat").messages[-1]["content"] == "red green blue"
 
 
 def test_a_message_that_does_not_fit_leaves_the_chat_open(model, capsys):

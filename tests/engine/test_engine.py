@@ -66,7 +66,7 @@ def test_bad_prompts_are_refused_at_once(rig):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("temperature", v) for v in (-1, float("nan"), float("inf"), 10**400, "1", None)],
+        *[("temperature", v) for v in (-1, float("nan"), np.float32("inf"), 10**400, "1", None)],
         *[("top_k", v) for v in (-1, 1.5, True)],
         *[("top_p", v) for v in (-0.1, 1.1)],
         ("min_p", 2),

@@ -1,5 +1,7 @@
 """The chat in the terminal."""
 
+import os
+import shlex
 import signal
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,20 @@ from tokenmill.library import Chat
 
 _HELP = """\
 Ctrl-C stops an answer, and Enter alone continues it. Alt-Enter adds a line.
-/image FILE, /audio FILE, /save FILE, /clear. Ctrl-D or /exit leaves."""
+/image FILE, /audio FILE, /save FILE, /clear, /help. Ctrl-D or /exit leaves."""
+_FULL = """\
+The message was not sent. Shorten it, or start over with /clear.
+To go past the context, /save the chat and --resume it with --context-shift.
+"""
 
 
 class Terminal:
-    def __init__(self, chat: Chat, title: str, media: dict[str, Any], markdown: bool) -> None:
-        """`media` has the images and the audio for the first message."""
+    def __init__(
+        self, chat: Chat, title: str, media: dict[str, Any], markdown: bool, save: Path | None
+    ) -> None:
+        """`media` has the images and the audio for the first message. Each turn goes to `save`."""
         self._chat, self._title, self._media, self._markdown = chat, title, media, markdown
+        self._save = save
 
     def converse(self) -> Chat:
         """Returns the chat that was open at the end."""
@@ -30,7 +39,7 @@ class Terminal:
         print_note(f"{self._title}\n{_HELP}\n")
         while True:
             try:
-                if (line := session.prompt()).strip() == "/exit":
+                if (line := session.prompt()).strip() in ("/exit", "/quit", "/bye"):
                     return self._chat
                 self._obey(line)
             except KeyboardInterrupt:
@@ -40,21 +49,22 @@ class Terminal:
             except TokenmillError as error:
                 print_error(error)
                 full = isinstance(error, ContextLengthError)
-                print_note("The message was not sent. /clear starts over.\n" if full else "")
+                print_note(_FULL if full else "")
 
     def _obey(self, line: str) -> None:
         match line.strip().split(maxsplit=1):
             case ["/clear"]:
                 self._chat, self._media = self._chat.afresh(), {}
+            case ["/help" | "/?"]:
+                print_note(f"{_HELP}\n")
             case ["/save", name]:
-                self._chat.save(Path(name).expanduser())
-                print_note(f"Saved. Go on with --resume {name}\n")
+                self._chat.save(path := _path(name))
+                print_note(f"Saved. Go on with --resume {shlex.quote(str(path))}\n")
             case ["/image" | "/audio" as command, name]:
-                if not (path := Path(name).expanduser()).is_file():
+                if not os.path.isfile(path := _path(name)):
                     raise RequestError(f"there is no file {name}")
-                self._media.setdefault("images" if command == "/image" else "audio", []).append(
-                    path
-                )
+                kind = "images" if command == "/image" else "audio"
+                self._media[kind] = [*self._media.get(kind, ()), path]
                 print_note("It goes with your next message.\n")
             case ["/save" | "/image" | "/audio" as command]:
                 raise RequestError(f"{command} needs a file's name")
@@ -69,4 +79,15 @@ class Terminal:
                 answer = printer.send(self._chat, text, media)
         finally:
             signal.signal(signal.SIGINT, previous)
-        print_note("[out of tokens]\n" if answer.finish_reason == "length" else "")
+        if answer.finish_reason == "length":
+            print_note("[Out of tokens. Enter continues.]")
+        print_note("")
+        if (
+            self._save
+        ):  # A terminal may be closed at any time. The cache is too large for each turn.
+            self._chat.save(self._save, cache=False)
+
+
+def _path(name: str) -> Path:
+    """A file that is dropped on a terminal comes in quotes."""
+    return Path(os.path.expanduser(name.strip("'\"")))

@@ -18,7 +18,7 @@ from tokenmill.cli.loading import (
     load_options,
 )
 from tokenmill.cli.terminal import AnswerPrinter, print_note, print_text
-from tokenmill.errors import RequestError, SavedFileError
+from tokenmill.errors import ContextLengthError, RequestError, SavedFileError
 
 if TYPE_CHECKING:
     from tokenmill.library import Chat, Model
@@ -47,27 +47,40 @@ def execute(args: Namespace) -> None:
             args, [*flags.CHAT, "system", "resume", "chat_template", "chat_template_file"]
         ):
             raise RequestError(f"{flags.spell(name)} is for a chat, which --raw leaves out")
+    if args.negative_prompt is not None and args.cfg_scale is None and not args.resume:
+        raise RequestError("--negative-prompt does nothing without a --cfg-scale above 1")
     text = _prompt(args)
     with load_model(args.model, args) as model:
-        if "transcription" in model.capabilities:
-            _transcribe(model, text, args)
-        elif args.document or "rerank" in model.capabilities:
-            _rerank(model, _required(text, "a query"), args)
-        elif args.embed or "completion" not in model.capabilities:
-            _embed(model, _required(text, "a text to embed"), args)
-        elif model.networks.encoder:
-            _convert(model, _required(text, "a text to read"), args)
-        else:
-            _converse(model, text, args)
+        try:
+            _do_its_job(model, text, args)
+        except ContextLengthError as error:
+            larger = ", or raise --ctx-size" * (model.ctx_size < model.info.trained_context)
+            raise RequestError(f"{error}. Shorten it{larger}") from None
+
+
+def _do_its_job(model: "Model", text: str | None, args: Namespace) -> None:
+    if "transcription" in model.capabilities:
+        _transcribe(model, text, args)
+    elif args.document or "rerank" in model.capabilities:
+        _rerank(model, _required(text, "a query"), args)
+    elif args.embed or "completion" not in model.capabilities:
+        _embed(model, _required(text, "a text to embed"), args)
+    elif model.networks.encoder:
+        _convert(model, _required(text, "a text to read"), args)
+    else:
+        _converse(model, text, args)
 
 
 def _prompt(args: Namespace) -> str | None:
     """None asks for a chat."""
     text: str | None = args.prompt
     if text is None and not sys.stdin.isatty():
-        text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "replace").read()
+        try:
+            text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read()
+        except UnicodeError as error:
+            raise RequestError(f"standard input is not UTF-8 text: {error}") from None
     if text == "" and not (args.image or args.audio or args.resume):
-        raise RequestError("the prompt is empty")
+        raise RequestError("the prompt is empty: give one as the PROMPT or on standard input")
     return _required(text, "a prompt to continue with --raw") if args.raw else text
 
 
@@ -105,15 +118,15 @@ def _converse(model: "Model", text: str | None, args: Namespace) -> None:
     if text is None:
         from tokenmill.cli.interactive import Terminal
 
-        chat = Terminal(chat, model.name, media, markdown).converse()
+        chat = Terminal(chat, model.name, media, markdown, args.save).converse()
     else:
         with AnswerPrinter(markdown) as printer:
             answer = printer.send(chat, text, media)
         full = answer.finish_reason == "length" and answer.usage.total_tokens == model.ctx_size
-        if full and not settings.get("context_shift"):
+        if full:
             print_note(
                 f"The answer was cut off: the context of {model.ctx_size} tokens is full. "
-                "--context-shift goes on past it."
+                "Raise --ctx-size, or use --context-shift."
             )
     if args.save:
         chat.save(args.save)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tokenmill.cli.flags import Parser, integer
+from tokenmill.cli.flags import Parser, file_text, integer
+from tokenmill.cli.llama.effects import json_object
 
 
 def _file(text: str) -> Path:
@@ -41,12 +42,19 @@ ANSWER: _Group = {
     "top_k": ("keep the N best tokens (0: all)", _COUNT),
     "top_p": ("keep the best tokens that add up to X", _NUMBER),
     "min_p": ("keep tokens at least X times the best", _NUMBER),
+    "repeat_penalty": ("above 1, makes recent tokens less likely", _NUMBER),
     "seed": ("makes an answer repeatable", {**_COUNT, "type": int}),
     "enable_thinking": ("let the model reason (default: as its template)", _SWITCH),
     "reasoning_effort": ("none, minimal, low, medium or high", {"metavar": "LEVEL"}),
     "reasoning_budget": ("the most tokens of reasoning", _COUNT),
     "cfg_scale": ("above 1, steer away from the negative prompt", _NUMBER),
     "negative_prompt": ("stands in for the system prompt, or with --raw for the prompt", _TEXT),
+    "json_schema": (
+        "hold the answer to this JSON schema",
+        {"type": json_object, "metavar": "JSON"},
+    ),
+    "grammar": ("or to this GBNF grammar", _TEXT),
+    "regex": ("or to this regular expression", _TEXT),
 }
 FORMAT: _Group = {
     "format": (
@@ -69,7 +77,7 @@ CONVERSATION: _Group = {
     "audio": ("speech to transcribe, or a sound for the first message; repeatable", _FILES),
     "markdown": ("render Markdown on a terminal (default: on)", _SWITCH),
     "resume": ("go on with a saved chat", {"type": _file, "metavar": "FILE"}),
-    "save": ("save the chat at the end", {"type": _new_file, "metavar": "FILE"}),
+    "save": ("save the chat as it goes", {"type": _new_file, "metavar": "FILE"}),
     "prompt_cache": (
         "keep what is computed of the prompt here, for the next run",
         {"type": _new_file, "metavar": "FILE"},
@@ -85,6 +93,11 @@ SEARCH: _Group = {
     "document": ("a text to rank, with the prompt as the query; repeatable", _TEXTS),
 }
 ALL = CONVERSATION | CHAT | ANSWER | SPEECH | SEARCH
+_FROM_FILE = {
+    "system": lambda path: file_text(path).removesuffix("\n"),
+    "json_schema": lambda path: json_object(file_text(path)),
+    "grammar": file_text,
+}
 
 # Where llama.cpp's flag, or ours, is not the name in the library.
 _FLAGS = {
@@ -102,6 +115,10 @@ def add_run_flags(parser: Parser) -> None:
             parser.switch(spell(name), help, default=None)
         else:
             parser.flag(spell(name), help, **settings)
+        if read := _FROM_FILE.get(name):
+            parser.flag(
+                f"{spell(name)}-file", "the same from a file", dest=name, type=read, metavar="FILE"
+            )
 
 
 def spell(name: str) -> str:

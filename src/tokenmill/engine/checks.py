@@ -18,9 +18,12 @@ def is_integer(value: object) -> bool:
     return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
-def is_number(value: Any, least: float, most: float) -> bool:
-    real = isinstance(value, Real) and not isinstance(value, bool)
-    return real and bool(least <= value <= most)
+def is_number(value: object, least: float, most: float) -> bool:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return False
+    # A float32 would round the bounds, and a huge integer fits no float.
+    number: Any = value if isinstance(value, int) else float(value)
+    return bool(least <= number <= most)
 
 
 def integer(record: object, name: str, least: int = 0, most: int | None = None) -> None:

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from tokenmill.backends.batch import PAGE_TOKENS, pages_for
 from tokenmill.engine.cache.index import common
-from tokenmill.engine.cache.table import PageTable, Piece, Swapped
+from tokenmill.engine.cache.table import PageTable, Piece, Swapped, Tokens
 
 
 class Session:
@@ -57,10 +58,17 @@ class Session:
         held, pages = [], list[bytes | memoryview]()
         for kind, _, data in pieces:
             if kind == "swapped":
-                layout, keys = json.loads(bytes(data))
-                held.append(Swapped(layout, tuple(keys), pages := []))
+                held.append(Swapped(*_described(data), pages := []))
             elif len(data) == page_bytes:
                 pages.append(data)
             else:
                 raise ValueError(f"a page has {len(data)} bytes, and not {page_bytes}")
         self._held = held
+
+
+def _described(data: bytes | memoryview) -> tuple[str, Tokens]:
+    with suppress(RecursionError):
+        match json.loads(bytes(data)):
+            case [str(layout), list(keys)] if all(type(key) is int for key in keys):
+                return layout, tuple(keys)
+    raise ValueError("a session's cache has no layout and keys")

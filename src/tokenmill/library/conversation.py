@@ -107,10 +107,11 @@ class Chat:
         if follower := self._follower:
             follower.stop()
 
-    def save(self, path: saved.FilePath) -> None:
+    def save(self, path: saved.FilePath, *, cache: bool = True) -> None:
         """Write the finished turns, the settings and the cache, for `Model.resume`."""
         messages, prefix = self._said
-        saved.write(path, self._model, prefix, to_record(messages, self._settings, self._started))
+        record = to_record(messages, self._settings, self._started)
+        saved.write(path, self._model, prefix, record, cache=cache)
 
     def afresh(self) -> "Chat":
         """A new chat with the same model and settings."""

@@ -12,9 +12,8 @@ from tokenmill.library.conversation import Chat, TurnOptions
 from tokenmill.library.loading import load
 from tokenmill.library.model import Model
 from tokenmill.library.results import Answer
+from tokenmill.library.saved import FilePath
 from tokenmill.library.threads import on_own_thread
-
-Path = str | os.PathLike[str]
 
 
 class _Shared:
@@ -46,9 +45,9 @@ class Runtime:
     def create(
         self,
         id: Hashable,
-        model: Path,
+        model: FilePath,
         *,
-        resume: Path | None = None,
+        resume: FilePath | None = None,
         loading: Mapping[str, Any] | None = None,
         **settings: Unpack[ChatSettings],
     ) -> None:
@@ -96,9 +95,9 @@ class Runtime:
     async def acreate(
         self,
         id: Hashable,
-        model: Path,
+        model: FilePath,
         *,
-        resume: Path | None = None,
+        resume: FilePath | None = None,
         loading: Mapping[str, Any] | None = None,
         **settings: Unpack[ChatSettings],
     ) -> None:

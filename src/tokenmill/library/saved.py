@@ -17,6 +17,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+import numpy as np
+
 from tokenmill import storage
 from tokenmill.engine import Prefix, Session
 from tokenmill.engine.disk import records
@@ -45,7 +47,9 @@ class Saved:
     bytes: int
 
 
-def write(path: FilePath, model: "Model", prefix: Prefix, chat: Any = None) -> int:
+def write(
+    path: FilePath, model: "Model", prefix: Prefix, chat: Any = None, *, cache: bool = True
+) -> int:
     """Returns the file's size. If there is no room for a chat's cache, it is saved without."""
     path = Path(os.path.realpath(path))  # A link goes on leading to the file.
     head = {
@@ -55,16 +59,16 @@ def write(path: FilePath, model: "Model", prefix: Prefix, chat: Any = None) -> i
         "salts": list(prefix.salts.items()),
     }
     try:
-        text = json.dumps(head).encode()
+        text = json.dumps(head, default=_plain).encode()
     except (TypeError, ValueError) as error:
         raise SavedFileError(f"a chat's options must be JSON values to be saved: {error}") from None
     magic = _CACHE if chat is None else _CHAT
     start = [_HEADER.pack(magic, VERSION, len(text), storage.checksum(text)), text]
-    pieces = model.engine.export(prefix) if prefix.tokens else ()
-    cache = chain.from_iterable(map(partial(records.pack, tag=records.digest(text)), pieces))
+    pieces = model.engine.export(prefix) if prefix.tokens and cache else ()
+    packed = chain.from_iterable(map(partial(records.pack, tag=records.digest(text)), pieces))
     try:
         try:
-            return storage.replace(path, chain(start, cache), private=True)
+            return storage.replace(path, chain(start, packed), private=True)
         except OSError as error:
             if chat is None:
                 raise
@@ -128,11 +132,19 @@ def _head(file: BinaryIO, path: FilePath) -> tuple[bytes, Mapping[str, Any]]:
     except (ValueError, RecursionError):
         head = None
     match head:
-        case {"chat": _, "model": str(), "tokens": list(tokens), "salts": list(salts)} if _integers(
-            tokens
-        ) and all(_integers(pair) and len(pair) == 2 for pair in salts):
-            return text, head
+        case {"chat": _, "model": str(), "tokens": tokens, "salts": list(salts)}:
+            if _integers(tokens) and all(_integers(pair) and len(pair) == 2 for pair in salts):
+                return text, head
     raise damaged(path)
+
+
+def _plain(value: object) -> object:
+    """Options take these wherever they take a number, a list or a dict."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"one is a {type(value).__name__}")
 
 
 def _integers(values: object) -> bool:

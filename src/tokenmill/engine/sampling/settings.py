@@ -112,7 +112,8 @@ def _biases(given: object) -> dict[int, float]:
     for token, bias in given.items():
         if bias is not False and not checks.is_number(bias, -inf, _STRONGEST):
             checks.refuse(f"logit_bias[{token}]", f"false or a number up to {_STRONGEST:g}", bias)
-        biases[int(token)] = -inf if bias is False or bias < -checks.LARGEST else float(bias)
+        finite = checks.is_number(bias, -checks.LARGEST, _STRONGEST)
+        biases[int(token)] = float(bias) if finite else -inf
     return biases
 
 
