@@ -82,6 +82,10 @@ class Served:
     def running(self):
         return self._thread.is_alive()
 
+    @property
+    def connections(self):
+        return len(self._server.server_state.connections)
+
     def signal(self, number):
         self._server.handle_exit(number, None)
 

@@ -12,7 +12,8 @@ import openai
 import pytest
 
 from tests.scripted import HI
-from tokenmill.server import Settings, page
+from tokenmill.errors import TokenmillError
+from tokenmill.server import Settings, create_app, page
 from tokenmill.server.listener import announce
 
 TEXT, BODY = "/v1/completions", {"prompt": "Hi"}
@@ -45,6 +46,13 @@ def test_api_keys(serve):
     assert not served.model.requests
     assert served.raw(TEXT, BODY, {"Authorization": "bearer first"})[0] == 200
     assert served.raw(TEXT, BODY, {"X-Api-Key": "second"})[0] == 200
+    assert served.raw(TEXT, BODY, {"X-Api-Key": "second", "Authorization": "Bearer x"})[0] == 200
+
+
+@pytest.mark.parametrize("keys", ["secret", [""]])
+def test_keys_that_would_admit_anybody_are_refused(keys):
+    with pytest.raises(TokenmillError, match="api_keys"):
+        create_app([], keys)
 
 
 def test_only_health_and_the_page_need_no_key(serve):

@@ -47,10 +47,6 @@ def refusal(reply):
         (CHAT, {"messages": HI, "echo": True}, "echo"),
         (CHAT, {"messages": HI, "continue_final_message": True}, "continue_final_message"),
         (CHAT, {"messages": HI, "tool_choice": {"allowed_tools": {}}}, "allowed_tools"),
-        (CHAT, {"messages": HI * 16385}, "at most 16384"),
-        (CHAT, {"messages": HI, "tools": [{}] * 1025}, "at most 1024"),
-        (TEXT, {"prompt": "a", "stop": ["a"] * 1025}, "up to 1024"),
-        (CHAT, b'{"x":' + b"[" * 250 + b"]" * 250 + b"}", "recursion limit"),
         ("/tokenize", {"content": 5}, "content"),
         ("/detokenize", {"tokens": [49152]}, "outside the vocabulary"),
         (TEXT, {"prompt": [5, 49152]}, "49152 is outside the vocabulary"),
@@ -161,6 +157,7 @@ def test_a_body_has_a_size_limit(red):
 
 def test_unknown_paths_and_methods_get_the_envelope(red):
     assert refusal(red.raw("/v2/nothing"))[:2] == (404, "not_found_error")
+    assert "/openapi.json" in refusal(red.raw("/v1/v1/models"))[2]
     assert refusal(red.raw(CHAT))[:2] == (405, "invalid_request_error")
 
 

@@ -93,3 +93,17 @@ def test_each_request_has_one_line_in_the_log_and_none_of_its_text(serve, caplog
         f"POST {CHAT} 200 paint prompt=31 cached=30 output=3",
         f"POST {CHAT} 400",
     ]
+
+
+def test_the_log_tells_of_an_answer_that_was_cut_short(serve, caplog, stream):
+    served = serve(endless())
+    with caplog.at_level(logging.INFO, "tokenmill.requests"):
+        with closing(served.send(TEXT, BODY | {"stream": stream})):
+            eventually(lambda: served.model.requests)
+        eventually(lambda: caplog.messages)
+        served.model.wait_until_idle()
+        served.model.runner.fail_at = served.model.runner.steps
+        served.raw(TEXT, BODY | {"stream": stream})
+        served.close()
+    lines = [each.getMessage() for each in caplog.records if each.name == "tokenmill.requests"]
+    assert [line.split()[3] for line in lines] == ["499", "503"]

@@ -50,6 +50,9 @@ async def borrow(request: Request, name: str | None, *, keep_alive: float | None
     """
     catalog = catalog_of(request)
     entry = catalog.entry(name)
+    if entry.stay is None and request.method == "GET" and not name and catalog.several:
+        # A dashboard must not load the first model, which could evict the one in use.
+        raise RequestError("this server has several models: name one in ?model=")
     if entry.stay is None and not _may_load(request):
         raise RequestError(f"{entry.offer.name} is not loaded: POST its name to /models/load")
     stay = catalog.lend(entry)
