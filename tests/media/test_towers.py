@@ -12,6 +12,7 @@ import tokenmill
 from tests import tiny
 from tests.media import towers
 from tests.media.samples import asking, data_url, noise, recorded, saved, tone
+from tests.models import encoders
 from tokenmill import backends
 from tokenmill.errors import ContextLengthError, ModelError, RequestError
 from tokenmill.media import MARKER, Embedded
@@ -270,6 +271,9 @@ def test_a_projector_is_found_beside_its_model_and_must_fit(reference, loaded, t
         tokenmill.load(tiny.write_folder(tmp_path / "plain"), mmproj=projector)
     with pytest.raises(ModelError, match="of width 64, not 32"):
         tokenmill.load(tiny.write_folder(tmp_path / "narrow", hidden_size=32), mmproj=projector)
+    bert = encoders.save(encoders.model("bert"), tmp_path / "bert")
+    with pytest.raises(ModelError, match="for a plain decoder"):
+        tokenmill.load(bert, mmproj=projector)
     projector.write_bytes(projector.read_bytes()[:-100])
     with tokenmill.load(file, threads=1) as model:
         assert not model.senses.kinds

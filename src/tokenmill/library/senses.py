@@ -1,36 +1,28 @@
 """A model's eyes or ears: it turns the media of a prompt into spans for the engine."""
 
 import hashlib
-import logging
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tokenmill import backends
 from tokenmill.backends.batch import Runner
 from tokenmill.backends.tensor import Floats
 from tokenmill.chat.media import marked, read_part
-from tokenmill.checkpoints import Checkpoint
 from tokenmill.engine import Span
-from tokenmill.errors import ContextLengthError, ModelError, RequestError
+from tokenmill.errors import ContextLengthError, RequestError
+from tokenmill.library.tower import RunningTower
 from tokenmill.media import Embedded, Kind, Markup, Part
 from tokenmill.media.parts import MAX_PARTS
 from tokenmill.media.sounds import Samples, Sound, TooLong
 from tokenmill.text import Tokenizer
 
 if TYPE_CHECKING:
-    from tokenmill.library.tower import RunningTower
     from tokenmill.media.reading import Reader
 
-log = logging.getLogger(__name__)
-
 _REMEMBERED = 4096
-_TOWER_KEYS = {"vision_config", "audio_config"}
 
 
 class _Rows(NamedTuple):
@@ -49,7 +41,7 @@ class Senses:
         self,
         tokenizer: Tokenizer,
         runner: Runner | None,
-        running: "RunningTower | None" = None,
+        running: RunningTower | None = None,
         allow_private_urls: bool = False,
     ) -> None:
         self._tokenizer, self._runner, self._running = tokenizer, runner, running
@@ -204,30 +196,6 @@ class Senses:
 
     def _encode(self, markup: str) -> list[int]:
         return self._tokenizer.encode(markup, add_special=False, parse_special=True)
-
-
-def open_senses(
-    checkpoint: Checkpoint,
-    runner: Runner | None,
-    options: backends.Options,
-    mmproj: str | os.PathLike[str] | bool | None = None,
-    allow_private_urls: bool = False,
-) -> Senses:
-    """`mmproj` is a projector's file, False for no tower, or else the model's own is looked for."""
-    named = isinstance(mmproj, str | os.PathLike) and Path(mmproj).expanduser()
-    looks = mmproj is not False and runner is not None
-    running = None
-    if named or (looks and (checkpoint.projector or _TOWER_KEYS & checkpoint.config.keys())):
-        from tokenmill.library.tower import RunningTower
-
-        try:
-            width = runner.embedding_width if runner else 0
-            running = RunningTower(checkpoint, width, options, named or checkpoint.projector)
-        except ModelError as error:
-            if named:
-                raise
-            log.warning("%s takes only text: %s.", checkpoint.name, error)
-    return Senses(checkpoint.tokenizer, runner, running, allow_private_urls)
 
 
 def _placed(rows: _Rows, start: int) -> Span:

@@ -1,57 +1,71 @@
-"""Starts a model's tower, from its own checkpoint or from a GGUF projector."""
+"""Finds a model's tower, in its own checkpoint or in a GGUF projector, and runs it."""
 
 import hashlib
 import logging
+import os
 import threading
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill import backends
 from tokenmill.backends.tensor import Floats
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.checkpoints.projector import Projector, open_projector
 from tokenmill.errors import ModelError
+from tokenmill.models import Networks
 from tokenmill.models.config import Config
-from tokenmill.models.towers import TOWERS, Stretch
+
+if TYPE_CHECKING:
+    from tokenmill.models.towers import Stretch, Tower
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 """Of what the same media give. Spans are kept on disk, so raise it when that changes."""
+_TOWER_KEYS = {"vision_config", "audio_config"}
+
+
+class FoundTower(NamedTuple):
+    tower: "Tower[Any]"
+    files: Projector
+
+
+def find_tower(
+    checkpoint: Checkpoint, networks: Networks, mmproj: str | os.PathLike[str] | bool | None
+) -> FoundTower | None:
+    """`mmproj` is a projector's file, False for no tower, or else the model's own is looked for."""
+    if isinstance(mmproj, str | os.PathLike):
+        return _fitting(checkpoint, networks, Path(mmproj).expanduser())
+    if mmproj is False or not (checkpoint.projector or _TOWER_KEYS & checkpoint.config.keys()):
+        return None
+    try:
+        return _fitting(checkpoint, networks, checkpoint.projector)
+    except ModelError as error:
+        log.warning("%s takes only text: %s.", checkpoint.name, error)
+        return None
 
 
 class RunningTower:
-    def __init__(
-        self, checkpoint: Checkpoint, width: int, options: backends.Options, path: Path | None
-    ) -> None:
-        """`width` is that of the decoder's embeddings."""
-        self._found = found = open_projector(path) if path else _own(checkpoint)
-        if (family := str(found.config.get("model_type"))) not in TOWERS:
-            known = ", ".join(TOWERS)
-            raise ModelError(f"the tower of {family!r} is not supported (known: {known})")
-        tower = TOWERS[family](Config(found.config), Config(found.settings), found.tensors)
-        name, markup = path or "its tower", tower.markup
-        if tower.output_width != width:
-            raise ModelError(f"{name} is for a model of width {tower.output_width}, not {width}")
-        if markup.placeholder not in checkpoint.tokenizer.special.by_spelling:
-            raise ModelError(f"{name} is for a model with the token {markup.placeholder}")
-
+    def __init__(self, found: FoundTower, options: backends.Options) -> None:
+        self.tower, self._files = found
         # A tower takes little memory beside its decoder, and suffers more from few bits.
-        self._weights = "auto" if options.weights in ("stored", "q4") else options.weights
-        own = replace(options, weights=self._weights, context=None, fingerprint=found.fingerprint)
-        self.tower, self.encoder = tower, backends.start_encoder(tower, own)
+        self._weights = "auto" if options.weights == "q4" else options.weights
+        fingerprint = self._files.fingerprint
+        own = replace(options, weights=self._weights, context=None, fingerprint=fingerprint)
+        self.encoder = backends.start_encoder(self.tower, own)
         self._lock = threading.Lock()  # replicas share it
-        log.info("%s, for %s: %s", checkpoint.name, markup.kind, self.encoder.summary)
+        log.info("The %s tower: %s", self.tower.markup.kind, self.encoder.summary)
 
     @cached_property
     def identity(self) -> bytes:
         """All but the content that its rows depend on."""
-        found = self._found
-        facts = _VERSION, found.fingerprint(), self._weights, found.config, found.settings
+        files = self._files
+        facts = _VERSION, files.fingerprint(), self._weights, files.config, files.settings
         return hashlib.sha256(repr(facts).encode()).digest()
 
-    def run(self, stretch: Stretch) -> Floats:
+    def run(self, stretch: "Stretch") -> Floats:
         given = stretch.input()
         with self._lock:
             return self.encoder.run([given])[0]
@@ -59,6 +73,22 @@ class RunningTower:
     def close(self) -> None:
         with self._lock:
             self.encoder.close()
+
+
+def _fitting(checkpoint: Checkpoint, networks: Networks, path: Path | None) -> FoundTower:
+    from tokenmill.models.towers import TOWERS  # which imports Pillow
+
+    name, files = path or "its tower", open_projector(path) if path else _own(checkpoint)
+    if networks.encoder or not networks.decoder:
+        raise ModelError(f"{name} is for a plain decoder, which {checkpoint.name} is not")
+    if (family := str(files.config.get("model_type"))) not in TOWERS:
+        raise ModelError(f"the tower of {family!r} is not supported (known: {', '.join(TOWERS)})")
+    tower = TOWERS[family](Config(files.config), Config(files.settings), files.tensors)
+    if tower.output_width != (width := networks.decoder.vocab_matrices[0].shape[-1]):
+        raise ModelError(f"{name} is for a model of width {tower.output_width}, not {width}")
+    if tower.markup.placeholder not in checkpoint.tokenizer.special.by_spelling:
+        raise ModelError(f"{name} is for a model with the token {tower.markup.placeholder}")
+    return FoundTower(tower, files)
 
 
 def _own(checkpoint: Checkpoint) -> Projector:
