@@ -13,9 +13,10 @@ import pytest
 from PIL import Image
 
 import tokenmill
-from tests.media.samples import SENTENCE, data_url, noise, recorded, saved, spoken, tone
+from tests.media.samples import GERMAN, SENTENCE, data_url, noise, recorded, saved, spoken, tone
 from tests.server.conftest import Served
 from tests.server.llama import complete, refused
+from tokenmill.chat.dictation import TASKS
 
 RED, BLUE = (saved(Image.new("RGB", (24, 24), colour)) for colour in ("red", "blue"))
 GREEDY = {"temperature": 0, "n_predict": 3, "ignore_eos": True}
@@ -166,6 +167,16 @@ def test_speech_is_transcribed_in_each_format(whisper):
     assert "".join(segment.text for segment in verbose.segments).strip() == verbose.text.strip()
 
 
+def test_speech_is_translated_into_english(whisper):
+    create = partial(whisper.client.audio.translations.create, model="any")
+    file = ("speech.wav", speech := spoken(*GERMAN))
+    said, meant = (whisper.model.transcribe(speech, task=task) for task in TASKS)
+    assert create(file=file, response_format="text").strip() == meant.text != said.text
+    assert "house" in meant.text.lower()
+    verbose = create(file=file, response_format="verbose_json")
+    assert (verbose.language, said.language) == ("english", "de")
+
+
 def test_a_bad_transcription_is_refused(whisper, red):
     file = ("a.wav", recorded(tone(0.1)))
     for served, fields, cause in [
@@ -175,6 +186,9 @@ def test_a_bad_transcription_is_refused(whisper, red):
         (whisper, {"response_format": "xml"}, "response_format"),
         (whisper, {"timestamp_granularities": ["word", "segment"]}, "timestamp_granularities"),
         (whisper, {"stream": True}, "stream"),
+        (whisper, {"extra_body": {"timestamp_granularities": "word"}}, "timestamp_granularities"),
+        (whisper, {"include": ["logprobs"]}, "include"),
+        (whisper, {"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy"),
         (red, {}, "transcri"),
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):

@@ -78,6 +78,9 @@ def test_a_bad_input_is_refused_and_the_next_is_embedded(served, input, options,
 
 def test_a_long_input_is_cut_only_on_request(served):
     assert embed(served, "word " * 600, extra_body={"truncate": True}).usage.prompt_tokens == 256
+    left = {"truncate": True, "truncation_direction": "Left"}
+    [end] = embed(served, "start " + "word " * 254, extra_body=left).data
+    assert end.embedding == embed(served, "word " * 254).data[0].embedding
 
 
 def test_llama_cpps_route_lists_rows_and_takes_its_norms(served):
@@ -126,6 +129,7 @@ def test_a_bad_rerank_is_refused(served):
         ({"documents": [5]}, "documents.0"),
         ({"documents": ["a"], "texts": ["b"]}, "documents or texts"),
         ({"documents": ["a"], "top_n": -1}, "top_n"),
+        ({"texts": ["a"], "truncation_direction": "Left"}, "truncation_direction"),
         ({"documents": ["a"], "model": "embed"}, "not a reranker"),
     ]:
         assert cause in refused(served, "/rerank", body | fields)

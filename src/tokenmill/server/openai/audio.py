@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
@@ -17,6 +17,7 @@ from tokenmill.server.visits import borrow
 from tokenmill.server.workers import off_loop
 
 _Task = Literal["transcribe", "translate"]
+_UNSUPPORTED = ("include", "chunking_strategy", "known_speaker_names", "known_speaker_references")
 
 
 class Form(BaseModel):
@@ -31,7 +32,10 @@ class Form(BaseModel):
     temperature: float | None = None
     seed: int | None = None
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
-    granularity: Literal["segment"] = Field("segment", alias="timestamp_granularities[]")
+    granularity: Literal["segment"] = Field(
+        "segment",
+        validation_alias=AliasChoices("timestamp_granularities[]", "timestamp_granularities"),
+    )
     stream: bool = False
 
 
@@ -56,6 +60,10 @@ async def _read(request: Request) -> Form:
         if value != "":
             fields[name] = await value.read() if isinstance(value, UploadFile) else value
     await form.close()
+    for name, value in fields.items():
+        # Clients write lists and objects as `include[]` and `chunking_strategy[type]`.
+        if (option := name.partition("[")[0]) in _UNSUPPORTED and value != "auto":
+            raise RequestError(f"{option} is not supported here: leave it out")
     try:
         return Form.model_validate(fields)
     except ValidationError as error:
@@ -86,5 +94,6 @@ def _render(transcript: Transcript, format: str, task: _Task) -> Response:
         {"id": id, "start": each.start, "end": each.end, "text": each.text, "tokens": each.tokens}
         for id, each in enumerate(transcript.segments)
     ]
-    heard = {"task": task, "language": transcript.language_name, "duration": transcript.duration}
+    language = "english" if task == "translate" else transcript.language_name  # that of the text
+    heard = {"task": task, "language": language, "duration": transcript.duration}
     return json_response(heard | {"text": transcript.text, "segments": segments, "usage": usage})

@@ -18,6 +18,7 @@ class EmbeddingBody(Body):
     embd_normalize: int | None = None
     dimensions: int | None = None
     truncate: bool | None = None
+    truncation_direction: Literal["right", "Right", "left", "Left"] = "right"
     prompt_name: str | None = None
 
     def start(self, model: Model) -> Pending[Embeddings]:
@@ -28,10 +29,9 @@ class EmbeddingBody(Body):
         if isinstance(inputs, list) and len(inputs) > MAX_INPUTS:
             raise RequestError(f"input: a batch may have at most {MAX_INPUTS} inputs")
         norm = self.settings.embd_normalize if self.embd_normalize is None else self.embd_normalize
-        options = self.model_dump(include={"dimensions", "truncate", "prompt_name"})
-        return model.aembed(
-            inputs, normalize=norm, **{k: v for k, v in options.items() if v is not None}
-        )
+        options = self.model_dump(include={"dimensions", "prompt_name"})
+        options["truncate"] = self.truncate and self.truncation_direction.lower()
+        return model.aembed(inputs, normalize=norm, **options)
 
 
 def embed_as_openai(body: EmbeddingBody, model: Model) -> Response:

@@ -1,6 +1,6 @@
 """Reranking. A body with `texts` is TEI's, and one with `documents` is Jina's."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 from starlette.responses import Response
@@ -24,6 +24,7 @@ class RerankBody(Body):
     )
     top_n: int | None = None
     truncate: bool | None = None
+    truncation_direction: Literal["right", "Right"] | None = None
     raw_scores: bool | None = None
     instruction: str | None = None
 
