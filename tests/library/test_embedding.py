@@ -71,6 +71,16 @@ def test_a_real_model_matches_sentence_transformers(repo):
         assert (usual.embed(texts, **options).vectors * want).sum(axis=1).min() >= 0.999
 
 
+def test_a_real_model_in_a_gguf_file_of_8_bits(tmp_path):
+    texts = [*SHORT, "?", "a", *TEXTS[2].split()]
+    with load(MINILM) as exact:
+        want, folder = exact.embed(texts).vectors, exact.checkpoint.path
+    file = encoders.write_gguf(folder, tmp_path / "m.gguf", "Q8_0")
+    for weights, least in ("auto", 0.997), ("f16", 0.999):
+        with load(file, weights=weights) as ours:
+            assert (ours.embed(texts).vectors * want).sum(axis=1).min() >= least
+
+
 @pytest.mark.parametrize("include_prompt", [True, False])
 def test_poolings_prompts_and_dense_layers_come_from_the_models_files(
     bert, tmp_path, include_prompt

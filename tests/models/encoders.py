@@ -160,18 +160,21 @@ def write_gguf(folder, path, format="F32", pooling=1):
     nomic, layers = config["model_type"] == "nomic_bert", config["num_hidden_layers"]
     name = "nomic-bert" if nomic else "bert"
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH["NOMIC_BERT" if nomic else "BERT"], layers)
-    tensors = {}
+    tensors, context = {}, config["max_position_embeddings"]
+    context -= 2 * ("roberta" in config["model_type"])  # Its positions count on from the padding.
     for key, array in load_file(folder / "model.safetensors").items():
+        if key.endswith("position_ids"):
+            continue
         key = key.removeprefix("bert.").removeprefix("roberta.")
         key = key.replace("pooler.dense", "classifier.dense")
         if key in ("classifier.weight", "classifier.bias"):
             key = key.replace(".", ".out_proj.")
         if "position_embeddings" in key:
-            array = array[-CONTEXT:]
+            array = array[-context:]
         tensors[names.get_name(key, (".weight", ".bias"))] = np.atleast_1d(array.squeeze())
     keys = {
         "block_count": layers,
-        "context_length": CONTEXT,
+        "context_length": context,
         "embedding_length": config["hidden_size"],
         "feed_forward_length": config["intermediate_size"],
         "attention.head_count": config["num_attention_heads"],
