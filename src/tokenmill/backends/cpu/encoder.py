@@ -26,7 +26,7 @@ class CpuEncoder:
         self.profile: Counter[str] | None = None
         """If set, each run adds its clock ticks for each kind of op."""
         weights = Weights(network, options, self.isa.strip)
-        self.memory_bytes = weights.bytes
+        self.memory_bytes = options.charged(weights.bytes)
         check_weights(options, weights.bytes)
         self.summary = (
             f"{self.isa.name}, {self.threads} threads, {weights.bytes / 1e6:.0f} MB of weights, "

@@ -50,7 +50,7 @@ class CpuRunner:
         footprint = Footprint(self.weights.bytes, *map(self.slot_bytes, KINDS))
         size = size_cache(options, network, footprint)
         self.context, self.pages, self.window, self.window_pages, self.states = size
-        self.memory_bytes = footprint.total(size)
+        self.memory_bytes = options.charged(footprint.weights) + footprint.caches(size)
         for kind, count in zip(KINDS, (self.pages, self.window_pages, self.states), strict=True):
             self.caches.kinds[kind].allocate(count)
         self.summary = (

@@ -1,9 +1,7 @@
 """A model's packed matrices: one block of memory, packed once and then mapped from the disk."""
 
-import logging
 import math
 import mmap
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from itertools import product
@@ -17,9 +15,7 @@ from tokenmill.backends.cpu.formats import FORMATS
 from tokenmill.backends.cpu.lora import AdapterWeights
 from tokenmill.backends.ops import Matrices
 from tokenmill.backends.options import Options
-from tokenmill.backends.tensor import FLOAT_FORMATS, Bytes, Tensor
-
-log = logging.getLogger(__name__)
+from tokenmill.backends.tensor import Bytes, Tensor
 
 _PIECE = 2**20
 """Weights that are packed at a time, which bounds the memory that loading needs."""
@@ -32,11 +28,7 @@ class Weights:
         self._options, self._strip = options, strip
         self._offsets: dict[tuple[Tensor, ...], int] = {}
         self._size = 0
-        self.formats = {m: options.format_of(m, network) for m in network.matrices}
-        widened = {m: f for m, f in self.formats.items() if f not in (*FORMATS, *FLOAT_FORMATS)}
-        for format, count in Counter(widened.values()).items():
-            log.warning("%s has no kernel: %d tensors are widened to 8 bits.", format, count)
-        self.formats |= dict.fromkeys(widened, "Q8_0")
+        self.formats = options.formats(network, FORMATS)
         self.adapters = AdapterWeights(network, self.formats, strip)
         self.bytes = sum(map(self.size_of, self.formats)) + self.adapters.bytes
 
