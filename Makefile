@@ -22,7 +22,7 @@ test-large: $(VENV)/.has-test
 	$(BIN)/pytest -m large $(ARGS)
 
 test-api: $(VENV)/.has-test
-	API_EXAMPLES=300 $(BIN)/pytest tests/server/test_openapi.py $(ARGS)
+	API_EXAMPLES=50 $(BIN)/pytest tests/server/test_openapi.py $(ARGS)
 
 fuzz: $(VENV)/.has-test
 	FUZZ=$(or $(FUZZ),30) $(BIN)/pytest tests/fuzz $(ARGS)

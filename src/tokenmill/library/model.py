@@ -136,15 +136,13 @@ class Model:
         self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
     ) -> Stream:
         """`generate`, piece by piece. The request starts, or is refused, at this call."""
-        refuse_oversize(self, prompt)
-        return Stream(self, self._plan(prompt, parse_special, options))
+        return Stream(self, self._plan_to_run(prompt, parse_special, options))
 
     def astream(
         self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
     ) -> AsyncStream:
         """`stream`, for `async for`. It needs no event loop until it is read."""
-        refuse_oversize(self, prompt)
-        return AsyncStream(self, self._plan(prompt, parse_special, options))
+        return AsyncStream(self, self._plan_to_run(prompt, parse_special, options))
 
     def chat(self, **settings: Unpack[ChatSettings]) -> Chat:
         """Open a conversation. The options among the settings are the defaults of its turns."""
@@ -238,6 +236,11 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<tokenmill.Model {self.name}>"
+
+    def _plan_to_run(self, prompt: Prompt, parse_special: bool, options: Options) -> Plan:
+        for each in prompt, options.get("negative_prompt"):
+            refuse_oversize(self, each)
+        return self._plan(prompt, parse_special, options)
 
     def _plan(self, prompt: Prompt, parse_special: bool, options: Options) -> Plan:
         if self.adapters:
