@@ -10,6 +10,7 @@ import soundfile
 from PIL import Image, ImageDraw
 
 SENTENCE = "The quick brown fox jumps over the lazy dog."
+GERMAN = "Guten Morgen, wie geht es Ihnen heute? Ich habe ein kleines Haus in der Stadt.", "de"
 STORY = (
     "Good morning, and welcome to the station. The next train will leave at seven o'clock. "
     "Please keep your bags with you at all times. The weather today is cold and clear. "

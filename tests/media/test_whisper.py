@@ -11,13 +11,12 @@ import transformers
 
 import tokenmill
 from tests import tiny
-from tests.media.samples import SENTENCE, STORY, recorded, spoken
+from tests.media.samples import GERMAN, SENTENCE, STORY, recorded, spoken
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.errors import EngineError, RequestError
 from tokenmill.media.reading import Reader
 
 NAME = "openai/whisper-tiny"
-GERMAN = "Guten Morgen, wie geht es Ihnen heute? Ich habe ein kleines Haus in der Stadt.", "de"
 
 
 @pytest.fixture(scope="module")
@@ -98,16 +97,28 @@ def test_long_audio_has_transformers_segments(exact, theirs):
 
 
 def test_default_weights_transcribe_as_transformers_does(model, theirs):
-    """On words that it hears rightly. Where it has to guess, 8 bits may make another guess."""
+    for speech in (  # It is so unsure of these that 8 bits would choose other words.
+        spoken("The next train will leave at seven o'clock."),
+        spoken("You can buy coffee, bread and milk there.", "en"),
+    ):
+        assert model.transcribe(speech).text == theirs.transcribe(speech)
+
     text = (
         "Please keep your bags with you at all times. We hope that you will have a very good day."
     )
     transcript = model.transcribe(speech := spoken(text))
-    assert transcript.text == theirs.transcribe(speech) == text
+    assert transcript.text == theirs.transcribe(speech)
+    assert transcript.text.startswith("Please keep your bags")  # The rest depends on espeak-ng.
     assert (transcript.language, transcript.language_name) == ("en", "english")
     assert [(s.start, s.end) for s in transcript.segments] == [(0, transcript.duration)]
     samples = Reader().sound(speech).decode()
     assert model.transcribe(recorded(samples, format="MP3")).text.startswith("Please keep")
+
+
+def test_8_bits_hear_clear_speech():
+    text = "Children must stay with their parents."
+    with tokenmill.load(NAME, weights="q8") as model:
+        assert "stay with their parents" in model.transcribe(spoken(text)).text
 
 
 def test_language_task_and_prompt_are_as_in_transformers(exact, theirs):

@@ -77,7 +77,9 @@ def start(model: "Model", inputs: Inputs, **options: Unpack[EmbedOptions]) -> Pe
     check_options(options, _KINDS)
     readout = model.networks.readout
     if readout is None:
-        raise RequestError(f'{model.name} does not embed, unless loaded with pooling="mean"')
+        reads_text = model.networks.encoder and model.networks.encoder.vocab_size
+        advice = ', unless loaded with pooling="mean"' if reads_text else ""
+        raise RequestError(f"{model.name} does not embed{advice}")
     if readout.ranks:
         raise RequestError(f"{model.name} is a reranker, and does not embed")
     pooling = _pooling(readout, options.get("pooling"))

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tokenmill import backends, models
@@ -13,12 +12,14 @@ from tokenmill.chat import check_template
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.engine import disk
 from tokenmill.errors import ModelError, RequestError
-from tokenmill.library.adapters import Adapter, Lora, open_adapters
+from tokenmill.library.adapters import Lora, assemble
 from tokenmill.library.defaults import stated
 from tokenmill.library.describing import Projector
 from tokenmill.library.model import Model, Replica
 from tokenmill.library.options import WEIGHTS, Options
-from tokenmill.library.senses import open_senses
+from tokenmill.library.senses import Senses
+from tokenmill.library.tower import RunningTower, find_tower
+from tokenmill.models.whisper import SpeechEncoder
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,10 @@ def load(
     places = _places(options, device, replicas)
 
     target = open_checkpoint(model, families=models.FAMILIES)
-    networks, adapters = _assemble(target, lora, pooling, ctx_size)
+    networks, adapters = assemble(target, lora, pooling, ctx_size)
+    tower = find_tower(target, networks, mmproj)
+    if options.weights == "auto" and isinstance(networks.encoder, SpeechEncoder):
+        places = [replace(place, weights=networks.encoder.usual_weights) for place in places]
     drafter = None if draft is None else open_checkpoint(draft, families=models.FAMILIES)
     if drafter is not None:
         if networks.encoder or not networks.generates:
@@ -101,8 +105,8 @@ def load(
             )
             for place in places
         )
-        own = _options_for(target, places[0])
-        senses = open_senses(target, first.runner, own, mmproj, allow_private_urls)
+        running = RunningTower(tower, places[0]) if tower else None
+        senses = Senses(target.tokenizer, first.runner, running, allow_private_urls)
         on_failure.callback(senses.close)
         loaded = Model(
             target,
@@ -118,7 +122,7 @@ def load(
             defaults=defaults,
             parallel=parallel,
             device=places[0].device,
-            weights=options.weights,
+            weights=places[0].weights,
             mmproj=mmproj,
         )
         on_failure.pop_all()  # The model has them now.
@@ -148,20 +152,6 @@ def _places(options: backends.Options, device: str, replicas: int) -> list[backe
 def _options_for(checkpoint: Checkpoint, place: backends.Options) -> backends.Options:
     format = "stored" if place.weights == "auto" and checkpoint.is_gguf else place.weights
     return replace(place, weights=format, fingerprint=lambda: checkpoint.fingerprint)
-
-
-def _assemble(
-    checkpoint: Checkpoint, lora: Lora | None, pooling: str | None, context: int | None
-) -> tuple[models.Networks, tuple[Adapter, ...]]:
-    assemble = partial(models.assemble, checkpoint, pooling=pooling, context=context)
-    if not lora:
-        return assemble(), ()
-    from tokenmill.checkpoints.adapters import attached, check_fit
-
-    opened, shown = open_adapters(lora, checkpoint)
-    networks = assemble(attached(checkpoint, opened))
-    check_fit(checkpoint, opened, networks.decoder)
-    return networks, shown
 
 
 def _check_defaults(model: Model) -> None:

@@ -45,10 +45,6 @@ class _Wishes(NamedTuple):
     sampling: Sampling
 
 
-def can_transcribe(model: "Model") -> bool:
-    return isinstance(model.networks.encoder, SpeechEncoder)
-
-
 def start(
     model: "Model", audio: Medium, **options: Unpack[TranscribeOptions]
 ) -> Pending[Transcript]:

@@ -16,6 +16,7 @@ from tokenmill.models.source import Source
 
 FRAMES_PER_ROW = 2
 _TAPS = 3
+_WIDEST_IN_FLOATS = 512
 
 
 def _half(half: str, positions: str) -> Family:
@@ -48,6 +49,8 @@ class SpeechEncoder:
         self.second = weights.use(_convolution(source, "model.conv2", width))
         self.positions = weights.table("model.embed_positions", self.output_rows, width, exact=True)
         self.stack = Stack(source)
+        # In 8 bits, tiny and base choose other words now and then, and floats cost them little.
+        self.usual_weights = "f16" if width <= _WIDEST_IN_FLOATS else "auto"
         self.matrices: Sequence[Tensor] = weights.matrices
         self.exact_matrices: Sequence[Tensor] = weights.exact
 
