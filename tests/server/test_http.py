@@ -146,6 +146,12 @@ def test_a_body_saved_with_a_bom_and_crlf_is_read(red):
     assert red.raw(TEXT, b'\xef\xbb\xbf{\r\n"prompt": "Hi"\r\n}\r\n')[0] == 200
 
 
+def test_a_client_that_offers_http_2_as_javas_does_is_answered_in_http_1(red, caplog):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AA"}
+    assert red.raw(TEXT, {"prompt": "Hi"}, offer)[0] == 200
+    assert not caplog.records
+
+
 def test_a_body_has_a_size_limit(red):
     body = b'{"prompt": "Hi"}'.ljust(MAX_BODY_BYTES)
     assert red.raw(TEXT, body)[0] == 200

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from tests.scripted import HI, ScriptedModel, eventually, tool
 from tokenmill.server import create_app
 from tokenmill.server.bodies import MAX_BODY_BYTES
+from tokenmill.server.connection import MAX_HEAD_BYTES
 from tokenmill.server.openai.chat import ChatBody
 from tokenmill.server.responses.request import ResponsesBody
 from tokenmill.server.routes import Operation
@@ -117,6 +118,15 @@ def test_every_route_refuses_a_large_body_before_it_comes_and_a_deep_one(serve, 
     for path in JSON_ROUTES:
         assert served.raw(path, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})[0] == 413, path
         assert "recursion limit" in refusal(served, path, b'{"x":' + b"[" * 250 + b"]" * 250 + b"}")
+
+
+def test_headers_that_never_end_are_cut_off_and_a_body_is_not_taken_for_them(red):
+    with closing(red.send(TEXT, b'{"prompt": "Hi"}'.ljust(10**6))) as connection:
+        assert connection.getresponse().read().startswith(b'{"id"')
+        connection.request("GET", "/health", headers={"Cookie": "a" * 60_000})
+        assert connection.getresponse().read() == b'{"status":"ok"}'
+        connection.send(b"GET /health HTTP/1.1\r\nCookie: ".ljust(MAX_HEAD_BYTES + 1, b"a"))
+        assert b"64 KiB" in connection.sock.recv(999)
 
 
 def test_a_body_of_undeclared_size_is_counted(red):

@@ -12,6 +12,7 @@ from tokenmill.cli import bench, cache, cluster, completion, run, serve
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.terminal import print_error
 from tokenmill.errors import TokenmillError
+from tokenmill.version import __version__
 
 _COMMANDS = {"run": run, "serve": serve, "cluster": cluster, "bench": bench, "cache": cache}
 
@@ -35,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> Parser:
     parser = Parser(prog="tokenmill", description="Run and serve language models.")
+    parser.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     completion.add_flag(parser)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():

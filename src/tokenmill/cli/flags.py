@@ -61,6 +61,8 @@ class Parser(argparse.ArgumentParser):
             parsed, rest = self.parse_known_intermixed_args(args, argparse.Namespace(**unset))
         finally:
             self._intermixing = False
+        if rest:
+            self._refuse_unknown(rest)
         given |= {dest: value for dest in unset if (value := getattr(parsed, dest)) is not None}
         for name, flag in self.flags.items():
             variable = variable_of(name)
@@ -70,6 +72,13 @@ class Parser(argparse.ArgumentParser):
         defaults = {flag.dest: flag.default for flag in self.flags.values()}
         vars(parsed).update(defaults | variables | given, given=given)
         return parsed, rest
+
+    def _refuse_unknown(self, words: list[str]) -> NoReturn:
+        from difflib import get_close_matches
+
+        meant = get_close_matches(words[0].partition("=")[0], self.flags, 1, cutoff=0.75)
+        guess = f": did you mean {meant[0]}?" if meant else ""
+        self.error(f"unrecognized arguments: {' '.join(words)}{guess}")
 
 
 def variable_of(flag: str) -> str:
@@ -116,5 +125,7 @@ def file_text(path: str) -> str:
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             return file.read()
-    except (OSError, UnicodeError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {path}: {error}") from None
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise argparse.ArgumentTypeError(f"cannot read {path}: save it as UTF-8") from None

@@ -13,6 +13,8 @@ from tokenmill.cli.flags import Parser, Values, file_text, integer, naming
 from tokenmill.cli.loading import MODEL_HELP, add_context_flags, add_model_flags, import_library
 from tokenmill.errors import TokenmillError
 
+log = logging.getLogger(__name__)
+
 SUMMARY = "Serve models over OpenAI's, Anthropic's, llama.cpp's and Ollama's HTTP APIs."
 
 
@@ -67,6 +69,8 @@ def execute(args: Namespace) -> None:
     keys, settings = keys_of(args), settings_of(args)
     with bind(args.host, args.port) as sock:
         catalog = open_catalog(args)
+        if taken := sum(entry.model.memory_bytes for entry in catalog if entry.model):
+            log.info("Memory: up to %.1f GB, of which caches take only what is used", taken / 1e9)
         # A full collection of all that loading built would stall every stream.
         gc.collect()
         gc.freeze()
@@ -75,8 +79,8 @@ def execute(args: Namespace) -> None:
 
 def prepare(args: Namespace) -> None:
     """What applies to the whole process."""
-    given, log = vars(args), logging.getLogger("tokenmill")
-    log.setLevel("ERROR" if given.get("quiet") else "DEBUG" if given.get("verbose") else "INFO")
+    given, ours = vars(args), logging.getLogger("tokenmill")
+    ours.setLevel("ERROR" if given.get("quiet") else "DEBUG" if given.get("verbose") else "INFO")
     if path := given.get("log_file"):
         try:
             logging.root.addHandler(logging.FileHandler(path, encoding="utf-8"))
@@ -100,6 +104,7 @@ def keys_of(args: Namespace) -> list[str]:
 
 def settings_of(args: Namespace) -> dict[str, Any]:
     from tokenmill.server import Settings
+    from tokenmill.server.listener import check_certificate
 
     given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
     if prefix := given["api_prefix"]:
@@ -108,6 +113,7 @@ def settings_of(args: Namespace) -> dict[str, Any]:
         given["api_prefix"] = prefix.rstrip("/")
     if given["private_key"] and not given["certificate"]:
         raise TokenmillError("--ssl-key-file needs --ssl-cert-file")
+    check_certificate(given["certificate"], given["private_key"])  # before a slow load
     return {name: value for name, value in given.items() if value is not None}
 
 

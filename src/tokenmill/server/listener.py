@@ -10,6 +10,7 @@ import ssl
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -21,6 +22,7 @@ from tokenmill.server.access import is_loopback
 from tokenmill.server.admission import Door
 from tokenmill.server.app import create_app
 from tokenmill.server.catalog import Catalog, Offer
+from tokenmill.server.connection import Connection
 from tokenmill.server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -65,6 +67,18 @@ def serve(
     server.run([sock])
 
 
+def check_certificate(certificate: Path | None, private_key: Path | None) -> None:
+    if certificate is None:
+        return
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, private_key, "")
+    except OSError as error:
+        raise TokenmillError(
+            f"cannot use the certificate {certificate} and its key ({error.strerror}): "
+            "both must be in PEM, belong together, and have no password"
+        ) from None
+
+
 def announce(host: str, port: int, api_keys: Sequence[str], settings: Settings) -> None:
     if not api_keys and not is_loopback(host):
         log.warning(
@@ -91,9 +105,11 @@ class Server(uvicorn.Server):
         self._door: Door = app.state.door
         self._draining = False
         self._wake: Callable[[], object] | None = None
+        check_certificate(self.settings.certificate, self.settings.private_key)
         config = uvicorn.Config(
             app,
             lifespan="off",
+            http=Connection,
             ws="none",
             log_config=None,
             access_log=False,
@@ -104,10 +120,6 @@ class Server(uvicorn.Server):
             ssl_certfile=self.settings.certificate,
             ssl_keyfile=self.settings.private_key,
         )
-        try:
-            config.load()
-        except (OSError, ssl.SSLError) as error:
-            raise TokenmillError(f"cannot use the certificate and its key: {error}") from None
         super().__init__(config)
 
     async def main_loop(self) -> None:

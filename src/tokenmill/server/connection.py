@@ -1,0 +1,32 @@
+"""A client's connection: uvicorn's, with two faults in how it reads a request's head mended."""
+
+import re
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEAD_BYTES = 64 << 10
+_UPGRADE = re.compile(rb"\r\nupgrade:[^\r]*(?=\r\n)", re.IGNORECASE)
+
+
+class Connection(HttpToolsProtocol):
+    _head_bytes: int | None = 0
+    """Of the URL and headers that are arriving, or None within a body."""
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            # Java's client offers HTTP/2 with each request, and the parser then drops the body.
+            head, end, body = data.partition(b"\r\n\r\n")
+            data = _UPGRADE.sub(b"", head + end) + body
+        super().data_received(data)
+        # The parser would keep headers of any size, before anybody has shown a key.
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"the headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
