@@ -70,7 +70,8 @@ def test_media_go_with_the_prompt(run, sensing, tmp_path):
     flags = "What?", "--max-tokens", 8, "--seed", 1
     with tokenmill.load(folder) as model:
         answer = model.generate(samples.asking("What?", path, kind=kind), max_tokens=8, seed=1)
-    assert run(folder, *flags, f"--{kind}", path) == answer.text + "\n" != run(folder, *flags)
+    whole = answer.text.removesuffix("\ufffd")  # A chat leaves out half a character.
+    assert run(folder, *flags, f"--{kind}", path) == whole + "\n" != run(folder, *flags)
 
 
 def test_a_saved_chat_carries_its_media_and_their_cache(sensing, tmp_path):

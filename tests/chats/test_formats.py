@@ -90,6 +90,13 @@ def test_a_reverse_prompt_stays_in_the_context_and_is_not_repeated(reverse, pref
     assert model.prompt() == f"{prefix}One\nBot: Red.{between}Two\nBot: "
 
 
+def test_an_answer_that_is_cut_off_within_a_character_goes_on_with_all_of_it():
+    with ScriptedModel.agent("a🦩b", "🦩b") as model:
+        chat = model.chat()
+        assert [chat.send("Hi", max_tokens=2).text, chat.send("").text] == ["a", "🦩b"]
+        assert chat.messages[-1]["content"] == "a🦩b" and model.prompt().endswith("assistant\na")
+
+
 def test_a_stop_string_does_not_stay():
     with ScriptedModel.agent("Red.\nUser: no") as model:
         chat = model.chat(input_prefix="> ", stop="User:")

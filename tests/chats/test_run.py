@@ -86,7 +86,7 @@ def test_with_raw_the_negative_prompt_replaces_the_whole_prompt(run, folder_of):
     guided = run("The sky", "--raw", "--cfg-scale", "4", "--negative-prompt", "The rose")[1]
     with tokenmill.load(folder_of("llama"), threads=1) as model:
         options = {"seed": 1, "max_tokens": 8, "cfg_scale": 4, "negative_prompt": "The rose"}
-        assert guided == model.generate("The sky", **options).text + "\n"
+        assert guided == model.generate("The sky", **options).text.removesuffix("\ufffd") + "\n"
     assert guided != run("The sky", "--raw")[1]
 
 

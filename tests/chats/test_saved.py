@@ -1,5 +1,6 @@
 """Saved chats and saved prefixes, and all that can go wrong with their files."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -122,6 +123,14 @@ def test_other_files_are_named_for_what_they_are(llama, story, tmp_path):
     for name, cause in causes.items():
         with pytest.raises(tokenmill.SavedFileError, match=cause):
             llama.resume(tmp_path / name)
+
+
+def test_a_pipe_is_neither_read_nor_replaced(llama, tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    for call in llama.resume, llama.chat().save:
+        with pytest.raises(tokenmill.SavedFileError, match="not a regular file"):
+            call(path)
+    assert path.is_fifo()
 
 
 def test_a_full_disk_drops_the_cache_and_then_keeps_the_old_file(llama, story, tmp_path, full_disk):

@@ -102,5 +102,7 @@ def _by_token(deltas: Iterator[engine.Delta], decoder: TextStream) -> Iterator[e
             own = logprobs and logprobs[at : at + 1]
             yield engine.Delta(0, [token], text, logprobs=own, prompt_logprobs=prompt)
         if delta.finish_reason is not None:
+            if delta.finish_reason != "stop":  # Half a character is written anew if it goes on.
+                unclaimed = unclaimed.removesuffix("\ufffd")
             rest: dict[str, Any] = {"logprobs": logprobs and logprobs[count:], "text": unclaimed}
             yield replace(delta, token_ids=ids[count:], prompt_logprobs=prompt, **rest)

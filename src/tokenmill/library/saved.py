@@ -51,6 +51,7 @@ def write(
     path: FilePath, model: "Model", prefix: Prefix, chat: Any = None, *, cache: bool = True
 ) -> int:
     """Returns the file's size. If there is no room for a chat's cache, it is saved without."""
+    _check_regular(path)
     path = Path(os.path.realpath(path))  # A link goes on leading to the file.
     head = {
         "chat": chat,
@@ -105,8 +106,15 @@ def damaged(path: FilePath) -> SavedFileError:
     return SavedFileError(f"{Path(path).name} is damaged")
 
 
+def _check_regular(path: FilePath) -> None:
+    """A pipe would block its reader, and a device be replaced by its writer."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise SavedFileError(f"{Path(path).name} is not a regular file")
+
+
 @contextmanager
 def _opened(path: FilePath) -> Iterator[BinaryIO]:
+    _check_regular(path)
     try:
         with open(path, "rb") as file:
             yield file
