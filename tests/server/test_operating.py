@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from tests.scripted import HI, PATIENCE, ScriptedModel, eventually
+from tokenmill.server import listener
 
 CHAT, TEXT, BODY = "/v1/chat/completions", "/v1/completions", {"prompt": "Hi"}
 
@@ -107,3 +108,16 @@ def test_the_log_tells_of_an_answer_that_was_cut_short(serve, caplog, stream):
         served.close()
     lines = [each.getMessage() for each in caplog.records if each.name == "tokenmill.requests"]
     assert [line.split()[3] for line in lines] == ["499", "503"]
+
+
+def test_a_low_limit_on_open_files_is_raised(monkeypatch):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    monkeypatch.setattr(listener.Server, "run", lambda *_: None)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    try:
+        with listener.bind("127.0.0.1", 0) as sock:
+            listener.serve([], sock)
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == min(before[1], 65536)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
