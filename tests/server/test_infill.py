@@ -72,6 +72,29 @@ def test_a_long_file_is_cut_around_the_cursor_and_typing_reuses_the_cache(serve)
     assert computed.count(65) >= 6
 
 
+def test_what_a_cut_drops_is_not_tokenized(serve, monkeypatch):
+    served, huge = serve(coder(context=1024)), "x = 1\n" * 200_000
+    lengths, tokenizer = [], served.model.checkpoint.tokenizer
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how)
+    )
+    extra = [{"text": huge}, {"text": huge + "last\n"}]
+    reply = ask(
+        served, "/infill", input_prefix=huge + "a", input_suffix="b" + huge, input_extra=extra
+    )
+    assert f"last\n{SEP}" in reply["prompt"] and f"1\na{SUF}bx" in reply["prompt"]
+    assert reply["tokens_evaluated"] > 700
+    for path, body in [
+        ("/infill", CODE | {"prompt": huge}),
+        ("/completion", {"prompt": [1, huge]}),
+        ("/v1/completions", {"prompt": "a", "suffix": huge}),
+        ("/api/generate", {"prompt": huge, "context": [1]}),
+    ]:
+        assert b"too long" in served.raw(path, body)[1]
+    assert 0 < max(lengths) <= 32 * 1024
+
+
 def test_llama_vims_requests_are_answered(serve):
     served = serve(coder())
     warm_up = {"n_predict": 0, "samplers": [], "response_fields": [""], "prompt": ""}
@@ -132,6 +155,9 @@ def test_llama_vim_gets_a_sensible_completion_from_granite(serve):
         "input_suffix": "\n\nprint(cylinder_volume(1, 2))\n",
         "seed": 1,
     }
-    content = ask(served, "/infill", **body, prompt="    return")["content"]
+    first, then = (ask(served, "/infill", **body, prompt=f"    return{end}") for end in ("", " c"))
     # Either way it has read the other file.
-    assert content.strip() in ("circle_area(radius) * height", "3.14159 * radius**2 * height")
+    called, inlined = "circle_area(radius) * height", "3.14159 * radius**2 * height"
+    assert first["content"].strip() in (called, inlined)
+    assert "c" + then["content"].rstrip() == called
+    assert then["timings/prompt_n"] < first["timings/prompt_n"] / 3

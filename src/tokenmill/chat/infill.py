@@ -5,12 +5,14 @@ Its layout is llama.cpp's: other files first, as they change least, and then the
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tokenmill.text import Tokenizer
 
 NEEDED = ("pre", "suf", "mid")
 _ANSWER_ROOM = 256
 _CUT_STEPS = 16
+_Items = TypeVar("_Items", str, Sequence[int])
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +39,12 @@ class InfillFormat:
         window: Window | None,
     ) -> list[int]:
         """`line` follows the prefix, and is never cut."""
-        others = self._other_files(files)
+        others: Sequence[int] = self._other_files(files)
         if window is not None:
             size = min(window.tokens, window.context // 2)
-            prefix = _tail(prefix, 3 * (size // 4))
+            prefix = tail(prefix, 3 * (size // 4))
             suffix = suffix[: max(0, size // 4 - 2 - len(line))]
-            others = _tail(others, window.context - size - min(_ANSWER_ROOM, window.context // 4))
+            others = tail(others, window.context - size - min(_ANSWER_ROOM, window.context // 4))
         before, after = [self._markers["pre"], *prefix, *line], [self._markers["suf"], *suffix]
         edited = after + before if suffix_first else before + after
         bos = self._tokenizer.encode("", add_special=True, parse_special=False)
@@ -63,8 +65,8 @@ class InfillFormat:
         return self._tokenizer.encode(text, add_special=False, parse_special=False)
 
 
-def _tail(tokens: Sequence[int], most: int) -> list[int]:
+def tail(items: _Items, most: int) -> _Items:
     """Cut in steps: a start that moved with each typed token would never be found in the cache."""
     step = max(1, most // _CUT_STEPS)
-    excess = max(0, len(tokens) - most)
-    return list(tokens[-(-excess // step) * step :])
+    excess = max(0, len(items) - most)
+    return items[-(-excess // step) * step :]

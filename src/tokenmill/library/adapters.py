@@ -37,14 +37,14 @@ def assemble(
         return models.assemble(checkpoint, pooling=pooling, context=context), ()
     from tokenmill.checkpoints.adapters import attached, check_fit
 
-    opened, shown = open_adapters(lora, checkpoint)
+    opened, shown = _open(lora, checkpoint)
     tensors = attached(checkpoint, opened)
     networks = models.assemble(checkpoint, tensors, pooling=pooling, context=context)
     check_fit(checkpoint, opened, networks.decoder)
     return networks, shown
 
 
-def open_adapters(lora: Lora, checkpoint: Checkpoint) -> tuple[list[Any], tuple[Adapter, ...]]:
+def _open(lora: Lora, checkpoint: Checkpoint) -> tuple[list[Any], tuple[Adapter, ...]]:
     """Their weights, and what a `Model` shows of them."""
     from tokenmill.checkpoints.adapters import open_adapter
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
-from tokenmill.chat.infill import NEEDED, InfillFormat, Window
+from tokenmill.chat.infill import NEEDED, InfillFormat, Window, tail
 from tokenmill.errors import RequestError
 from tokenmill.library.options import Options
+from tokenmill.library.oversize import refuse_oversize
 from tokenmill.library.streams import Stream
 
 if TYPE_CHECKING:
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 Text = str | Sequence[int]
 Files = Mapping[str, str] | Sequence[tuple[str, str]]
 """Names and texts of other files that the model should see."""
+_CHARACTERS = 32
+"""More than a token of code has on average. Text that a cut would drop is not tokenized."""
 
 
 class NoInfillError(RequestError):
@@ -42,11 +45,18 @@ def prompt(
         raise NoInfillError(
             f"{model.name} cannot fill in before a suffix: it has no fill-in-the-middle tokens"
         )
+    files = _files(extra)
+    if window is None:
+        refuse_oversize(model, [prefix, suffix, *(text for _, text in files)])
+    else:
+        most = _CHARACTERS * min(window, model.ctx_size)
+        prefix = tail(prefix, most) if isinstance(prefix, str) else prefix
+        suffix, files = suffix[:most], _last_files(files, _CHARACTERS * model.ctx_size)
     return InfillFormat(checkpoint.tokenizer, checkpoint.fim).prompt(
         _ids(model, prefix, "prefix"),
         _ids(model, line, "line"),
         _ids(model, suffix, "suffix"),
-        _files(extra),
+        files,
         suffix_first=suffix_first,
         window=None if window is None else Window(window, model.ctx_size),
     )
@@ -58,6 +68,15 @@ def _ids(model: "Model", text: object, name: str) -> Sequence[int]:
     if not isinstance(text, list | tuple):
         raise RequestError(f"{name} must be a text or a list of token ids, not {text!r:.40}")
     return text
+
+
+def _last_files(files: Sequence[tuple[str, str]], characters: int) -> list[tuple[str, str]]:
+    kept = []
+    for name, text in reversed(files):
+        if characters > 0:
+            kept.append((tail(name, characters), tail(text, characters)))
+        characters -= len(name) + len(text)
+    return kept[::-1]
 
 
 def _files(extra: Any) -> Sequence[tuple[str, str]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenmill.errors import RequestError
 from tokenmill.library import AsyncStream, Model
+from tokenmill.library.oversize import refuse_oversize
 from tokenmill.server.bodies import MAX_INPUTS
 
 Mixed = str | list[str | int]
@@ -21,6 +22,7 @@ class RawPrompt:
             return model.astream(self.content, parse_special=True, media=self.media, **options)  # type: ignore[arg-type]
         if isinstance(self.content, str):
             return model.astream(self.content, parse_special=True, **options)
+        refuse_oversize(model, self.content)
         ids = token_ids(model, self.content, add_special=True, parse_special=True)
         return model.astream(ids, **options)
 

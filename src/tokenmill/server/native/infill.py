@@ -6,6 +6,7 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 
 from tokenmill.library import Model, infilling
+from tokenmill.library.oversize import refuse_oversize
 from tokenmill.server.bodies import MAX_INPUTS, Record
 from tokenmill.server.native.completion import NativeBody, NativeReply
 from tokenmill.server.prompts import RawPrompt, mixed, token_ids
@@ -25,10 +26,8 @@ class InfillBody(NativeBody):
 
 
 def fill_in(body: InfillBody, model: Model) -> NativeReply:
-    prefix, suffix = (
-        token_ids(model, mixed(getattr(body, name), name), add_special=False, parse_special=False)
-        for name in ("input_prefix", "input_suffix")
-    )
+    prefix, suffix = (_side(body, name, model) for name in ("input_prefix", "input_suffix"))
+    refuse_oversize(model, body.prompt)
     try:
         ids = infilling.prompt(
             model,
@@ -42,3 +41,10 @@ def fill_in(body: InfillBody, model: Model) -> NativeReply:
     except infilling.NoInfillError as error:
         raise HTTPException(501, str(error)) from None
     return NativeReply(body, model, [RawPrompt([*ids])])
+
+
+def _side(body: InfillBody, name: str, model: Model) -> infilling.Text:
+    if isinstance(given := mixed(getattr(body, name), name), str):
+        return given
+    refuse_oversize(model, given)
+    return token_ids(model, given, add_special=False, parse_special=False)

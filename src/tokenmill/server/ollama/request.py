@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 
 from tokenmill.errors import RequestError
 from tokenmill.library import Model, Prompt, infilling
+from tokenmill.library.oversize import refuse_oversize
 from tokenmill.media import MARKER
 from tokenmill.server.bodies import MAX_MESSAGES, MAX_TOOLS, Body, Record
 
@@ -185,6 +186,8 @@ class GenerateBody(_Generation):
         if self.suffix:
             self._refuse("suffix", "raw", "system", "context", "images", "think")
             return infilling.prompt(model, text, self.suffix), options
+        if self.context:  # The rest is tokenized here, to be joined to it.
+            refuse_oversize(model, [self.system, text])
         if self.raw or bare or model.chat_template is None:
             self._refuse("a prompt that has no template", "system", "think")
             if self.raw:
