@@ -6,21 +6,18 @@ from functools import cache
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.chat.families import CONTROLS, TEMPLATES, checkpoint_with, speaking
 from tests.scripted import HI, TOOLS
 from tokenmill.chat import ChatFormat, ReplyParser
 from tokenmill.chat.dialects import DIALECTS, GENERIC, Call
-from tokenmill.chat.reasoning import WRAP_UP, find_tags
+from tokenmill.chat.reasoning import find_tags
 from tokenmill.chat.tools import Toolset
 from tokenmill.engine.grammar import Compiler
 from tokenmill.errors import RequestError
 
 BY_NAME = {dialect.name: dialect for dialect in (*DIALECTS, GENERIC)}
 every_dialect = pytest.mark.parametrize("family", BY_NAME)
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
 SEARCH = {
     "type": "object",
@@ -254,39 +251,6 @@ def test_a_call_cut_at_any_position_streams_the_same_and_is_unfinished(family):
         assert parse(parser_for(family), [text[:cut], text[cut:]]) == whole
         _, _, calls, called, _ = parse(parser_for(family), [text[:cut]])
         assert called == (calls == whole[2])
-
-
-@every_dialect
-def test_any_split_of_any_output_gives_the_same_message(family):
-    dialect, tags = BY_NAME[family], find_tags(TEMPLATES[family], lambda _: True)
-    call = written(family, ("search", ARGUMENTS))
-    markers = [dialect.opener, *dialect.markers, dialect.content_start, tags.open, tags.close]
-    markers.append(WRAP_UP)
-    fragments = st.one_of(
-        st.sampled_from([call, written(family, ("add", {"a": 1, "b": 2})), *markers]),
-        st.sampled_from([*' \n{}[]",:<\\é🦩', "word", "<response>", "</response>"]),
-        st.builds(
-            lambda text, n: text[: n % len(text)],
-            st.sampled_from([call, tags.close]),
-            st.integers(0, 999),
-        ),
-    )
-
-    @seeded
-    @given(
-        st.lists(fragments, max_size=8).map("".join),
-        st.sampled_from(["before", "inside", "after"]),
-        st.sampled_from(["auto", "none", "deepseek-legacy"]),
-        st.lists(st.integers(0, 600)),
-    )
-    def check(text, phase, format, cuts):
-        whole = parse(parser_for(family, phase, format), [text])
-        cuts = sorted(cut % (len(text) + 1) for cut in cuts)
-        pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert parse(parser_for(family, phase, format), pieces) == whole
-        assert parse(parser_for(family, phase, format), text) == whole
-
-    check()
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class Scanner:
         self._at = 0
         self._dropped = 0
         self._mark: int | None = None
+        self._passed: list[str] = []  # what was dropped since the mark
 
     @property
     def position(self) -> int:
@@ -43,20 +44,21 @@ class Scanner:
         return self.ended and self._at + len(text) == len(self._text)
 
     def feed(self, text: str) -> None:
-        done = self._at if self._mark is None else self._mark - self._dropped
-        self._text = self._text[done:] + text
-        self._at -= done
-        self._dropped += done
+        if self._mark is not None:
+            self._passed.append(self._text[max(self._mark - self._dropped, 0) : self._at])
+        self._text, self._dropped, self._at = self._text[self._at :] + text, self.position, 0
 
     def mark(self) -> None:
         """Keep the text from here on, to go back to."""
-        self._mark = self.position
+        self._mark, self._passed = self.position, []
 
     def unmark(self) -> None:
         self._mark = None
 
     def rewind(self) -> None:
         assert self._mark is not None
+        if self._mark < self._dropped:
+            self._text, self._dropped = "".join([*self._passed, self._text]), self._mark
         self._at, self._mark = self._mark - self._dropped, None
 
     def peek(self) -> Reading[str]:
@@ -66,14 +68,14 @@ class Scanner:
 
     def run(self, pattern: re.Pattern[str]) -> Reading[str]:
         """Take as many characters of a class as follow. The pattern has the form `[...]*`."""
-        taken = ""
+        taken = []
         while match := pattern.match(self._text, self._at):
-            taken += match[0]
+            taken.append(match[0])
             self._at = match.end()
             if self._at < len(self._text) or self.ended:
                 break
             yield
-        return taken
+        return "".join(taken)
 
     def accept(self, *words: str) -> Reading[str | None]:
         """Skip whitespace, and take the longest of `words` that follows, if one does."""

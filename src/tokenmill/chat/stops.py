@@ -14,9 +14,9 @@ class ContentStops:
 
     def __init__(self, new_parser: Callable[[], ReplyParser], matcher: StopMatcher) -> None:
         self._parser, self._matcher = new_parser(), matcher
-        self._held = ""
+        self._held: list[str] = []
         # These are places in the raw text.
-        self._released = 0
+        self._received = self._released = 0
         self._fed = 0  # the end of the content that the matcher has seen
         self._clear = 0  # the end of what it has given back
         self.matched: str | None = None
@@ -28,7 +28,8 @@ class ContentStops:
         return "" if self.matched is not None else self._read("", last=True)
 
     def _read(self, text: str, *, last: bool) -> str:
-        self._held += text
+        self._held.append(text)
+        self._received += len(text)
         for start, content in self._parser.push_for_content(text, last=last):
             self._skip_to(start)
             self._fed += len(content)
@@ -36,7 +37,7 @@ class ContentStops:
             if self._matcher.matched is not None:
                 self.matched = self._matcher.matched
                 return self._release()
-        self._skip_to(self._released + len(self._held) if last else self._parser.settled)
+        self._skip_to(self._received if last else self._parser.settled)
         if last:
             self._clear = self._fed
         return self._release()
@@ -49,5 +50,8 @@ class ContentStops:
 
     def _release(self) -> str:
         count, self._released = self._clear - self._released, self._clear
-        text, self._held = self._held[:count], self._held[count:]
-        return text
+        if not count:
+            return ""
+        held = "".join(self._held)
+        self._held = [held[count:]]
+        return held[:count]
