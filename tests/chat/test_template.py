@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import tiny
+from tests.chat.families import checkpoint_with
 from tests.text import samples
 from tests.text.samples import plain, seeded, sentencepiece, smol, texts
-from tokenmill.chat import ChatTemplate, sandbox
+from tokenmill.chat import ChatFormat, ChatTemplate, sandbox
 from tokenmill.errors import RequestError
 
 INST = """\
@@ -43,6 +44,13 @@ def rendered(source, *messages):
     ids = ChatTemplate(source, tokenizer).encode(list(messages or [HI]))
     assert all(map(tokenizer.token_bytes, ids))
     return tokenizer.decode(ids)
+
+
+def test_a_control_token_may_share_its_signs_with_the_names_of_fields():
+    tokenizer = checkpoint_with("__en__", "b").tokenizer
+    format = ChatFormat("{{ messages[0].tool_call_id }}{{ messages[0].content }}", tokenizer)
+    prompt = format.turn([user("__en__") | {"tool_call_id": "x"}], {}).prompt
+    assert tokenizer.decode(prompt) == "x__en__"
 
 
 conversations = st.lists(

@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 
 
 Variables = Mapping[str, Any]
+_FIELDS = {
+    *("messages", "tools", "variables", "add_generation_prompt", "role", "content"),
+    *("reasoning_content", "tool_calls", "tool_call_id", "id", "type", "function", "name"),
+    *("arguments", "description", "parameters"),
+}
+"""Keys that are ours and no user's. With a control token like `__en__`, a mask would hide them."""
 
 
 class RenderError(RequestError):
@@ -181,7 +187,10 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return _checked(value) if isinstance(value, Trusted) else change(value)
     if isinstance(value, Mapping):
-        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
+        return {
+            key if key in _FIELDS else _map_strings(key, change): _map_strings(item, change)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [_map_strings(item, change) for item in value]
     if isinstance(value, int | float | None):

@@ -1,13 +1,12 @@
 """Builds a tokenizer from GGUF metadata alone, by restating it as a tokenizer.json."""
 
 from base64 import b64encode
-from bisect import bisect_left
 from typing import Any, NamedTuple
 
 from tokenmill.checkpoints.facts import fill_in_tokens
 from tokenmill.checkpoints.gguf_header import Metadata
 from tokenmill.errors import ModelError
-from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, compile_vocabulary
+from tokenmill.text.vocabulary import SPACE, Json, Vocabulary, compile_vocabulary, longest_piece
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 
@@ -206,11 +205,11 @@ def _sentencepiece(metadata: Metadata, vocab: dict[str, int]) -> tuple[dict[str,
     """SentencePiece lists no merges: any two pieces that spell a third merge, best score first."""
     scores = _scores(metadata)
     rank_of = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
-    lengths = sorted({len(token) for token in vocab if token})
+    longest_piece(vocab)
     merges = [
         (token[:cut], token[cut:])
         for token in vocab
-        for cut in lengths[: bisect_left(lengths, len(token))]
+        for cut in range(1, len(token))
         if token[:cut] in vocab and token[cut:] in vocab
     ]
     ranks = [rank_of[scores[vocab[left + right]]] for left, right in merges]

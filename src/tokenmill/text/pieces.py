@@ -16,15 +16,15 @@ class WordPiece(Spelling):
         unknown = [] if vocabulary.unknown is None else [vocabulary.unknown]
         if len(word) > vocabulary.longest_word:
             return unknown
-        tokens, rest = [], " " + word
-        while rest:
-            for end in range(min(len(rest), longest), 0, -1):
-                if (token := pieces.get(rest[:end])) is not None:
+        tokens, word, start = [], " " + word, 0
+        while start < len(word):
+            for end in range(min(start + longest, len(word)), start, -1):
+                if (token := pieces.get(word[start:end])) is not None:
                     break
             else:
                 return unknown
             tokens.append(token)
-            rest = rest[end:]
+            start = end
         return tokens
 
 

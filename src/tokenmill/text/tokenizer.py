@@ -38,6 +38,10 @@ class Tokenizer:
         self.named = vocabulary.named
         self.prefix, self.suffix = vocabulary.prefix, vocabulary.suffix
         self.between, self.typed = vocabulary.between, vocabulary.typed
+        unknown = [] if vocabulary.unknown is None else [vocabulary.unknown]
+        for id in *self.prefix, *self.between, *self.suffix, *unknown:
+            if type(id) is not int or not 0 <= id < self.vocab_size:
+                raise ModelError(f"the tokenizer's special token {id!r:.20} is not among its ids")
         word_end = f"(?<=[{re.escape(vocabulary.word_ends)}])" if vocabulary.word_ends else "(?!)"
         self._word_start = re.compile(f"{word_end}(?={SPACE})")
         self._chunk_start = re.compile(f"(?<=[a-z]){word_end}[ {SPACE}](?=[a-z])")

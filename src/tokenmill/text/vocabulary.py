@@ -6,7 +6,7 @@ in step with the vocabulary. So it only normalizes and splits text, and the merg
 
 import re
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from tokenmill.errors import ModelError
 Json = Mapping[str, Any]
 SPACE = "▁"  # how SentencePiece spells a space
 ID_BITS = 22
+MAX_PIECE = 512  # characters: SentencePiece's own limit
 
 # Byte-level BPE spells each byte as a printable character: itself if it is one, else from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -97,6 +98,11 @@ def compile_vocabulary(
     prefix_in_chat: bool = False,
 ) -> Vocabulary:
     """`ranks` orders the merges, if not by position. Merges of equal rank go left to right."""
+    from tokenmill.text.charsmap import check_charsmap
+
+    for step in steps(spec.get("normalizer")):
+        if step["type"] == "Precompiled":
+            check_charsmap(step["precompiled_charsmap"])
     model = _usual_model(spec["model"])
     kind, scores = model["type"], model.get("scores", [])
     byte_level, dummy_space = (
@@ -104,8 +110,10 @@ def compile_vocabulary(
     )
 
     added = [token for token in spec.get("added_tokens", []) if token["content"]]
-    size = 1 + max([*model["vocab"].values(), *(token["id"] for token in added)])
-    lowest = min([*model["vocab"].values(), *(token["id"] for token in added)])
+    listed = [*model["vocab"].values(), *(token["id"] for token in added)]
+    if {*map(type, listed)} != {int}:
+        raise ModelError("the tokenizer has no tokens, or an id that is not a whole number")
+    lowest, size = min(listed), 1 + max(listed)
     if lowest < 0 or size > 1 << ID_BITS:
         raise ModelError(f"the tokenizer has impossible token ids, from {lowest} to {size - 1}")
     # With these left out, no merge of plain text can yield a control token.
@@ -154,11 +162,20 @@ def compile_vocabulary(
         merge_results=results,
         whole_words=array("I", words).tobytes(),
         pieces={} if kind == "BPE" else ids,
-        longest_piece=max(map(len, ids), default=1),
+        longest_piece=0 if kind == "BPE" else longest_piece(ids),
         longest_word=int(model.get("max_input_chars_per_word", 100)),
         scores=array("d", scores).tobytes(),
         lowest_score=min(scores, default=0.0),
     )
+
+
+def longest_piece(pieces: Iterable[str]) -> int:
+    """For a tokenizer that tries every cut of a piece, and so takes the cube of its length."""
+    if (longest := max(map(len, pieces), default=1)) > MAX_PIECE:
+        raise ModelError(
+            f"the tokenizer has a token of {longest} characters, and the limit is {MAX_PIECE}"
+        )
+    return longest
 
 
 def ids_by_spelling(model: Json) -> Mapping[str, int]:
