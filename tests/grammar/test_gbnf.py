@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from tests.grammar.matching import small, smol
-from tokenmill.engine.grammar import Grammar, lexemes
+from tokenmill.engine.grammar import Grammar, inline, lexemes
 from tokenmill.engine.grammar.lark import to_lark
 from tokenmill.engine.grammar.tokens import Tokens
 from tokenmill.errors import RequestError
@@ -141,6 +141,15 @@ def test_many_words_and_many_rules():
     assert small().accepts(Grammar.gbnf(f'root ::= ({listed}) | "(" root ")"'), "(face)")
     chain = "".join(f'r{n} ::= "a" | "b" r{n + 1}\n' for n in range(1000))
     assert small().accepts(Grammar.gbnf(f'root ::= r0\n{chain}r1000 ::= "c"'), "b" * 99 + "a")
+
+
+def test_a_list_that_is_too_long_for_single_characters_is_one_lexeme(monkeypatch):
+    monkeypatch.setattr(inline, "_MAX_COPIED", 0)
+    monkeypatch.setattr(lexemes, "_MAX_WORK", 0)
+    words = " | ".join(f'"{number:0100}"' for number in range(700))
+    assert small().accepts(Grammar.gbnf(f"root ::= {words}"), f"{7:0100}")
+    with pytest.raises(RequestError, match=r"too large, with over 65,000 symbols: [a-z ]*$"):
+        small().matcher(Grammar.gbnf(f'root ::= {words} | "(" root ")"'))
 
 
 DOUBLING = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(60))

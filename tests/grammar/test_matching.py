@@ -242,7 +242,7 @@ def test_a_matcher_is_slow_while_it_searches_for_patterns():
 
 def test_a_dropped_compiler_frees_its_tables():
     compiler = Compiler(small().tokenizer, small().size, [2])
-    compiler.matcher(Grammar.json_object())
+    compiler.matcher(Grammar.json_schema({"type": "object"}))
     tables = weakref.ref(compiler._tokens)
     del compiler
     gc.collect()

@@ -56,8 +56,10 @@ def test_keys_keep_their_order_and_whitespace_is_bounded():
 
 
 def test_json_object_is_any_object():
-    assert smol().accepts(Grammar.json_object(), '{"a": [1, {"b": "é\\n"}], "c": -1.5e3}')
-    assert not smol().accepts(Grammar.json_object(), "[]")
+    assert smol().accepts(
+        Grammar.json_schema({"type": "object"}), '{"a": [1, {"b": "é\\n"}], "c": -1.5e3}'
+    )
+    assert not smol().accepts(Grammar.json_schema({"type": "object"}), "[]")
 
 
 def test_keywords_are_not_confused_with_names_or_data():

@@ -22,10 +22,12 @@ _REGEX_PIECE = re.compile(
 
 def cause(error: str) -> str:
     """Without the library's listing of the grammar, which the user has not written."""
-    error = re.split(r"\n +\d+ \| |\n<non-verbose/>|\n<state>", error)[0]
+    error = re.split(r"\n +\d+ \| |\n<non-verbose/>|\n<state>|\s<backtrace>", error)[0]
     if syntax := re.search(r"regex parse error:.*\nerror: (.*?)(?:\n|$)", error, re.DOTALL):
         return syntax[1]
     error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error)
+    if "grammar.symbols.len()" in error:  # The library has only an assertion for this limit.
+        return "it is too large, with over 65,000 symbols: use fewer or shorter rules"
     if error.startswith("NoExtension"):
         return "no text that this model can write fits it"
     return " ".join(error.split())[:300]

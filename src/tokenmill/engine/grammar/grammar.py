@@ -74,10 +74,6 @@ class Grammar:
     reasoning: Reasoning | None = None
 
     @classmethod
-    def json_object(cls) -> Self:
-        return cls(Json({"type": "object"}))
-
-    @classmethod
     def json_schema(cls, schema: Any) -> Self:
         return cls(Json(schema))
 

@@ -26,9 +26,12 @@ _MAX_HEIGHT = 150
 
 def inline(rules: Rules, root: str) -> Rules:
     """No node occurs twice in the result, so each can be split on its own."""
+    left = _MAX_COPIED  # beyond one copy of each rule, so that a long list can be one lexeme
     for name, body in rules.items():
-        if _measure(body, {})[1] > _MAX_HEIGHT:
+        size, height = _measure(body, {})
+        if height > _MAX_HEIGHT:
             raise RequestError(f"grammar: the rule {name!r} is nested too deeply")
+        left += size
     rules = {name: _as_loop(name, body) for name, body in rules.items()}
     order = TopologicalSorter({name: references(body) for name, body in rules.items()})
     with suppress(CycleError):  # the rules that lead to no cycle are still handed out
@@ -37,11 +40,10 @@ def inline(rules: Rules, root: str) -> Rules:
     while ready := order.get_ready():
         for name in ready:
             size, height = _measure(rules[name], regular)
-            if height <= _MAX_INLINED_HEIGHT and size <= _MAX_COPIED:
+            if height <= _MAX_INLINED_HEIGHT and size <= left:
                 regular[name] = size, height
         order.done(*ready)
 
-    left = _MAX_COPIED
     kept, result = [root], {root: rules[root]}
 
     def copy(node: Node, paid: bool) -> Node:

@@ -82,5 +82,6 @@ class _Source:
         self.eos_token_id = owner.ends[0]
         self._owner = weakref.proxy(owner)  # the collector cannot see a cycle through Rust
 
-    def __call__(self, text: bytes) -> list[int]:
-        return list(self._owner.encode(text.decode()))
+    def __call__(self, text: str) -> list[int]:
+        """The wrapper tries bytes once, and from then on sends text, since that fails."""
+        return list(self._owner.encode(text))
