@@ -77,6 +77,8 @@ def assemble(
         return Networks(crossing, encoder, _opening(checkpoint, crossing.vocab_size))
 
     if name == "whisper":
+        if pooling:
+            raise ModelError(f"{checkpoint.name} transcribes, and takes no pooling")
         hearing = SpeechEncoder(source_of(WHISPER.encoder))
         writing = CrossDecoder(source_of(WHISPER.decoder), hearing.output_rows)
         return Networks(writing, hearing)

@@ -72,11 +72,12 @@ class WholeAttention:
         self, source: Source, layer: int, rotary: Rotary | None, bias: Bias | None
     ) -> None:
         at = f"model.layers.{layer}.self_attn"
-        self.layer, self.rotary, self.bias = (
-            _cache(source, layer, FULL)._replace(layer=0),
-            rotary,
-            bias,
-        )
+        self.layer = _cache(source, layer, FULL)._replace(layer=0)
+        self.rotary, self.bias = rotary, bias
+        if rotary and (turned := 2 * len(rotary.frequencies)) > self.layer.head_size:
+            raise ModelError(
+                f"RoPE cannot turn {turned} of a head's {self.layer.head_size} elements"
+            )
         self.q, self.k, self.v = _projections(source, at, self.layer, "qkv").values()
         self.out = _output(source, at, self.layer)
 

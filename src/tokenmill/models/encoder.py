@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 from tokenmill.backends.ops import FIRST_ROW, Ops, Rotary, Rows
 from tokenmill.backends.tensor import Tensor
+from tokenmill.errors import ModelError
 from tokenmill.models.attention import WholeAttention, every_row
 from tokenmill.models.block import Block
 from tokenmill.models.family import FULL
 from tokenmill.models.positions import position_table, relative_bias, require_learned
 from tokenmill.models.source import Source, scaled
+
+MAX_CONTEXT = 1 << 16
+"""A back end sets room aside for all the rows of one input, and no tensor need vouch for them."""
 
 
 class Stack:
@@ -41,6 +45,11 @@ class TextEncoder:
         family, config, weights, width = source.family, source.config, source.weights, source.width
         trained = config.size("max_position_embeddings")
         self.vocab_size, self.context = config.size("vocab_size"), context or trained
+        if self.context > MAX_CONTEXT:
+            raise ModelError(
+                f"an encoder takes at most {MAX_CONTEXT} tokens, not {self.context}: "
+                "choose a smaller context"
+            )
         self.first_only = first_only
 
         self.embeddings = weights.table("model.embed_tokens", self.vocab_size, width)

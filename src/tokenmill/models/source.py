@@ -42,7 +42,7 @@ class Source:
         self.family, self.config = family, config
         transposed = family.transposed == "layers" and not config.get("linear_layout")
         self.weights = Weights(tensors, family.names, transposed)
-        self.width = config.size("hidden_size")
+        self.width = config.size("hidden_size", most=1 << 16)
         self.layers = config.size("num_hidden_layers", most=1024)
         self.eps = config.number("rms_norm_eps", 1e-6)
         key = "hidden_activation" if "hidden_activation" in family.defaults else "hidden_act"
