@@ -125,6 +125,13 @@ def test_audio_becomes_one_channel_at_16_khz(format, subtype, rate, channels):
     assert np.abs(samples - tone(7))[1000:-1000].mean() < 0.02
 
 
+def test_the_pictures_of_one_request_share_a_limit():
+    reader, file = Reader(), saved(Image.new("1", (8192, 8192)))
+    assert {reader.picture(file).size for _ in range(16)} == {(8192, 8192)}
+    with pytest.raises(RequestError, match="pixels in all"):
+        reader.picture(file)
+
+
 def test_the_forms_of_one_sound_agree():
     whole = (tone(1, 8000) * 32767).astype(np.int16)
     expected = heard(recorded(whole, 8000))

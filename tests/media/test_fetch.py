@@ -208,6 +208,14 @@ def test_the_largest_size_arrives(serve):
     assert len(fetcher().get(f"{serve().url}/bytes?{MAX_BYTES}")) == MAX_BYTES
 
 
+def test_the_urls_of_one_request_share_a_size(serve, monkeypatch):
+    monkeypatch.setattr(fetch, "MAX_BYTES_IN_ALL", 2 * len(PICTURE))
+    one, url = fetcher(), serve().url
+    assert one.get(url) == one.get(url) == PICTURE
+    with pytest.raises(RequestError, match="in all"):
+        one.get(url)
+
+
 @pytest.mark.parametrize("path", ["trickle?head", "trickle?body", "slow"])
 def test_the_time_limit_is_for_the_whole_download(serve, path):
     with pytest.raises(RequestError, match=r"within 0\.4 seconds"):

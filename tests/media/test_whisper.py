@@ -123,7 +123,7 @@ def test_8_bits_hear_clear_speech():
 
 def test_language_task_and_prompt_are_as_in_transformers(exact, theirs):
     speech = spoken(*GERMAN)
-    transcript = exact.transcribe(speech)
+    transcript = exact.transcribe(speech, language="auto")
     assert (transcript.language, transcript.text) == ("de", theirs.transcribe(speech))
     earlier = torch.tensor([50361, *exact.tokenize(" A <|en|> letter.")])
     expected = theirs.transcribe(speech, language="de", task="translate", prompt_ids=earlier)

@@ -26,7 +26,7 @@ _ROWS_PER_SECOND = RATE // HOP // FRAMES_PER_ROW
 
 class TranscribeOptions(TypedDict, total=False):
     language: str | None
-    """A code or an English name. By default it is detected, from the first 30 seconds."""
+    """A code or an English name. The default, "auto", detects it from the first 30 seconds."""
     task: str | None
     """ "transcribe", or "translate" into English."""
     prompt: str | None
@@ -71,7 +71,8 @@ def _read_options(dictation: Dictation, options: TranscribeOptions, context: int
     if not isinstance(timestamps := given.get("timestamps"), bool | None):
         raise RequestError(f"timestamps must be true or false, not {timestamps!r:.40}")
     sampling = Sampling(given.get("temperature", 0.0), 0, 1.0, 0.0, seed=given.get("seed"))
-    language = dictation.language(given.get("language"))
+    named = given.get("language")
+    language = dictation.language(None if named == "auto" else named)
     return _Wishes(language, task, dictation.earlier(prompt, context), timestamps, sampling)
 
 

@@ -16,6 +16,7 @@ from tokenmill.errors import RequestError
 from tokenmill.media.addresses import is_public
 
 MAX_BYTES = 10 << 20
+MAX_BYTES_IN_ALL = 100 << 20
 SECONDS = 10.0
 MAX_REDIRECTS = 5
 _PORTS = {"http": 80, "https": 443}
@@ -23,11 +24,12 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 
 
 class Fetcher:
-    """For one request: all of its URLs share the time, which starts now."""
+    """For one request: all of its URLs share MAX_BYTES_IN_ALL, and the time, which starts now."""
 
     def __init__(self, allows: Callable[[str], bool] = is_public, seconds: float = SECONDS) -> None:
         self._allows, self._seconds = allows, seconds
         self._deadline = time.monotonic() + seconds
+        self._received = 0
 
     def get(self, url: str) -> bytes:
         try:
@@ -56,6 +58,9 @@ class Fetcher:
         self._left()  # a connection that was cut at the deadline looks like one that ended
         if len(body) < declared:
             raise RequestError("the URL's answer broke off")
+        self._received += len(body)
+        if self._received > MAX_BYTES_IN_ALL:
+            raise RequestError(f"a request's URLs may have {MAX_BYTES_IN_ALL >> 20} MB in all")
         return body
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,9 @@ from tokenmill.media.sounds import Sound
 if TYPE_CHECKING:
     from tokenmill.media.fetch import Fetcher
 
+MAX_PIXELS_IN_ALL = 1 << 30
+"""A small file may be slow to decode, and yet take few tokens."""
+
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _WEB_URL = re.compile(r"https?://", re.IGNORECASE)
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
@@ -32,8 +36,16 @@ class Reader:
 
     def __init__(self, allow_private_urls: bool = False) -> None:
         self._allow_private_urls = allow_private_urls
+        self._pixels = 0
 
     def picture(self, source: object) -> Picture:
+        picture = self._picture(source)
+        self._pixels += math.prod(picture.size)
+        if self._pixels > MAX_PIXELS_IN_ALL:
+            raise RequestError(f"a request's images may have {MAX_PIXELS_IN_ALL} pixels in all")
+        return picture
+
+    def _picture(self, source: object) -> Picture:
         if isinstance(source, Image.Image):
             return pictures.from_image(source)
         if hasattr(source, "__array__"):
