@@ -75,7 +75,7 @@ def drafts(url: str, plain_url: str, rng: random.Random) -> dict[str, float]:
 
 
 def measure(model: str, rounds: int) -> dict[str, float]:
-    path, rng = prepare.gguf(model), random.Random(0)
+    path, rng = prepare.gguf(model), random.Random()  # new prompts, which no disk cache has
     no_drafts = [*servers.TOKENMILL, "serve", path, "--no-speculate", "--port"]
     with servers.tokenmill(path) as ours, servers.Server(lambda port: [*no_drafts, port]) as plain:
         for server in ours, plain:
