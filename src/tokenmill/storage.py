@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def write_whole(path: Path, chunks: Iterable[bytes | memoryview]) -> bool:
         path.parent.mkdir(parents=True, exist_ok=True)
         replace(path, chunks)
     except OSError as error:
-        log.warning("Cannot write to %s (%s): the next start is slower.", path.parent, error)
+        _warn_once(cache_root(), error.strerror)
         return False
     return True
 
@@ -110,6 +110,15 @@ def remembered(path: Path, build: Callable[[], bytes]) -> bytes:
 
 def checksum(content: bytes | memoryview) -> bytes:
     return zlib.crc32(content, 1).to_bytes(4, "little")
+
+
+@cache
+def _warn_once(root: Path, reason: str) -> None:
+    log.warning(
+        "Cannot write to %s (%s), so the next start is slower. TOKENMILL_CACHE moves it.",
+        root,
+        reason,
+    )
 
 
 def _sweep(path: Path) -> None:

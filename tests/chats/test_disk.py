@@ -14,6 +14,7 @@ import pytest
 import tokenmill
 from tests.adapters import trained
 from tests.scripted import PATIENCE
+from tokenmill import storage
 from tokenmill.cli import main
 from tokenmill.engine.disk.folder import Folder
 
@@ -176,6 +177,14 @@ def test_a_disk_that_cannot_be_written_costs_one_warning(
             model.engine.tier.flush()
     assert answers[0].logprobs == cold.logprobs and not list(prompts.iterdir())
     assert [record.message[:19] for record in caplog.records] == ["Cannot keep prompts"]
+
+
+def test_a_cache_folder_that_cannot_be_made_costs_one_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "file"))
+    for kind in "kernels", "kernels", "weights":
+        assert storage.remembered(storage.cache_path(kind, 1), lambda: b"built") == b"built"
+    assert len(caplog.records) == 1 and "TOKENMILL_CACHE" in caplog.text
 
 
 @pytest.mark.parametrize("hangs", ["read", "write"])

@@ -8,7 +8,7 @@ import pytest
 from tests.engine.cells import expected, picture
 from tests.engine.fakes import KINDS, ask, words
 from tokenmill.engine import Sampling, Source, Span
-from tokenmill.errors import ContextLengthError, RequestError
+from tokenmill.errors import ContextLengthError, EngineError, RequestError
 
 WARM = Sampling(3, seed=1)
 RED, BLUE = 1, 2
@@ -139,3 +139,11 @@ def test_a_hook_on_the_logits_sees_the_answer_so_far_and_binds_drafts_too(cells,
     reply = cells().one(ask([9, 9], 40, sampling, adjust=count_up, logprobs=0))
     assert reply.tokens == [0, 1, 2, 3, 4] * 8 and reply.usage.accepted_tokens
     assert reply.logprobs[0].logprob < -1  # They are the model's own.
+
+
+def test_a_closed_engine_says_so_and_not_that_it_lacks_room(cells):
+    engine = cells(cross_context=100)
+    engine.close()
+    engine.runner.pages = 0  # as a real one has
+    with pytest.raises(EngineError, match="closed"):
+        engine.start(ask([0], source=Source.of([1])))

@@ -58,6 +58,7 @@ class Shapes:
     ) -> None:
         self._runner, self._tokenizer, self._context = runner, tokenizer, context
         self._adapters, self._encodes = adapters, encodes
+        self._pages = runner.pages  # It has none once it is closed.
 
     def of(self, request: Request) -> list[Shape]:
         """That of the prompt, and with guidance also that of the negative prompt."""
@@ -68,7 +69,7 @@ class Shapes:
             prompts.append(request.negative_prompt or request.prompt[-1:])
         context, longest = self._context, max(map(len, prompts))
         if request.source:
-            pages = self._runner.pages - pages_for(request.source.length)
+            pages = self._pages - pages_for(request.source.length)
             context = min(context, pages * PAGE_TOKENS)
         shifts = request.context_shift and request.grp_attn_n == 1
         if longest >= context and not (shifts and request.session):

@@ -102,7 +102,10 @@ class DiskCache:
         names, held = _Names(self._engine.layout, prefix), self._engine.held(prefix)
         if files := self._furthest(names, held):
             pieces = takewhile(bool, self._folder.read_all(files))
-            self._engine.restore(prefix, chain.from_iterable(pieces))
+            try:
+                self._engine.restore(prefix, chain.from_iterable(pieces))
+            except ValueError as error:
+                log.warning("A prompt in %s is read anew: %s", self._folder.path, error)
             self._folder.touch(files, time.time_ns())
 
     def _furthest(self, names: _Names, held: int) -> list[Name]:
