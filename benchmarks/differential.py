@@ -18,12 +18,14 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request
 
+import gguf
+import numpy as np
 import prepare
-from differential_requests import CASES, Case
+from differential_requests import CASES, INVOCATION, WITH_ADAPTERS, Case
 from servers import TOKENMILL, Server
 from workloads import open_url
 
-FLAGS = ("-c", "512", "-np", "4", "-b", "128", "-a", "model", "--metrics", "--kv-unified")
+FLAGS = "-c 512 -np 4 -b 128 -t 1 -a model --metrics --kv-unified"
 # SmolLM2 cannot fill in, but any three of its control tokens show how the prompt is laid out.
 FILL_IN = {"fim_pre": 8, "fim_suf": 9, "fim_mid": 10, "fim_rep": 3, "fim_sep": 5}
 # Of these only the type is compared: they are times, names, or up to a server's cache.
@@ -44,9 +46,15 @@ def main() -> None:
     peer = args.llama_server or Path(prepare.llama_quantize()).with_name("llama-server")
     with tempfile.TemporaryDirectory() as folder:
         model = _with_fill_in_tokens(prepare.gguf(args.model), Path(folder))
-        theirs = _replies([peer], model)
-        ours = _replies([*TOKENMILL, "serve"], model)
-    sys.exit(_report(ours, theirs, args.all))
+        first, second = (_adapter(model, seed) for seed in (1, 2))
+        activated = _adapter(model, 3, INVOCATION)
+        lora = ["--lora-scaled", f"{first}:1,{second}:0,{activated}:0"]
+        theirs, ours = (
+            _replies([*program, "-m", model], CASES)
+            + _replies([*program, "-m", model, *lora], WITH_ADAPTERS)
+            for program in ([peer], [*TOKENMILL, "serve"])
+        )
+    sys.exit(_report(CASES + WITH_ADAPTERS, ours, theirs, args.all))
 
 
 def _with_fill_in_tokens(source: Path, folder: Path) -> Path:
@@ -56,11 +64,34 @@ def _with_fill_in_tokens(source: Path, folder: Path) -> Path:
     return folder / source.name
 
 
-def _replies(program: list[Any], model: Path) -> list[Any]:
+def _adapter(model: Path, seed: int, invocation: list[int] | None = None) -> Path:
+    """A random one for every linear layer of the blocks, strong enough to change an answer."""
+    rng, rank, path = np.random.default_rng(seed), 4, model.with_name(f"adapter{seed}.gguf")
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 2 * rank)
+    if invocation:
+        kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT32
+        writer.add_key_value("adapter.alora.invocation_tokens", invocation, *kinds)
+    for tensor in gguf.GGUFReader(model).tensors:
+        if tensor.name.startswith("blk.") and len(tensor.shape) == 2:
+            inputs, outputs = map(int, tensor.shape)
+            for half, shape in ("a", (rank, inputs)), ("b", (outputs, rank)):
+                values = rng.normal(0, 0.05, shape).astype(np.float32)
+                writer.add_tensor(f"{tensor.name}.lora_{half}", values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _replies(command: list[Any], cases: list[Case]) -> list[Any]:
     with tempfile.TemporaryDirectory() as slots:
-        command = [*program, "-m", model, *FLAGS, "--slot-save-path", slots]
+        command = [*command, *FLAGS.split(), "--slot-save-path", slots]
         with Server(lambda port: [*command, "--port", port]) as server:
-            return [_ask(server.url, case) for case in CASES]
+            return [_ask(server.url, case) for case in cases]
 
 
 def _ask(url: str, case: Case) -> tuple[int, Any]:
@@ -124,13 +155,13 @@ def _agree(ours: Any, theirs: Any, path: str) -> bool:
     return type(ours) is type(theirs) and (ours == theirs or bool(_ANY_VALUE.search(path)))
 
 
-def _report(ours: list[Any], theirs: list[Any], show_all: bool) -> int:
+def _report(cases: list[Case], ours: list[Any], theirs: list[Any], show_all: bool) -> int:
     """The docs' table of differences has the names of cases, and then patterns of fields."""
     table = _DOCS.read_text(encoding="utf-8").partition("## Differences")[2]
     rows = [line.split("|")[1:3] for line in table.splitlines() if line.startswith("| `")]
     known = [[re.findall("`(.*?)`", cell) for cell in row] for row in rows]
     found, unexplained = defaultdict(list), set()
-    for case, (status, body), (their_status, their_body) in zip(CASES, ours, theirs, strict=True):
+    for case, (status, body), (their_status, their_body) in zip(cases, ours, theirs, strict=True):
         unequal = [("status", f"{status} against {their_status}")] * (status != their_status)
         for path, how in unequal or differences(body, their_body):
             explained = any(
@@ -141,7 +172,7 @@ def _report(ours: list[Any], theirs: list[Any], show_all: bool) -> int:
                 found[re.sub(r"\b\d+\b", "N", path), how].append(case.name)
     for (path, how), names in found.items():
         print(f"{path}: {how}, in {', '.join(dict.fromkeys(names)):.80}")
-    print(f"{len(CASES)} requests, {len(unexplained)} with a difference that the docs do not list")
+    print(f"{len(cases)} requests, {len(unexplained)} with a difference that the docs do not list")
     return bool(unexplained)
 
 

@@ -153,3 +153,31 @@ CASES = [
     Case("used slots", "/slots"),
     Case("metrics", "/metrics"),
 ]
+
+
+def adapted(name: str, prompt: Any = STORY, *scales: tuple[int, float], **body: Any) -> Case:
+    lora = {"lora": [{"id": id, "scale": scale} for id, scale in scales]} if scales else {}
+    return completion(name, prompt, **{"n_probs": 1, "n_predict": 4} | lora | body)
+
+
+INVOCATION = [6403, 1980]  # "Once upon"
+INVOKED = [*INVOCATION, 253, 655, 28, *INVOCATION, 253]
+# Adapter 0 is on at the start, and 2 is an activated one.
+WITH_ADAPTERS = [
+    Case("adapters", "/lora-adapters"),
+    adapted("the flag's scales"),
+    adapted("another adapter", STORY, (1, 1)),
+    adapted("two adapters", STORY, (0, 0.5), (1, -0.5)),
+    adapted("adapters off", STORY, (0, 0)),
+    # Unless a request lists adapters, llama.cpp reuses what it cached under any others.
+    adapted("an empty list of adapters", lora=[], cache_prompt=False),
+    adapted("before activation", INVOKED, (0, 0)),
+    adapted("activated", INVOKED, (2, 1)),
+    adapted("not activated", COUNT, (2, 1)),
+    Case("new scales", "/lora-adapters", [{"id": 1, "scale": 0.5}]),
+    Case("adapters after new scales", "/lora-adapters"),
+    adapted("under new scales", cache_prompt=False),
+    chat("chat with an adapter", lora=[{"id": 0, "scale": 1}]),
+    infill("infill with an adapter", lora=[{"id": 0, "scale": 1}]),
+    Case("scale of an unknown adapter", "/lora-adapters", [{"id": 3, "scale": 1}]),
+]
