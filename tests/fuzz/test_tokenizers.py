@@ -11,7 +11,8 @@ from tests.text.samples import from_gguf, plain
 from tokenmill.chat import ChatFormat
 from tokenmill.checkpoints.files import reading
 from tokenmill.checkpoints.gguf_tokenizer import PRE_TOKENIZERS
-from tokenmill.errors import ModelError
+from tokenmill.errors import ModelError, RequestError
+from tokenmill.text import Tokenizer
 
 KINDS = ["gpt2", "llama", "gemma4", "bert", "t5"]
 SIGNS = [*"ab1 ▁Ġ\n\0é\u0301🦩-]^\\", "##", "<s>", "<0x61>", "<0xFF>", "[CLS]", "<|im_end|>"]
@@ -77,6 +78,13 @@ def test_any_metadata_is_refused_or_takes_any_text(model):
 def test_a_special_token_must_be_among_the_ids():
     with pytest.raises(ModelError, match="special token 3 is not among"):
         from_gguf(keyed("llama", [*"abcd"], token_type=[1, 1, 1, 5], bos_token_id=3))
+
+
+def test_a_splitter_that_makes_the_library_panic_fails_only_the_request():
+    vocabulary = from_gguf(keyed("llama", [*"abc"]))._vocabulary
+    tokenizer = Tokenizer(vocabulary._replace(pre_tokenizer={"type": "FixedLength", "length": 0}))
+    with pytest.raises(RequestError, match="tokenizer fails on this text"):
+        plain(tokenizer, "a")
 
 
 def charsmap(offset=256, value=0, texts=b"b\0"):

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 
@@ -164,12 +165,12 @@ class Tokenizer:
                     yield from self._normalized.split(self._normalize(piece))
 
     def _normalize(self, text: str) -> str:
-        return str(self._normalizer.normalize_str(text)) if self._normalizer else text
+        return str(_guarded(self._normalizer.normalize_str, text)) if self._normalizer else text
 
     def _words(self, text: str, *, first: bool) -> Iterator[str]:
         splitter = self._split_first if first else self._split_later
         for chunk in self._chunks(text):
-            for word, _ in splitter.pre_tokenize_str(chunk):
+            for word, _ in _guarded(splitter.pre_tokenize_str, chunk):
                 # SentencePiece leaves the text in one piece, but words cache well.
                 if SPACE in word and self._vocabulary.kind != "WordPiece":
                     yield from self._word_start.split(word)
@@ -185,6 +186,16 @@ class Tokenizer:
                 end = cut.start()
             yield text[start:end]
             start = end
+
+
+def _guarded(stage: Callable[[str], Any], text: str) -> Any:
+    """A tokenizer.json's own patterns can make the library panic, and that is no Exception."""
+    try:
+        return stage(text)
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":
+            raise
+        raise RequestError(f"the model's tokenizer fails on this text: {error}") from None
 
 
 def _library_stages(normalizer: Json | None, pre_tokenizers: list[Json]) -> tokenizers.Tokenizer:
