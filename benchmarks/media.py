@@ -16,8 +16,9 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from difflib import SequenceMatcher
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,9 @@ from PIL import Image, ImageDraw
 from tokenizers import Tokenizer
 
 MODELS = {"hear": "openai/whisper-tiny", "see": "HuggingFaceTB/SmolVLM-256M-Instruct"}
-RIVALS = {"hear": "ctranslate2", "see": "transformers"}
+RIVALS = {"hear": ["ctranslate2"], "see": ["transformers f32"]}
+if "bf16" in Path("/proc/cpuinfo").read_text():  # Elsewhere torch emulates it, very slowly.
+    RIVALS["see"].append("transformers bf16")
 QUESTION = "Describe this image."
 SENTENCES = [
     "Good morning, and welcome to the station.",
@@ -105,13 +108,13 @@ def load_ctranslate2(task: str) -> Run:
     return hear
 
 
-def load_transformers(task: str) -> Run:
+def load_transformers(dtype: str, task: str) -> Run:
     import torch
     import transformers
 
     torch.set_num_threads(THREADS)
     name = MODELS[task]
-    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
     processor = transformers.AutoProcessor.from_pretrained(name)
     text = processor.apply_chat_template(messages(None), add_generation_prompt=True)
 
@@ -127,7 +130,8 @@ def load_transformers(task: str) -> Run:
 LOADERS = {
     "tokenmill": load_tokenmill,
     "ctranslate2": load_ctranslate2,
-    "transformers": load_transformers,
+    "transformers f32": partial(load_transformers, "float32"),
+    "transformers bf16": partial(load_transformers, "bfloat16"),
 }
 
 
@@ -169,7 +173,7 @@ def measure(
         for name in [each for each in names for _ in range(rounds[WORKLOADS[each].task])]:
             workload, words = WORKLOADS[name], []
             files = [new_file(workload, next(numbers)) for _ in range(workload.files)]
-            for entrant in ["tokenmill", *([] if alone else [RIVALS[workload.task]])]:
+            for entrant in ["tokenmill", *([] if alone else RIVALS[workload.task])]:
                 taken, text = (
                     processes[entrant].submit(take_turn, entrant, workload, files).result()
                 )
@@ -199,7 +203,7 @@ def main() -> None:
         name: {entrant: statistics.median(taken) for entrant, taken in entrants.items()}
         for name, entrants in rounds.items()
     }
-    versions = {name: version(name) for name in LOADERS}
+    versions = {name: version(name) for name in ("tokenmill", "ctranslate2", "transformers")}
     figures = {"models": MODELS, "versions": versions, "medians": medians, "rounds": rounds}
     results.save(args.json, figures)
     print(f"\nSeconds on {results.cpu_name()}, and tokenmill's speed over each\n")
