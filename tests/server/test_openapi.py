@@ -4,8 +4,10 @@ API_EXAMPLES asks for more requests, with a new seed unless API_SEED names one.
 """
 
 import base64
+import itertools
 import json
 import logging
+import math
 import os
 import random
 import socket
@@ -177,6 +179,38 @@ def test_no_generated_request_gets_a_500(schema, no_errors, path, method):
             if path in VALID and isinstance(case.body, dict):
                 answers += grow(operation, case.body)
     assert answers or path not in VALID
+
+
+# Many options do nothing unless another is set.
+ACTIVE = {"dry_multiplier": 1, "repeat_penalty": 1.1, "xtc_probability": 0.5, "dynatemp_range": 0.5}
+EXTREMES = [-(2**63), -1, 0, 2**31, 10**400, 5e-324, 1e308, -1e308, math.inf, math.nan]
+
+
+@pytest.mark.parametrize(
+    ("path", "beside"),
+    [
+        ("/completion", ACTIVE | {"n_probs": 2, "post_sampling_probs": True}),
+        ("/completion", {"mirostat": 1, "negative_prompt": "a", "cfg_scale": 2, "n_probs": 2}),
+        ("/v1/chat/completions", {"mirostat": 2, "grp_attn_n": 2, "grp_attn_w": 4}),
+        ("/v1/embeddings", {}),
+        ("/rerank", {}),
+        ("/api/embed", {}),
+    ],
+)
+def test_nor_does_an_extreme_number(served, schema, no_errors, path, beside):
+    described, body = schema.raw_schema, VALID[path] | beside
+    content = described["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+    fields = described["components"]["schemas"][content["schema"]["$ref"].split("/")[-1]]
+    numbers = [
+        name
+        for name, shape in fields["properties"].items()
+        if {"integer", "number"} & {each.get("type") for each in shape.get("anyOf", [])}
+    ]
+    assert numbers and served.raw(path, body)[0] == 200
+    for name, value in itertools.product(numbers, EXTREMES):
+        limit = {"n_predict": 4} if name != "n_predict" else {}
+        status, raw = served.raw(path, body | {name: value} | limit)
+        assert status in (200, 400) and b'data: {"error"' not in raw, (name, value)
 
 
 @pytest.mark.skipif(not LONG, reason="only with API_EXAMPLES")
