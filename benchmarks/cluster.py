@@ -1,6 +1,6 @@
-"""What a cluster's one proxy and one ingress spend on each streamed token. Linux only.
+"""A cluster of two: how many follow-up turns find their prefix, and what relaying a token costs.
 
-The figures are CPU time. Only above 500 tokens a second in all do tokens travel in groups.
+The costs are the CPU time of its one proxy and one ingress. Linux only.
 """
 
 import argparse
@@ -8,6 +8,8 @@ import json
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from statistics import mean
 
 import psutil
 import results
@@ -26,10 +28,28 @@ def stream(url: str, seed: int, tokens: int) -> int:
         return sum(line.startswith(b"data:") for line in reply)
 
 
+def converse(url: str, number: int, turns: int) -> list[bool]:
+    """For each turn but the first, whether the whole prompt before it was found in a cache."""
+    messages, usages = [{"role": "user", "content": f"{number} is my number. What is yours?"}], []
+    for _ in range(turns):
+        body = json.dumps({"messages": messages, "max_tokens": 4 + number % 9}).encode()
+        request = urllib.request.Request(f"{url}/v1/chat/completions", body)
+        with open_url(request, timeout=600) as reply:
+            answer = json.load(reply)
+        messages += [answer["choices"][0]["message"], {"role": "user", "content": "Go on."}]
+        usages.append(answer["usage"])
+    return [
+        new["prompt_tokens_details"]["cached_tokens"] >= old["prompt_tokens"]
+        for old, new in pairwise(usages)
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--chats", type=int, default=20, help="all at once")
+    parser.add_argument("--turns", type=int, default=5)
     results.add_json_flag(parser, "cluster")
     args = parser.parse_args()
     command = [*servers.TOKENMILL, "cluster", MODEL, "--no-speculate", "--no-disk-cache", "--port"]
@@ -51,6 +71,9 @@ def main() -> None:
         for part, process in parts.items():
             spent = sum(process.cpu_times()[:2]) - before[part]
             figures[f"{part}_ms_per_event"] = 1000 * spent / events
+        with ThreadPoolExecutor(args.chats) as pool:
+            chats = pool.map(lambda n: converse(server.url, n, args.turns), range(args.chats))
+            figures["share_of_prefixes_found"] = mean(hit for hits in chats for hit in hits)
         server.process.terminate()
         server.process.wait()
     results.print_columns({MODEL: figures})

@@ -37,9 +37,6 @@ class Footprint(NamedTuple):
         paged = size.pages * self.page + size.window_pages * self.window_page
         return paged + size.states * self.state
 
-    def total(self, size: "CacheSize") -> int:
-        return self.weights + self.caches(size)
-
 
 class CacheSize(NamedTuple):
     """The fields of `Runner` that have the same names."""

@@ -80,7 +80,7 @@ class _Relay:
             await self.refuse(scope, error)(scope, receive, send)
         except (RayError, RayServeException, TimeoutError) as cause:
             log.warning("No replica answered a request: %s", type(cause).__name__)
-            lost = HTTPException(503, "the replica stopped: try again", {"Retry-After": "1"})
+            lost = HTTPException(503, "the replica stopped: try again")
             if reply.status is None:
                 await self.refuse(scope, lost)(scope, receive, send)
             elif reply.open:
