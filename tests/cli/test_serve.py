@@ -136,7 +136,8 @@ def test_a_context_for_all_slots_does_not_carry_one_past_its_training(start, lin
 
 def test_a_flag_that_means_nothing_here_has_one_line_in_the_log(start, caplog):
     start("m -fa on -ub 512 -ngl 99 --no-mmap --jinja --metrics", LLAMA_ARG_FIT="1")
-    named = [line.partition(" has no effect here: ")[0] for line in caplog.messages]
+    warned = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    named = [line.partition(" has no effect here: ")[0] for line in warned]
     assert named == ["-fa", "-ub", "-ngl", "--no-mmap", "--jinja", "--metrics", "LLAMA_ARG_FIT"]
 
 
