@@ -64,6 +64,7 @@ def test_flan_t5_matches_transformers():
             assert answer.text == tokenizer.decode(answer.token_ids)
             first = usual.generate(text, max_tokens=1, logprobs=0).logprobs[0]
             assert first.logprob == pytest.approx(answer.logprobs[0].logprob, abs=0.2)
+        assert usual.generate("Is snow cold?", regex="Ja|Nein").text in ("Ja", "Nein")
         assert (
             exact.generate([*tokenizer.tokenize(text), "</s>"], max_tokens=20).text == answer.text
         )
