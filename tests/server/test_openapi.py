@@ -115,10 +115,12 @@ def served(tmp_path_factory):
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         patch.setenv("no_proxy", "*")
 
+        small = {"threads": 1, "disk_cache": False}
+
         def load(name, write, *family, **options):
             (root / name).mkdir()
             write(*family, root / name)
-            model = tokenmill.load(root / name / "model", name=name, disk_cache=False, **options)
+            model = tokenmill.load(root / name / "model", name=name, **small, **options)
             return stack.enter_context(model)
 
         brief = {"defaults": {"max_tokens": 4}}
