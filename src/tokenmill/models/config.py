@@ -45,5 +45,6 @@ class Config:
     def items(self, key: str, least: int = 0) -> list[Any]:
         value = self.get(key, [])
         if not isinstance(value, list) or len(value) < least:
-            raise ModelError(f"the config's {key} must be a list of at least {least} items")
+            size = f" of at least {least} items" if least else ""
+            raise ModelError(f"the config's {key} must be a list{size}")
         return value
