@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenmill import backends, models
 from tokenmill.chat import check_template
+from tokenmill.chat.dictation import Dictation
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.engine import disk
 from tokenmill.errors import ModelError, RequestError
@@ -78,8 +79,10 @@ def load(
     target = open_checkpoint(model, families=models.FAMILIES)
     networks, adapters = assemble(target, lora, pooling, ctx_size)
     tower = find_tower(target, networks, mmproj)
-    if options.weights == "auto" and isinstance(networks.encoder, SpeechEncoder):
-        places = [replace(place, weights=networks.encoder.usual_weights) for place in places]
+    if isinstance(networks.encoder, SpeechEncoder):
+        Dictation(target, networks.vocab_size)  # refuses damaged settings now, not at each request
+        if options.weights == "auto":
+            places = [replace(place, weights=networks.encoder.usual_weights) for place in places]
     drafter = None if draft is None else open_checkpoint(draft, families=models.FAMILIES)
     if drafter is not None:
         if networks.encoder or not networks.generates:
