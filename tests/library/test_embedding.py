@@ -15,6 +15,7 @@ import tokenmill
 from tests import tiny
 from tests.models import encoders, families
 from tests.models.running import assert_close
+from tests.scripted import SMOL
 from tokenmill.errors import ContextLengthError, EngineError, ModelError, RequestError
 
 TEXTS = [
@@ -123,6 +124,17 @@ def test_a_decoder_without_a_head_embeds_by_its_last_token(tmp_path):
         assert_close(got, theirs.encode(SHORT, prompt_name="query"))
         with pytest.raises(RequestError):
             ours.generate("Hi")
+
+
+def test_a_real_decoder_that_is_loaded_to_embed_keeps_its_cosine_by_default():
+    texts = [*SHORT, "?", "a", *TEXTS[2].split()]
+    steps = [modules.Transformer(SMOL, model_kwargs={"dtype": torch.float32})]
+    steps[0].modality_config.pop("message", None)
+    steps += modules.Pooling(576, "lasttoken"), modules.Normalize()
+    want = SentenceTransformer(modules=steps).encode(texts, batch_size=1)
+    with tokenmill.load(SMOL, pooling="last") as ours:
+        assert (ours.embed(texts, normalize=True).vectors * want).sum(axis=1).min() >= 0.999
+        assert ours.info.weight_bytes == 2 * ours.info.parameters
 
 
 def test_a_chat_model_embeds_while_it_writes_and_neither_changes_the_other(tmp_path):

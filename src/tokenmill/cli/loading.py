@@ -27,7 +27,7 @@ def add_model_flags(parser: Parser) -> None:
     formats = ("auto", "q8", "q4", "f16", "f32")
     parser.flag(
         "--weights",
-        "the weights' format in memory (auto: as stored for GGUF, else q8)",
+        "the weights' format in memory (auto: as stored for GGUF, else mostly q8)",
         choices=formats + _COMPUTE_TYPES,
         metavar=f"{{{','.join(formats)}}}",
         default="auto",

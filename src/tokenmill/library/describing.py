@@ -63,6 +63,7 @@ def info_of(
     networks: models.Networks = models.Networks(None),  # noqa: B008
 ) -> Info:
     facts, template = checkpoint.facts, chat_template or checkpoint.chat_template
+    weights = weights_for(checkpoint, networks, weights)
     packed = int(facts.parameters * _BITS.get(WEIGHTS.get(weights, ""), _BITS["q8"]) / 8)
     if weights == "auto":
         packed = facts.bytes if checkpoint.is_gguf else min(packed, facts.bytes)
@@ -81,6 +82,11 @@ def info_of(
         chat_template=template,
         capabilities=frozenset(_capabilities(checkpoint, networks, mmproj, template)),
     )
+
+
+def weights_for(checkpoint: Checkpoint, networks: models.Networks, asked: str) -> str:
+    """`auto` means floats for a model that 8 bits would change too much."""
+    return "f16" if asked == "auto" and networks.delicate and not checkpoint.is_gguf else asked
 
 
 def _capabilities(

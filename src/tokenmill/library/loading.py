@@ -15,7 +15,7 @@ from tokenmill.engine import disk
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.library.adapters import Lora, assemble
 from tokenmill.library.defaults import stated
-from tokenmill.library.describing import Projector
+from tokenmill.library.describing import Projector, weights_for
 from tokenmill.library.model import Model, Replica
 from tokenmill.library.options import WEIGHTS, Options
 from tokenmill.library.senses import Senses
@@ -81,8 +81,8 @@ def load(
     tower = find_tower(target, networks, mmproj)
     if isinstance(networks.encoder, SpeechEncoder):
         Dictation(target, networks.vocab_size)  # refuses damaged settings now, not at each request
-        if options.weights == "auto":
-            places = [replace(place, weights=networks.encoder.usual_weights) for place in places]
+    format = weights_for(target, networks, options.weights)
+    places = [replace(place, weights=format) for place in places]
     drafter = None if draft is None else open_checkpoint(draft, families=models.FAMILIES)
     if drafter is not None:
         if networks.encoder or not networks.generates:

@@ -81,7 +81,7 @@ def assemble(
             raise ModelError(f"{checkpoint.name} transcribes, and takes no pooling")
         hearing = SpeechEncoder(source_of(WHISPER.encoder))
         writing = CrossDecoder(source_of(WHISPER.decoder), hearing.output_rows)
-        return Networks(writing, hearing)
+        return Networks(writing, hearing, delicate=hearing.delicate)
 
     causal = name not in ENCODERS and name not in PAIRS
     if causal:
@@ -93,7 +93,9 @@ def assemble(
     if causal:
         decoder = Decoder(source, needs_head=not readout.intended)
         _warn_of_unused(source)
-        return Networks(decoder, readout=readout, generates=decoder.head is not None)
+        # One row is the whole vector, and a decoder's outliers are not mixed before rounding.
+        delicate = readout.intended and not readout.ranks
+        return Networks(decoder, None, (), readout, decoder.head is not None, delicate)
     trained = source.config.size("max_position_embeddings")
     context = context or min(readout.longest or trained, trained)
     return Networks(None, TextEncoder(source, context, readout.ranks), (), readout, False)

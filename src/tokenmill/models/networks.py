@@ -19,6 +19,8 @@ class Networks(NamedTuple):
     """None with both."""
     generates: bool = True
     """Whether there is a decoder with a head."""
+    delicate: bool = False
+    """Rounding its weights and activations to 8 bits changes its results too much."""
 
     @property
     def vocab_size(self) -> int:

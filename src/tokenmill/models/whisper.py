@@ -50,7 +50,7 @@ class SpeechEncoder:
         self.positions = weights.table("model.embed_positions", self.output_rows, width, exact=True)
         self.stack = Stack(source)
         # In 8 bits, tiny and base choose other words now and then, and floats cost them little.
-        self.usual_weights = "f16" if width <= _WIDEST_IN_FLOATS else "auto"
+        self.delicate = width <= _WIDEST_IN_FLOATS
         self.matrices: Sequence[Tensor] = weights.matrices
         self.exact_matrices: Sequence[Tensor] = weights.exact
 
