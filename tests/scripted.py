@@ -10,7 +10,8 @@ from itertools import pairwise
 import numpy as np
 
 from tokenmill import Model
-from tokenmill.backends.batch import PAGE_TOKENS, Scores, check
+from tokenmill.backends.batch import PAGE_TOKENS, Scores
+from tokenmill.backends.bounds import check
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.engine import Ticket
 

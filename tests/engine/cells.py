@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.engine.fakes import PATIENCE, VOCAB, Letters, cpu_cost, scores_of
-from tokenmill.backends.batch import PAGE_TOKENS, check
+from tokenmill.backends.batch import PAGE_TOKENS
+from tokenmill.backends.bounds import check
 from tokenmill.engine import Span
 from tokenmill.engine.pacing import load_of
 from tokenmill.engine.sampling import Sampler

@@ -8,7 +8,8 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from tokenmill.backends.batch import PAGE_TOKENS, Scores, check, first_seen
+from tokenmill.backends.batch import PAGE_TOKENS, Scores, first_seen
+from tokenmill.backends.bounds import check
 from tokenmill.engine import Engine, Request, Sampling
 from tokenmill.engine.pacing import load_of
 from tokenmill.engine.sampling import Sampler

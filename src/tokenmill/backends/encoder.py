@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from tokenmill.backends.batch import check_floats, check_positions
+from tokenmill.backends.bounds import check_floats, check_positions
 from tokenmill.backends.ops import Matrices, Ops, Rows
 from tokenmill.backends.tensor import Floats
 

@@ -1,20 +1,11 @@
 """The loop that turns requests into batches, and scores into answers."""
 
 from tokenmill.engine.cache import Piece
+from tokenmill.engine.deltas import Delta, FinishReason, Logprob, Progress, Timings, Usage
 from tokenmill.engine.engine import Engine, Ticket
 from tokenmill.engine.inputs import Adapter, Source, Span
 from tokenmill.engine.portable import Prefix, Tier
-from tokenmill.engine.request import (
-    Delta,
-    FinishReason,
-    Logprob,
-    Progress,
-    ReasoningBudget,
-    Request,
-    RowsRequest,
-    Timings,
-    Usage,
-)
+from tokenmill.engine.request import ReasoningBudget, Request, RowsRequest
 from tokenmill.engine.sampling import Sampling
 from tokenmill.engine.session import Session
 from tokenmill.engine.stats import Histogram, Stats

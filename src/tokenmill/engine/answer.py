@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from tokenmill.backends.batch import Entry, Scores
 from tokenmill.engine.contrast import Contrast
+from tokenmill.engine.deltas import Delta, FinishReason, Logprob
 from tokenmill.engine.guide import Guide, Work, kept
 from tokenmill.engine.lines import LIMIT
 from tokenmill.engine.logprobs import Scorer
-from tokenmill.engine.request import Delta, FinishReason, Logprob, Request
+from tokenmill.engine.request import Request
 from tokenmill.engine.sampling import Recording
 from tokenmill.engine.sampling.rows import scores_of
 from tokenmill.engine.sequence import Sequence

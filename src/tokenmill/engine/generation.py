@@ -7,10 +7,11 @@ from typing import Any
 
 from tokenmill.backends.batch import Entry, Scores
 from tokenmill.engine.answer import Answer
+from tokenmill.engine.deltas import Delta, Progress, Timings, Usage
 from tokenmill.engine.job import Job, Sink
 from tokenmill.engine.loop import Loop, now
 from tokenmill.engine.portable import Prefix, Tier
-from tokenmill.engine.request import Delta, Progress, Request, Timings, Usage
+from tokenmill.engine.request import Request
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.task import Task
 

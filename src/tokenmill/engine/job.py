@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from tokenmill.engine.answer import Answer
-from tokenmill.engine.request import Delta, Request, Usage
+from tokenmill.engine.deltas import Delta, Usage
+from tokenmill.engine.request import Request
 from tokenmill.errors import TokenmillError
 
 Sink = Callable[[Delta | TokenmillError], object]

@@ -5,7 +5,7 @@ from math import log
 import numpy as np
 
 from tokenmill.backends.batch import Scores, Want
-from tokenmill.engine.request import Logprob
+from tokenmill.engine.deltas import Logprob
 from tokenmill.engine.sampling.rows import HUGE, Ids, Logits, best, ranked, relative
 from tokenmill.text import Tokenizer
 

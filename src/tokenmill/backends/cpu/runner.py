@@ -6,18 +6,8 @@ from time import perf_counter
 
 import numpy as np
 
-from tokenmill.backends.batch import (
-    KINDS,
-    MAX_TOP_K,
-    PAGE_TOKENS,
-    Batch,
-    Entry,
-    Kind,
-    Move,
-    Scores,
-    check,
-    check_slot,
-)
+from tokenmill.backends.batch import KINDS, MAX_TOP_K, PAGE_TOKENS, Batch, Entry, Kind, Move, Scores
+from tokenmill.backends.bounds import check, check_slot
 from tokenmill.backends.cpu import isa, jit
 from tokenmill.backends.cpu.cache import Caches, Slots
 from tokenmill.backends.cpu.feed import Feed

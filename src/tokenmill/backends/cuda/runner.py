@@ -11,16 +11,8 @@ import torch
 import triton
 
 from tokenmill.backends import lora
-from tokenmill.backends.batch import (
-    MAX_TOP_K,
-    PAGE_TOKENS,
-    Batch,
-    Entry,
-    Kind,
-    Scores,
-    check,
-    check_slot,
-)
+from tokenmill.backends.batch import MAX_TOP_K, PAGE_TOKENS, Batch, Entry, Kind, Scores
+from tokenmill.backends.bounds import check, check_slot
 from tokenmill.backends.cpu.work import Work
 from tokenmill.backends.cuda import card
 from tokenmill.backends.cuda.cache import Caches

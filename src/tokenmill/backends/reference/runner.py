@@ -17,9 +17,8 @@ from tokenmill.backends.batch import (
     Move,
     Scores,
     Want,
-    check,
-    check_slot,
 )
+from tokenmill.backends.bounds import check, check_slot
 from tokenmill.backends.ops import Attention, Cache, Convolution, CrossNetwork, Network
 from tokenmill.backends.options import Options
 from tokenmill.backends.reference.ops import Memory, ReferenceOps, turned

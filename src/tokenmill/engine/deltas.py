@@ -1,0 +1,86 @@
+"""What the engine answers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Seconds that a request spent in each part of its life."""
+
+    queue: float
+    prompt: float
+    """Up to the first token, with any encoding."""
+    generation: float
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a prompt has been read."""
+
+    total: int
+    cached: int
+    processed: int
+    """With the cached tokens."""
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    """Counted once, however many choices there are. With a source, that is the prompt."""
+    completion_tokens: int
+    """Of every choice, those that `best_of` left out too, with end tokens and stop strings."""
+    cached_tokens: int = 0
+    """The prompt's tokens that were found in the cache."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    """The drafted tokens that turned out right."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token, and how likely the model itself found it, before any sampler or grammar."""
+
+    id: int
+    bytes: bytes
+    """Raw, so maybe part of a character. A special token has its spelling."""
+    logprob: float | None
+    """Always finite. None for the first token of a prompt, and for no other."""
+    top: tuple["Logprob", ...] = ()
+    """The likeliest tokens in its place, best first."""
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next piece of one choice.
+
+    Each choice's last delta has a finish reason. The last of them all, and no other, has usage.
+    """
+
+    index: int
+    """Which of the request's choices this continues."""
+    token_ids: list[int]
+    text: str
+    finish_reason: FinishReason | None = None
+    usage: Usage | None = None
+    logprobs: list[Logprob] | None = None
+    """If they were asked for, one for each of `token_ids`."""
+    prompt_logprobs: list[Logprob] | None = None
+    """If they were asked for, all of them, in the first delta of each choice."""
+    stop: str | None = None
+    """The stop string that ended the choice, if one did."""
+    end_logprob: Logprob | None = None
+    """With logprobs, that of the end token which ended the choice. It is not in `token_ids`."""
+    end_token: int | None = None
+    """The end token that ended the choice, if one did."""
+    timings: Timings | None = None
+    """In the delta that has usage."""
+    progress: Progress | None = None
+    """A delta that has this has nothing else, and does not count as its choice's first."""
