@@ -13,7 +13,7 @@ chat: $(VENV)/.has-base
 	@$(BIN)/tokenmill run $(MODEL) $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-arm: $(VENV)/.has-test
 	tests/on_arm.sh $(BIN)/python build/arm $(ARGS)

@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 from itertools import count
@@ -16,7 +17,16 @@ def ctrl_c_works():
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """Keeps packed test models out of the user's cache. Set TOKENMILL_CACHE to reuse kernels."""
-    os.environ.setdefault("TOKENMILL_CACHE", str(tmp_path_factory.mktemp("cache")))
+    run = tmp_path_factory.getbasetemp()
+    shared = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
+    os.environ.setdefault("TOKENMILL_CACHE", str(shared / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def usual_log_level():
+    """`serve` sets it for the whole process."""
+    yield
+    logging.getLogger("tokenmill").setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -61,7 +61,7 @@ def test_a_slow_reader_gets_what_is_waiting_as_one_delta(model):
 
 
 def test_a_reader_of_the_whole_answer_is_woken_only_at_its_end():
-    inbox, wakes = _Inbox(), []
+    inbox, wakes = _Inbox(endless=False), []
     assert inbox.must_wait(lambda: wakes.append(1), whole=True)
     inbox.put(Delta(0, [1], "a"))
     assert not wakes

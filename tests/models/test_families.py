@@ -71,8 +71,11 @@ def test_an_option_matches_transformers(tmp_path, family, overrides):
 def test_defaults_are_those_of_transformers(model_type):
     family = TEXT_FAMILIES[model_type]
     # Qwen's configs show the size of their window only when it is in use.
-    written = transformers.AutoConfig.for_model(model_type, use_sliding_window=True).to_dict()
-    theirs = {family.keys.get(key, key): value for key, value in written.items()}
+    config = transformers.AutoConfig.for_model(model_type, use_sliding_window=True)
+    theirs = {family.keys.get(key, key): value for key, value in config.to_dict().items()}
+    if "mrope_section" in family.defaults:  # Its default is in the model, not in the config.
+        rope = transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5TextRotaryEmbedding(config)
+        theirs["mrope_section"] = rope.mrope_section
     usual = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
     for key, value in (usual | family.defaults).items():
         if not key.startswith(("rope_", "global_", "partial_")):  # The terse configs cover these.
