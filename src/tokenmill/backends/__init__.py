@@ -36,6 +36,7 @@ def start(network: Network, options: Options) -> Runner:
     if options.on_card:
         from tokenmill.backends.cuda.runner import CudaRunner
 
+        _warn_of_cuda()
         return CudaRunner(network, options)
     from tokenmill.backends.cpu.runner import CpuRunner
 
@@ -53,10 +54,16 @@ def start_encoder(network: EncoderNetwork, options: Options) -> Encoder:
     if options.on_card:
         from tokenmill.backends.cuda.encoder import CudaEncoder
 
+        _warn_of_cuda()
         return CudaEncoder(network, options)
     from tokenmill.backends.cpu.encoder import CpuEncoder
 
     return CpuEncoder(network, options)
+
+
+@cache
+def _warn_of_cuda() -> None:
+    log.warning("The CUDA back end is untested on hardware. Compare its answers with the CPU's.")
 
 
 @cache

@@ -62,6 +62,13 @@ def test_auto_stays_on_the_cpu_and_points_to_a_card_once(monkeypatch, caplog):
     assert caplog.text.count("choose the device cuda") == 1
 
 
+def test_the_log_says_once_that_no_card_has_run_it(caplog):
+    backends._warn_of_cuda.cache_clear()
+    for _ in range(2):
+        start(network(), device="cuda").close()
+    assert caplog.text.count("untested on hardware") == 1
+
+
 def test_replicas_share_their_weights_until_the_last_one_closes():
     shared = network()
     first, second = (start(shared, device="cuda", replica=(i, 2)) for i in range(2))
