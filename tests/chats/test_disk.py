@@ -13,9 +13,10 @@ import pytest
 
 import tokenmill
 from tests.adapters import trained
-from tests.scripted import PATIENCE
+from tests.scripted import PATIENCE, eventually
 from tokenmill import storage
 from tokenmill.cli import main
+from tokenmill.engine import Engine
 from tokenmill.engine.disk.folder import Folder
 
 OPTIONS = {"max_tokens": 4, "temperature": 0, "logprobs": 128, "ignore_eos": True}
@@ -68,6 +69,21 @@ def test_an_evicted_prompt_is_found_again(folder_of, prompts):
         assert model.engine.held(tokenmill.engine.Prefix(tokens(0))) < 32
         warm = model.generate(tokens(0), **OPTIONS)
     assert warm.usage.cached_tokens == 576 and warm.logprobs == cold.logprobs
+
+
+@pytest.mark.parametrize("ended_by", ["a lull", "the deadline"])
+def test_writing_waits_a_while_for_the_model_to_be_idle(folder_of, prompts, monkeypatch, ended_by):
+    busy, looks = threading.Event(), []
+    busy.set()
+    monkeypatch.setattr(Engine, "busy", property(lambda _: looks.append(1) or busy.is_set()))
+    monkeypatch.setattr("tokenmill.engine.disk.tier._PATIENCE", 1e6 if ended_by == "a lull" else 0)
+    with tokenmill.load(folder_of("llama"), threads=1, disk_cache=True) as model:
+        model.generate(tokens(0), **OPTIONS)
+        if ended_by == "a lull":
+            eventually(lambda: len(looks) > 5)
+            assert not any(prompts.glob("*"))
+            busy.clear()
+        eventually(lambda: any(prompts.glob("*")))
 
 
 @pytest.mark.parametrize("other", [{"twin": True}, {"weights": "f16"}, {"kv_type": "q8"}])

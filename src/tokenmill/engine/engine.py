@@ -207,6 +207,10 @@ class Engine:
         return stats
 
     @property
+    def busy(self) -> bool:
+        return self._scheduler.busy
+
+    @property
     def alive(self) -> bool:
         return self._loop.thread.is_alive()
 

@@ -32,6 +32,8 @@ LONG = 512
 """Prefixes of fewer tokens stay in memory."""
 _MOST_QUEUED = 64  # If the disk falls further behind, the oldest prompts are not written.
 _READERS = 8
+_PATIENCE, _POLL = 2.0, 0.02
+"""Writing takes a core from the steps, so it waits up to so many seconds for a lull."""
 
 
 def attach(engine: "Engine", runner: "Runner | None", limit: bool | int) -> None:
@@ -64,7 +66,7 @@ class DiskCache:
         self._engine, self._folder = engine, folder
         self._window, self._has_states = window, has_states
         self._readers = ThreadPoolExecutor(_READERS, "tokenmill-disk")
-        self._queue: deque[Prefix] = deque(maxlen=_MOST_QUEUED)
+        self._queue: deque[tuple[Prefix, float]] = deque(maxlen=_MOST_QUEUED)
         self._changed = threading.Condition()
         self._writing = self._closed = self._warned = False
         self._writer = threading.Thread(target=self._run, name="tokenmill-disk", daemon=True)
@@ -82,7 +84,7 @@ class DiskCache:
     def store(self, prefix: Prefix) -> None:
         if len(prefix.tokens) >= LONG:
             with self._changed:
-                self._queue.append(prefix)
+                self._queue.append((prefix, time.monotonic() + _PATIENCE))
                 self._changed.notify_all()
 
     def flush(self) -> None:
@@ -133,7 +135,8 @@ class DiskCache:
                 self._changed.wait_for(lambda: self._queue or self._closed)
                 if not self._queue:
                     return
-                prefix, self._writing = self._queue.popleft(), True
+                self._wait_for_a_lull(self._queue[0][1])
+                (prefix, _), self._writing = self._queue.popleft(), True
             try:
                 self._write(prefix)
             except OSError as error:
@@ -142,6 +145,10 @@ class DiskCache:
                 self._warned = True
             except Exception:
                 log.exception("a prompt was not kept on disk")
+
+    def _wait_for_a_lull(self, deadline: float) -> None:
+        while self._engine.busy and not self._closed and time.monotonic() < deadline:
+            self._changed.wait(_POLL)
 
     def _write(self, prefix: Prefix) -> None:
         names, now = _Names(self._engine.layout, prefix), time.time_ns()
