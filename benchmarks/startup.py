@@ -5,6 +5,7 @@ is that of the whole `tokenmill run` process up to its first byte. A megabyte is
 """
 
 import argparse
+import compileall
 import os
 import re
 import statistics
@@ -18,6 +19,8 @@ import prepare
 import results
 import servers
 from workloads import post
+
+import tokenmill
 
 TURNS = ["Why is the sky blue?", "And why are sunsets red?", "Say that in one sentence."]
 TOKENS = 32
@@ -116,6 +119,7 @@ def main() -> None:
     add("--idle", type=float, default=5, help="how many seconds the idle server is watched")
     results.add_json_flag(parser, "startup")
     args = parser.parse_args()
+    compileall.compile_dir(Path(tokenmill.__file__).parent, quiet=1)  # as pip does for a wheel
 
     figures = {model: measure(prepare.gguf(model), args.rounds, args.idle) for model in args.models}
     results.save(args.json, {"peer": prepare.peer_version(), "models": figures})
