@@ -80,7 +80,7 @@ def info_of(
         vocab_size=facts.vocab_size,
         trained_context=facts.trained_context,
         chat_template=template,
-        capabilities=frozenset(_capabilities(checkpoint, networks, mmproj, template)),
+        capabilities=frozenset(capabilities_of(checkpoint, networks, mmproj, template)),
     )
 
 
@@ -89,7 +89,7 @@ def weights_for(checkpoint: Checkpoint, networks: models.Networks, asked: str) -
     return "f16" if asked == "auto" and networks.delicate and not checkpoint.is_gguf else asked
 
 
-def _capabilities(
+def capabilities_of(
     checkpoint: Checkpoint, networks: models.Networks, mmproj: Projector, template: str | None
 ) -> Iterator[str]:
     if networks.readout and (networks.readout.intended or not networks.generates):

@@ -17,7 +17,7 @@ from tokenmill.library.adapters import Adapter, rescaled
 from tokenmill.library.chat_settings import ChatSettings
 from tokenmill.library.conversation import Chat
 from tokenmill.library.defaults import Defaults
-from tokenmill.library.describing import Info, Projector, info_of
+from tokenmill.library.describing import Info, Projector, capabilities_of, info_of
 from tokenmill.library.embedding import Embeddings, EmbedOptions, Inputs
 from tokenmill.library.options import Options, Prompt
 from tokenmill.library.oversize import refuse_oversize
@@ -106,9 +106,11 @@ class Model:
     def info(self) -> Info:
         return info_of(self.checkpoint, *self._described, self.networks)
 
-    @property
+    @cached_property
     def capabilities(self) -> frozenset[str]:
-        return self.info.capabilities
+        """As in `info`, whose other facts would slow the start."""
+        mmproj, template = self._described[1], self.chat_template
+        return frozenset(capabilities_of(self.checkpoint, self.networks, mmproj, template))
 
     @property
     def alive(self) -> bool:
