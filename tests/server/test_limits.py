@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from pydantic import ValidationError
 
-from tests.scripted import HI, ScriptedModel, eventually, tool
+from tests.scripted import HI, PATIENCE, ScriptedModel, eventually, tool
 from tokenmill.server import create_app
 from tokenmill.server.bodies import MAX_BODY_BYTES
 from tokenmill.server.connection import MAX_HEAD_BYTES
@@ -81,6 +81,28 @@ def test_stop_strings_and_a_huge_prompt(red, monkeypatch, path):
     assert 0 < sum(map(len, read)) < len(huge) / 50
 
 
+def test_all_that_a_template_shows_counts_towards_a_huge_prompt(agent, monkeypatch):
+    served, huge, read = agent("red"), " ".join(map(str, range(10**6))), []
+    tokenizer = served.model.checkpoint.tokenizer
+    words = tokenizer._words
+    monkeypatch.setattr(tokenizer, "_words", lambda t, **how: read.append(t) or words(t, **how))
+    call = {"id": "1", "function": {"name": "f", "arguments": {"a": huge}}}
+    called = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "done"},
+    ]
+    for fields in [
+        {"tools": [{"function": {"name": "f", "description": huge}}]},
+        {"tools": [tool("f")], "messages": HI + called},
+        {"messages": [*HI, {"role": "assistant", "content": "", "reasoning_content": huge}]},
+    ]:
+        read.clear()
+        assert "counting stopped" in refusal(served, CHAT, asking(CHAT) | fields)
+        assert 0 < sum(map(len, read)) < len(huge) / 50
+    unused = {"chat_template_kwargs": {"unused": huge}}
+    assert served.raw(CHAT, asking(CHAT) | unused)[0] == 200
+
+
 def test_a_prompt_that_is_merely_too_long_has_its_exact_count(red):
     assert "too long: 5000 tokens > 511 maximum" in refusal(red, TEXT, {"prompt": " red" * 5000})
 
@@ -127,6 +149,18 @@ def test_headers_that_never_end_are_cut_off_and_a_body_is_not_taken_for_them(red
         assert connection.getresponse().read() == b'{"status":"ok"}'
         connection.send(b"GET /health HTTP/1.1\r\nCookie: ".ljust(MAX_HEAD_BYTES + 1, b"a"))
         assert b"64 KiB" in connection.sock.recv(999)
+
+
+@pytest.mark.parametrize("answered", [False, True])
+@pytest.mark.parametrize("sent", [b"", b"\r\n", b"GET /health HTTP/1.1\r\nHost: "])
+def test_a_connection_that_falls_silent_is_closed(serve, monkeypatch, answered, sent):
+    monkeypatch.setattr("tokenmill.server.listener.IDLE_SECONDS", 0.3)
+    with socket.create_connection(("127.0.0.1", serve("red").port), PATIENCE) as link:
+        if answered:
+            link.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            assert link.recv(999).startswith(b"HTTP/1.1 200")
+        link.sendall(sent)
+        assert b"HTTP" not in b"".join(iter(lambda: link.recv(999), b""))
 
 
 def test_a_body_of_undeclared_size_is_counted(red):

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import signal
+import socket
 from contextlib import closing
 
 import pytest
@@ -39,6 +40,31 @@ def test_one_request_too_many_is_told_when_to_come_back(serve):
         served.model.runner.resume.set()
         assert first.getresponse().status == 200
     eventually(lambda: served.raw(TEXT, BODY)[0] == 200)
+
+
+@pytest.mark.parametrize("padding", ["a" * 10_000, [0] * 200], ids=["bytes", "values"])
+def test_bodies_are_limited_together(serve, monkeypatch, padding):
+    monkeypatch.setattr("tokenmill.server.admission.MAX_HELD_BYTES", 10_000)
+    served, large = serve("red"), BODY | {"padding": padding}
+    with held(served) as first:
+        with closing(served.send(TEXT, large)) as connection:
+            reply = connection.getresponse()
+            assert (reply.status, reply.getheader("Retry-After")) == (503, "1")
+        assert served.raw("/tokenize", {"content": "Hi"})[0] == 200
+        served.model.runner.resume.set()
+        assert first.getresponse().status == 200
+    eventually(lambda: not served.app.state.door.held)
+    assert served.raw(TEXT, large)[0] == 200
+
+
+def test_a_client_that_waits_for_its_answer_is_not_taken_for_idle(serve, monkeypatch):
+    monkeypatch.setattr(listener, "IDLE_SECONDS", 0.3)
+    served = serve("red")
+    with held(served) as waiting:
+        with socket.create_connection(("127.0.0.1", served.port), PATIENCE) as later:
+            assert later.recv(1) == b""
+        served.model.runner.resume.set()
+        assert waiting.getresponse().status == 200
 
 
 def test_sigterm_lets_open_answers_finish_and_admits_no_more(serve):

@@ -5,13 +5,14 @@ from tokenmill.chat.calls import ToolCall, ToolCallDelta
 from tokenmill.chat.format import ChatFormat, Turn
 from tokenmill.chat.options import ChatOptions
 from tokenmill.chat.parser import ReplyParser
-from tokenmill.chat.template import ChatTemplate, Trusted, check_template
+from tokenmill.chat.template import ChatTemplate, Screen, Trusted, check_template
 
 __all__ = [
     "ChatFormat",
     "ChatOptions",
     "ChatTemplate",
     "ReplyParser",
+    "Screen",
     "ToolCall",
     "ToolCallDelta",
     "Trusted",

@@ -14,7 +14,7 @@ from tokenmill.chat.options import ChatOptions, Settings, read_options
 from tokenmill.chat.parser import ReplyParser
 from tokenmill.chat.reasoning import WRAP_UP, Phase, find_tags
 from tokenmill.chat.stops import ContentStops
-from tokenmill.chat.template import ChatTemplate, Rendered
+from tokenmill.chat.template import ChatTemplate, Rendered, Screen
 from tokenmill.engine import ReasoningBudget
 from tokenmill.engine.grammar import Grammar, Json
 from tokenmill.errors import RequestError
@@ -52,7 +52,13 @@ class ChatFormat:
         self._clock = Clock()
         self.habits = Habits(self._template, self._tags)
 
-    def turn(self, given: object, options: ChatOptions, answer: Grammar | None = None) -> Turn:
+    def turn(
+        self,
+        given: object,
+        options: ChatOptions,
+        answer: Grammar | None = None,
+        screen: Screen | None = None,
+    ) -> Turn:
         """`answer` is what the content must fit."""
         knows_effort = "reasoning_effort" in (self._template.source or "")
         settings = read_options(options, knows_effort=knows_effort)
@@ -82,7 +88,7 @@ class ChatFormat:
         if in_message:
             if tools.required:
                 raise RequestError("this model cannot call a tool after a final assistant message")
-            tokens = self._template.tokenize(prompt)
+            tokens = self._template.tokenize(prompt, screen)
             return Turn(tokens, answer, unused_grammars=unused, media=media)
 
         grammar, budget = dialect.grammar(tools, answer), None
@@ -114,7 +120,7 @@ class ChatFormat:
             gap=gap,
         )
         return Turn(
-            self._template.tokenize(prompt),
+            self._template.tokenize(prompt, screen),
             grammar,
             starts_text=not (prefill and (prefill["content"] or prefill.get("reasoning_content"))),
             preserved_tokens=[t["id"] for *_, t in self._tokenizer.special.find(" ".join(markers))],

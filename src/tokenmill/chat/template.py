@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 Variables = Mapping[str, Any]
+Screen = Callable[[Sequence[str | int]], None]
+"""Sees a prompt's texts and control tokens before they are tokenized, and may refuse them."""
 _FIELDS = {
     *("messages", "tools", "variables", "add_generation_prompt", "role", "content"),
     *("reasoning_content", "tool_calls", "tool_call_id", "id", "type", "function", "name"),
@@ -100,11 +102,13 @@ class ChatTemplate:
     def render_trusted(self, variables: Variables) -> str:
         return _render(self._template, {**self._tokenizer.named, **self._shaped(variables)})
 
-    def tokenize(self, rendered: Rendered) -> list[int]:
+    def tokenize(self, rendered: Rendered, screen: Screen | None = None) -> list[int]:
         parts = with_ids(self._tokenizer.special.split(rendered.text))
         if rendered.masked:
             parts = [self._masks.reveal(p) if isinstance(p, str) else p for p in parts]
         require_unicode("".join(part for part in parts if isinstance(part, str)))
+        if screen:
+            screen(parts)
         return self._tokenizer.encode_chat(parts)
 
     @cached_property

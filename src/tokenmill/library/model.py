@@ -3,12 +3,13 @@
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
 from tokenmill.backends.batch import Runner
 from tokenmill.backends.encoder import Encoder
+from tokenmill.chat import Screen
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.engine import Engine, Stats
 from tokenmill.errors import RequestError
@@ -240,14 +241,18 @@ class Model:
         return f"<tokenmill.Model {self.name}>"
 
     def _plan_to_run(self, prompt: Prompt, parse_special: bool, options: Options) -> Plan:
+        screen = partial(refuse_oversize, self)
         for each in prompt, options.get("negative_prompt"):
-            refuse_oversize(self, each)
-        return self._plan(prompt, parse_special, options)
+            screen(each)
+        # Tools, calls and reasoning count too, but only the template knows which of them show.
+        return self._plan(prompt, parse_special, options, screen)
 
-    def _plan(self, prompt: Prompt, parse_special: bool, options: Options) -> Plan:
+    def _plan(
+        self, prompt: Prompt, parse_special: bool, options: Options, screen: Screen | None = None
+    ) -> Plan:
         if self.adapters:
             options = options | {"lora": self.scales_for(options.get("lora"))}
-        return self._planner.plan(prompt, parse_special, options)
+        return self._planner.plan(prompt, parse_special, options, screen)
 
     def _checked(self, token: object) -> int:
         size = self.vocab_size

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.chat import ChatFormat, ChatOptions, ReplyParser, Turn, check_template
+from tokenmill.chat import ChatFormat, ChatOptions, ReplyParser, Screen, Turn, check_template
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.engine import Request, Source
 from tokenmill.errors import RequestError
@@ -53,7 +53,9 @@ class Planner:
         self._formats = lru_cache(8)(partial(_checked_format, checkpoint.tokenizer, senses.markup))
         self._defaults = defaults
 
-    def plan(self, prompt: Any, parse_special: bool, options: Options) -> Plan:
+    def plan(
+        self, prompt: Any, parse_special: bool, options: Options, screen: Screen | None
+    ) -> Plan:
         encoder = self._networks.encoder
         if not self._networks.generates or (encoder and not encoder.vocab_size):
             use = "transcribe" if self._networks.generates else "embed or rerank"
@@ -67,11 +69,11 @@ class Planner:
         )
         if "logit_bias" in sampling:
             sampling["logit_bias"] = self._bias(sampling["logit_bias"])
-        turn = self._turn(prompt, parse_special, structure, chat, media)
+        turn = self._turn(prompt, parse_special, structure, chat, screen, media)
         if turn.media and encoder:
             raise RequestError(f"{self._name} takes only text")
         if (negative := given.get("negative_prompt")) is not None:
-            given["negative_prompt"] = self._negative(negative, prompt, parse_special, chat)
+            given["negative_prompt"] = self._negative(negative, prompt, parse_special, chat, screen)
         preserved = self._preserved(given.pop("preserved_tokens", ()))
         if encoder:
             read = source_ids(
@@ -98,13 +100,15 @@ class Planner:
         schema = structure.get("json_schema") if only_json else None
         return Plan(request, turn.new_parser, schema, in_force)
 
-    def _negative(self, negative: Any, prompt: Any, special: bool, chat: Any) -> Sequence[int]:
+    def _negative(
+        self, negative: Any, prompt: Any, special: bool, chat: Any, screen: Screen | None
+    ) -> Sequence[int]:
         if isinstance(negative, str) and _is_chat(prompt):
             opened = prompt[0].get("role") in ("system", "developer")
             negative = [{"role": "system", "content": negative}, *prompt[opened:]]
         special &= isinstance(negative, str)
         try:
-            turn = self._turn(negative, special, {}, chat if _is_chat(negative) else {})
+            turn = self._turn(negative, special, {}, chat if _is_chat(negative) else {}, screen)
         except RequestError as error:
             raise RequestError(f"negative_prompt: {error}") from None
         if turn.media:
@@ -117,6 +121,7 @@ class Planner:
         parse_special: bool,
         structure: Mapping[str, Any],
         chat: Any,
+        screen: Screen | None,
         media: object = None,
     ) -> Turn:
         grammar = make_grammar(structure)
@@ -137,7 +142,7 @@ class Planner:
             raise RequestError("parse_special applies only to a prompt that is text")
         elif _is_chat(prompt):
             format = self._custom(chat["chat_template"]) if "chat_template" in chat else self._own
-            return format.turn(prompt, chat, grammar)
+            return format.turn(prompt, chat, grammar, screen)
         if chat:
             raise RequestError(f"{min(chat)} applies only to a prompt that is a list of messages")
         return Turn(prompt, grammar, media=parts)

@@ -127,9 +127,13 @@ def _refuse_template(body: Body) -> None:
         )
 
 
+def most_values(body: bytes) -> int:
+    """A value takes 20 times the memory of its spelling, so they are counted before any is made."""
+    return sum(map(body.count, b",[{"))
+
+
 def _parse(body: bytes, schema: type[AnyRecord]) -> AnyRecord:
-    # A value takes 20 times the memory of its spelling, so values are counted before any is made.
-    if len(body) > MAX_BODY_VALUES and sum(map(body.count, b",[{")) > MAX_BODY_VALUES:
+    if len(body) > MAX_BODY_VALUES and most_values(body) > MAX_BODY_VALUES:
         raise HTTPException(413, f"the body has over {MAX_BODY_VALUES:,} commas and brackets")
     try:
         return schema.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))

@@ -1,5 +1,6 @@
-"""A client's connection: uvicorn's, with two faults in how it reads a request's head mended."""
+"""A client's connection: uvicorn's, with the faults in how it reads a request's head mended."""
 
+import asyncio
 import re
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -12,6 +13,10 @@ class Connection(HttpToolsProtocol):
     _head_bytes: int | None = 0
     """Of the URL and headers that are arriving, or None within a body."""
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._close_if_silent()
+
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
             self._head_bytes += len(data)
@@ -22,6 +27,7 @@ class Connection(HttpToolsProtocol):
         # The parser would keep headers of any size, before anybody has shown a key.
         if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"the headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB")
+        self._close_if_silent()
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
@@ -30,3 +36,11 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
+
+    def _close_if_silent(self) -> None:
+        """Uvicorn starts this timer only at the end of a response, and any byte stops it."""
+        if (self.cycle is None or self.cycle.response_complete) and not self.transport.is_closing():
+            self._unset_keepalive_if_required()
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )

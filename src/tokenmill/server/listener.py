@@ -28,6 +28,8 @@ from tokenmill.server.settings import Settings
 log = logging.getLogger(__name__)
 
 UNREAD_SECONDS = 120
+IDLE_SECONDS = 75
+"""Longer than clients keep a connection, so that none is closed under a request."""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -114,8 +116,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            # Longer than clients keep a connection, so that none is closed under a request.
-            timeout_keep_alive=75,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=5,
             ssl_certfile=self.settings.certificate,
             ssl_keyfile=self.settings.private_key,
