@@ -96,6 +96,61 @@ def test_long_audio_has_transformers_segments(exact, theirs):
     assert transcript.srt().count("-->") == len(segments) > 5
 
 
+@pytest.mark.parametrize("limit", [None, 6], ids=["ended", "cut"])
+def test_confidence_is_that_of_transformers_logits_and_rules(exact, theirs, monkeypatch, limit):
+    answers, submit, speech = [], exact.engine.submit, spoken(SENTENCE)
+
+    def watched(request, sink):
+        answers.append((list(request.prompt), tokens := []))
+
+        def tee(delta):
+            tokens.extend(delta.token_ids + [delta.end_token] * bool(delta.end_token))
+            sink(delta)
+
+        return submit(replace(request, max_tokens=request.max_tokens or limit), tee)
+
+    monkeypatch.setattr(exact.engine, "submit", watched)
+    options = {"language": "en", "timestamps": True, "prompt": "Hello."}
+    transcript = exact.transcribe(speech, confidence=True, **options)
+    (opening, _), (prompt, answer) = answers[:2]
+    config, ids = theirs.model.generation_config, torch.tensor([prompt + answer])
+    with torch.no_grad():
+        logits = theirs.model(**theirs.inputs(speech), decoder_input_ids=ids).logits
+    rules = transformers.LogitsProcessorList(
+        [
+            transformers.SuppressTokensLogitsProcessor(config.suppress_tokens),
+            transformers.SuppressTokensAtBeginLogitsProcessor(
+                config.begin_suppress_tokens, len(prompt)
+            ),
+            transformers.WhisperTimeStampLogitsProcessor(config, len(prompt)),
+        ]
+    )
+    logprobs = [
+        rules(ids[:, :at], logits[:, at - 1]).log_softmax(-1)[0, token].item()
+        for at, token in enumerate(answer, len(prompt))
+    ]
+    silence = (
+        logits[0, len(opening) - 1].softmax(-1)[theirs.tokenizer.vocab["<|nocaptions|>"]].item()
+    )
+    sure = transcript.segments[0].confidence
+    assert sure.avg_logprob == pytest.approx(np.mean(logprobs), abs=1e-3)
+    assert sure.no_speech_prob == pytest.approx(silence, rel=1e-2)
+    assert exact.transcribe(speech, **options).text == transcript.text
+
+
+def test_confidence_tells_silence_and_repetition_from_speech(model):
+    def sure(audio):
+        return model.transcribe(audio, language="en", confidence=True).segments[0].confidence
+
+    plain = sure(spoken(SENTENCE))
+    assert sure(recorded(np.zeros(48000, np.float32))).no_speech_prob > 0.6 > plain.no_speech_prob
+    assert sure(spoken("Good morning. " * 12)).compression_ratio > 2.4 > plain.compression_ratio
+    story = model.transcribe(spoken(STORY), confidence=True).segments
+    windows = {segment.seek: segment.confidence for segment in story}
+    assert len({*windows.values()}) == len(windows) == 2
+    assert all(0 <= segment.start - segment.seek / 100 < 30 for segment in story)
+
+
 def test_default_weights_transcribe_as_transformers_does(model, theirs):
     for speech in (  # It is so unsure of these that 8 bits would choose other words.
         spoken("The next train will leave at seven o'clock."),

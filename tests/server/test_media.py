@@ -165,6 +165,8 @@ def test_speech_is_transcribed_in_each_format(whisper):
     verbose = create(file=file, response_format="verbose_json", timestamp_granularities=["segment"])
     assert verbose.language == "english" and 2 < verbose.duration < 5
     assert "".join(segment.text for segment in verbose.segments).strip() == verbose.text.strip()
+    type(verbose).model_validate(verbose.to_dict(), strict=True)  # as typed clients do
+    assert verbose.segments[0].no_speech_prob < 0.5 and verbose.segments[0].avg_logprob < 0
 
 
 def test_speech_is_translated_into_english(whisper):

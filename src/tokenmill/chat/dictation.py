@@ -30,9 +30,10 @@ class Dictation:
         self._tokenizer, self._name = checkpoint.tokenizer, checkpoint.name
         generation = Config(checkpoint.settings.get("generation_config.json", {}))
         config = Config({**checkpoint.config, **generation.values})
-        self.start, self._end = self._id("startoftranscript"), self._id("endoftext")
+        self.start, self.end = self._id("startoftranscript"), self._id("endoftext")
         self._first_time = self._id("notimestamps") + 1
-        if not self._end < self._first_time < vocab_size:
+        self.no_speech = self._first_time - 2  # Its spelling differs between the releases.
+        if not self.end < self._first_time < vocab_size:
             raise ModelError(f"the vocabulary of {self._name} is not laid out as Whisper's is")
         self._latest_start = config.size("max_initial_timestamp_index", vocab_size, least=0)
         self._never, self._not_first = (
@@ -59,7 +60,7 @@ class Dictation:
         if not text.strip():
             return []
         tokens = self._tokenizer.encode(f" {text.strip()}", add_special=False, parse_special=False)
-        words = [token for token in tokens if token < self._end]
+        words = [token for token in tokens if token < self.end]
         return [self._id("startofprev"), *words[max(len(words) - (context // 2 - 1), 0) :]]
 
     def opening(self, language: str, task: str, timed: bool) -> list[int]:
@@ -92,7 +93,7 @@ class Dictation:
         elif len(answer) == 1 or answer[-2] >= first:  # at its start
             times[:] = -np.inf
         else:  # after its end
-            others[: self._end] = times[:latest] = -np.inf
+            others[: self.end] = times[:latest] = -np.inf
         # The timestamps share their probability, so together they stand against the best word.
         if (top := times.max()) > -np.inf and top + np.log(
             np.exp(times - top).sum()
@@ -106,18 +107,18 @@ class Dictation:
         cuts = [at for at in range(1, len(answer)) if timed[at - 1] and timed[at]]
         if not cuts:
             end = max(answer, default=0) - first
-            return [Phrase(0, end if end > 0 else rows, self._words(answer))], rows
+            return [Phrase(0, end if end > 0 else rows, self.words(answer))], rows
         finished = timed[-2:] == [False, True]
         if finished:
             cuts.append(len(answer))
         phrases = [
-            Phrase(answer[start] - first, answer[stop - 1] - first, self._words(answer[start:stop]))
+            Phrase(answer[start] - first, answer[stop - 1] - first, self.words(answer[start:stop]))
             for start, stop in zip([0, *cuts], cuts, strict=False)
         ]
         return phrases, rows if finished or phrases[-1].end <= 0 else phrases[-1].end
 
-    def _words(self, tokens: Sequence[int]) -> list[int]:
-        return [token for token in tokens if token < self._end]
+    def words(self, tokens: Sequence[int]) -> list[int]:
+        return [token for token in tokens if token < self.end]
 
     def _id(self, name: str) -> int:
         if (id := self._tokenizer.token_id(f"<|{name}|>")) is None:

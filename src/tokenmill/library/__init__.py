@@ -17,7 +17,7 @@ from tokenmill.library.results import Answer, Choice, Delta, FinishReason, Usage
 from tokenmill.library.runtime import Runtime
 from tokenmill.library.streams import AsyncStream, Stream
 from tokenmill.media.parts import Embedded
-from tokenmill.media.transcript import Segment, Transcript
+from tokenmill.media.transcript import Confidence, Segment, Transcript
 
 __all__ = [
     "Adapter",
@@ -26,6 +26,7 @@ __all__ = [
     "Chat",
     "ChatSettings",
     "Choice",
+    "Confidence",
     "Delta",
     "Embedded",
     "Embeddings",

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
 from tokenmill.backends.tensor import Floats
+from tokenmill.chat.confidence import Gauge
 from tokenmill.chat.dictation import TASKS, Dictation
 from tokenmill.engine import Request, Sampling, Source
 from tokenmill.errors import RequestError
@@ -33,6 +34,8 @@ class TranscribeOptions(TypedDict, total=False):
     """Text that comes before the audio, and shows its spelling and style."""
     timestamps: bool | None
     """Find phrases and their times. By default, only in audio of more than 30 seconds."""
+    confidence: bool | None
+    """Tell how sure the model was of each segment's window."""
     temperature: float | None
     seed: int | None
 
@@ -42,6 +45,7 @@ class _Wishes(NamedTuple):
     task: str
     earlier: list[int]
     timestamps: bool | None
+    confidence: bool
     sampling: Sampling
 
 
@@ -68,12 +72,16 @@ def _read_options(dictation: Dictation, options: TranscribeOptions, context: int
         raise RequestError(f"task must be {' or '.join(tasks)}, not {task!r:.40}")
     if not isinstance(prompt := given.get("prompt", ""), str):
         raise RequestError(f"prompt must be text, not {prompt!r:.40}")
-    if not isinstance(timestamps := given.get("timestamps"), bool | None):
-        raise RequestError(f"timestamps must be true or false, not {timestamps!r:.40}")
+    for name in "timestamps", "confidence":
+        if not isinstance(given.get(name, False), bool):
+            raise RequestError(f"{name} must be true or false, not {given[name]!r:.40}")
+    timestamps, confidence = given.get("timestamps"), given.get("confidence", False)
     sampling = Sampling(given.get("temperature", 0.0), 0, 1.0, 0.0, seed=given.get("seed"))
     named = given.get("language")
     language = dictation.language(None if named == "auto" else named)
-    return _Wishes(language, task, dictation.earlier(prompt, context), timestamps, sampling)
+    return _Wishes(
+        language, task, dictation.earlier(prompt, context), timestamps, confidence, sampling
+    )
 
 
 def _script(
@@ -92,23 +100,29 @@ def _script(
         return min(row / _ROWS_PER_SECOND, duration)
 
     language, source = wishes.language, _source(mel[:window], encoder)
+    greedy = replace(wishes.sampling, temperature=0.0)
     if language is None:
-        greedy = replace(wishes.sampling, temperature=0.0)
         adjust = dictation.only_languages
         [token] = yield Request([dictation.start], greedy, 1, adjust=adjust, source=source)
         language = dictation.languages[token]
     prompt = [*wishes.earlier, *dictation.opening(language, wishes.task, timed)]
-    adjust = dictation.timed if timed else dictation.plain
+    rule = dictation.timed if timed else dictation.plain
 
     segments: list[Segment] = []
     at = read = written = 0
     while (first := at * FRAMES_PER_ROW) < frames:
         source = _source(mel[first : first + window], encoder) if at else source
+        gauge = Gauge(dictation, rule) if wishes.confidence else None
+        if gauge:
+            opening = [*wishes.earlier, dictation.start]
+            yield Request(opening, greedy, 1, adjust=gauge.at_start, source=source)
+        adjust = gauge.adjust if gauge else rule
         answer = yield Request(prompt, wishes.sampling, adjust=adjust, source=source)
+        sure = gauge.reading(answer, decode(dictation.words(answer))) if gauge else None
         rows = -(-min(frames - first, window) // FRAMES_PER_ROW)
         phrases, heard = dictation.phrases(answer, rows)
         segments += [
-            Segment(time(at + start), time(at + end), decode(tokens), tokens)
+            Segment(time(at + start), time(at + end), decode(tokens), tokens, first, sure)
             for start, end, tokens in phrases
             if tokens
         ]

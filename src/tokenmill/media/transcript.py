@@ -9,6 +9,17 @@ from tokenmill.media.languages import NAMES
 
 
 @dataclass(frozen=True, slots=True)
+class Confidence:
+    """Of a whole window, under OpenAI's names."""
+
+    avg_logprob: float
+    """Over its tokens, with the timestamps and the end."""
+    no_speech_prob: float
+    compression_ratio: float
+    """Of its text under zlib. It is high where the model repeats itself."""
+
+
+@dataclass(frozen=True, slots=True)
 class Segment:
     start: float
     end: float
@@ -16,6 +27,10 @@ class Segment:
     text: str
     """As the model wrote it, so mostly with a space before it."""
     tokens: Sequence[int]
+    seek: int = 0
+    """Where its window starts, in hundredths of a second."""
+    confidence: Confidence | None = None
+    """If it was asked for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """Speech to text: transcriptions, and translations into English."""
 
+from dataclasses import asdict
 from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
@@ -75,12 +76,16 @@ def _start(task: _Task, form: Form, model: Model) -> Response:
     options = form.model_dump(
         include={"language", "prompt", "temperature", "seed"}, exclude_none=True
     )
-    timestamps = None if format in ("json", "text") else True
-    pending = model.atranscribe(form.file, task=task, timestamps=timestamps, **options)
-    return Later(pending, lambda transcript: _render(transcript, format, task))
+    options["timestamps"] = None if format in ("json", "text") else True
+    pending = model.atranscribe(
+        form.file, task=task, confidence=format == "verbose_json", **options
+    )
+    return Later(pending, lambda transcript: _render(transcript, format, task, form.temperature))
 
 
-def _render(transcript: Transcript, format: str, task: _Task) -> Response:
+def _render(
+    transcript: Transcript, format: str, task: _Task, temperature: float | None
+) -> Response:
     if format == "text":
         return PlainTextResponse(f"{transcript.text}\n")
     if format == "srt":
@@ -90,10 +95,9 @@ def _render(transcript: Transcript, format: str, task: _Task) -> Response:
     usage = {"type": "duration", "seconds": transcript.duration}
     if format == "json":
         return json_response({"text": transcript.text, "usage": usage})
-    segments = [
-        {"id": id, "start": each.start, "end": each.end, "text": each.text, "tokens": each.tokens}
-        for id, each in enumerate(transcript.segments)
-    ]
+    segments = [*map(asdict, transcript.segments)]
+    for id, segment in enumerate(segments):
+        segment.update(segment.pop("confidence"), id=id, temperature=temperature or 0.0)
     language = "english" if task == "translate" else transcript.language_name  # that of the text
     heard = {"task": task, "language": language, "duration": transcript.duration}
     return json_response(heard | {"text": transcript.text, "segments": segments, "usage": usage})

@@ -1,0 +1,42 @@
+"""How sure Whisper was of one window, by the measures that its users filter on."""
+
+import zlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tokenmill.backends.tensor import Floats
+from tokenmill.chat.dictation import Dictation
+from tokenmill.media.transcript import Confidence
+
+
+class Gauge:
+    """It listens as the `adjust` of a window's requests."""
+
+    def __init__(self, dictation: Dictation, rule: Callable[[Sequence[int], Floats], None]) -> None:
+        self._dictation, self._rule = dictation, rule
+        self._silence, self._total, self._steps = 0.0, 0.0, 0
+        self._latest: Floats = np.empty(0, np.float32)
+
+    def at_start(self, answer: Sequence[int], logits: Floats) -> None:
+        """For a prompt that ends where the transcript starts, before its language."""
+        self._silence = float(np.exp(_logprobs(logits)[self._dictation.no_speech]))
+
+    def adjust(self, answer: Sequence[int], logits: Floats) -> None:
+        """A token is scored among those that the rule allows, unlike in a request's logprobs."""
+        if answer:
+            self._total += float(self._latest[answer[-1]])
+        self._rule(answer, logits)
+        self._latest, self._steps = _logprobs(logits), len(answer) + 1
+
+    def reading(self, answer: Sequence[int], text: str) -> Confidence:
+        last = self._dictation.end if len(answer) < self._steps else answer[-1]
+        mean = (self._total + float(self._latest[last])) / self._steps
+        data = text.strip().encode()
+        return Confidence(mean, self._silence, len(data) / len(zlib.compress(data)))
+
+
+def _logprobs(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
