@@ -17,6 +17,10 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._close_if_silent()
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._unset_keepalive_if_required()  # After a reset, uvicorn leaves it running.
+        super().connection_lost(exc)
+
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
             self._head_bytes += len(data)
