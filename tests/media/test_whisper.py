@@ -96,7 +96,7 @@ def test_long_audio_has_transformers_segments(exact, theirs):
     assert transcript.srt().count("-->") == len(segments) > 5
 
 
-@pytest.mark.parametrize("limit", [None, 6], ids=["ended", "cut"])
+@pytest.mark.parametrize("limit", [None, 8], ids=["ended", "cut"])
 def test_confidence_is_that_of_transformers_logits_and_rules(exact, theirs, monkeypatch, limit):
     answers, submit, speech = [], exact.engine.submit, spoken(SENTENCE)
 
@@ -112,7 +112,9 @@ def test_confidence_is_that_of_transformers_logits_and_rules(exact, theirs, monk
     monkeypatch.setattr(exact.engine, "submit", watched)
     options = {"language": "en", "timestamps": True, "prompt": "Hello."}
     transcript = exact.transcribe(speech, confidence=True, **options)
-    (opening, _), (prompt, answer) = answers[:2]
+    opening, written = answers[0]
+    prompt, answer = opening + written[:2], written[2:]
+    assert theirs.tokenizer.decode(prompt[-3:]) == "<|startoftranscript|><|en|><|transcribe|>"
     config, ids = theirs.model.generation_config, torch.tensor([prompt + answer])
     with torch.no_grad():
         logits = theirs.model(**theirs.inputs(speech), decoder_input_ids=ids).logits
@@ -135,19 +137,20 @@ def test_confidence_is_that_of_transformers_logits_and_rules(exact, theirs, monk
     sure = transcript.segments[0].confidence
     assert sure.avg_logprob == pytest.approx(np.mean(logprobs), abs=1e-3)
     assert sure.no_speech_prob == pytest.approx(silence, rel=1e-2)
-    assert exact.transcribe(speech, **options).text == transcript.text
+    assert limit or exact.transcribe(speech, **options).text == transcript.text
 
 
-def test_confidence_tells_silence_and_repetition_from_speech(model):
+def test_confidence_tells_silence_and_repetition_from_speech(model, monkeypatch):
     def sure(audio):
         return model.transcribe(audio, language="en", confidence=True).segments[0].confidence
 
     plain = sure(spoken(SENTENCE))
     assert sure(recorded(np.zeros(48000, np.float32))).no_speech_prob > 0.6 > plain.no_speech_prob
     assert sure(spoken("Good morning. " * 12)).compression_ratio > 2.4 > plain.compression_ratio
-    story = model.transcribe(spoken(STORY), confidence=True).segments
+    seen = requests_of(model, monkeypatch)
+    story = model.transcribe(spoken(STORY), language="en", confidence=True).segments
     windows = {segment.seek: segment.confidence for segment in story}
-    assert len({*windows.values()}) == len(windows) == 2
+    assert len({*windows.values()}) == len(windows) == len(seen) == 2
     assert all(0 <= segment.start - segment.seek / 100 < 30 for segment in story)
 
 

@@ -11,25 +11,37 @@ from tokenmill.media.transcript import Confidence
 
 
 class Gauge:
-    """It listens as the `adjust` of a window's requests."""
+    """It listens as the `adjust` of a window's request, and applies `rule`.
 
-    def __init__(self, dictation: Dictation, rule: Callable[[Sequence[int], Floats], None]) -> None:
-        self._dictation, self._rule = dictation, rule
+    Silence shows in the logits just after the start token. So the prompt ends there, and the rest
+    of the opening is `dictated`. A request of its own could find the encoder's output evicted.
+    """
+
+    def __init__(
+        self,
+        dictation: Dictation,
+        rule: Callable[[Sequence[int], Floats], None],
+        dictated: Sequence[int],
+    ) -> None:
+        self._dictation, self._rule, self._dictated = dictation, rule, dictated
         self._silence, self._total, self._steps = 0.0, 0.0, 0
         self._latest: Floats = np.empty(0, np.float32)
 
-    def at_start(self, answer: Sequence[int], logits: Floats) -> None:
-        """For a prompt that ends where the transcript starts, before its language."""
-        self._silence = float(np.exp(_logprobs(logits)[self._dictation.no_speech]))
-
-    def adjust(self, answer: Sequence[int], logits: Floats) -> None:
-        """A token is scored among those that the rule allows, unlike in a request's logprobs."""
-        if answer:
+    def adjust(self, written: Sequence[int], logits: Floats) -> None:
+        if not written:
+            self._silence = float(np.exp(_logprobs(logits)[self._dictation.no_speech]))
+        if len(written) < len(self._dictated):
+            logits[:] = -np.inf
+            logits[self._dictated[len(written)]] = 0
+            return
+        # A token is scored among those that the rule allows, unlike in a request's logprobs.
+        if answer := written[len(self._dictated) :]:
             self._total += float(self._latest[answer[-1]])
         self._rule(answer, logits)
         self._latest, self._steps = _logprobs(logits), len(answer) + 1
 
     def reading(self, answer: Sequence[int], text: str) -> Confidence:
+        """`answer` is what followed the dictated tokens."""
         last = self._dictation.end if len(answer) < self._steps else answer[-1]
         mean = (self._total + float(self._latest[last])) / self._steps
         data = text.strip().encode()

@@ -100,25 +100,29 @@ def _script(
         return min(row / _ROWS_PER_SECOND, duration)
 
     language, source = wishes.language, _source(mel[:window], encoder)
-    greedy = replace(wishes.sampling, temperature=0.0)
     if language is None:
+        greedy = replace(wishes.sampling, temperature=0.0)
         adjust = dictation.only_languages
         [token] = yield Request([dictation.start], greedy, 1, adjust=adjust, source=source)
         language = dictation.languages[token]
-    prompt = [*wishes.earlier, *dictation.opening(language, wishes.task, timed)]
+    opening = dictation.opening(language, wishes.task, timed)
+    prompt = [*wishes.earlier, *opening]
     rule = dictation.timed if timed else dictation.plain
 
     segments: list[Segment] = []
     at = read = written = 0
     while (first := at * FRAMES_PER_ROW) < frames:
         source = _source(mel[first : first + window], encoder) if at else source
-        gauge = Gauge(dictation, rule) if wishes.confidence else None
-        if gauge:
-            opening = [*wishes.earlier, dictation.start]
-            yield Request(opening, greedy, 1, adjust=gauge.at_start, source=source)
-        adjust = gauge.adjust if gauge else rule
-        answer = yield Request(prompt, wishes.sampling, adjust=adjust, source=source)
-        sure = gauge.reading(answer, decode(dictation.words(answer))) if gauge else None
+        if wishes.confidence:
+            gauge, start = Gauge(dictation, rule, opening[1:]), [*wishes.earlier, opening[0]]
+            answer = yield Request(start, wishes.sampling, adjust=gauge.adjust, source=source)
+            answer = answer[len(opening) - 1 :]
+            sure = gauge.reading(answer, decode(dictation.words(answer)))
+        else:
+            answer, sure = (
+                (yield Request(prompt, wishes.sampling, adjust=rule, source=source)),
+                None,
+            )
         rows = -(-min(frames - first, window) // FRAMES_PER_ROW)
         phrases, heard = dictation.phrases(answer, rows)
         segments += [
