@@ -35,7 +35,8 @@ def test_a_tool_loop_and_reasoning(name):
         assert second.usage.cached_tokens >= first.usage.prompt_tokens
         assert third.usage.cached_tokens >= second.usage.prompt_tokens
 
-        ask = {"enable_thinking": True, "reasoning_budget": 32, "temperature": 0, "max_tokens": 80}
+        ask = {"enable_thinking": True, "reasoning_budget": 32, "temperature": 0, "max_tokens": 400}
+        ask["template_time"] = 1_750_000_000  # The date is in the prompt, and sways the answer.
         schema = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required": ["sum"]}
         answer = model.generate(SUM, json_schema=schema, **ask)
         assert answer.reasoning and answer.parsed["sum"] == 42

@@ -47,6 +47,9 @@ def test_the_default_weights_describe_a_picture():
 @pytest.mark.large
 def test_a_whole_picture_is_described():
     with tokenmill.load(NAME, ctx_size=2048) as model:
-        messages = asking("Describe this image in one sentence.", disc("green"))
-        text = model.generate(messages, max_tokens=24, temperature=0).text.lower()
-    assert "green" in text and "circle" in text
+        described, colour = (
+            model.generate(asking(question, disc("green")), max_tokens=24, temperature=0).text
+            for question in ("Describe this image in one sentence.", "What color is the circle?")
+        )
+    assert described == " In this image there is a circle."  # as transformers writes in f32
+    assert "green" in colour.lower()
