@@ -98,21 +98,12 @@ def test_long_audio_has_transformers_segments(exact, theirs):
 
 @pytest.mark.parametrize("limit", [None, 8], ids=["ended", "cut"])
 def test_confidence_is_that_of_transformers_logits_and_rules(exact, theirs, monkeypatch, limit):
-    answers, submit, speech = [], exact.engine.submit, spoken(SENTENCE)
-
-    def watched(request, sink):
-        answers.append((list(request.prompt), tokens := []))
-
-        def tee(delta):
-            tokens.extend(delta.token_ids + [delta.end_token] * bool(delta.end_token))
-            sink(delta)
-
-        return submit(replace(request, max_tokens=request.max_tokens or limit), tee)
-
-    monkeypatch.setattr(exact.engine, "submit", watched)
+    seen, speech = requests_of(exact, monkeypatch, logprobs=0, max_tokens=limit), spoken(SENTENCE)
     options = {"language": "en", "timestamps": True, "prompt": "Hello."}
     transcript = exact.transcribe(speech, confidence=True, **options)
-    opening, written = answers[0]
+    request, steps = seen[0]
+    end = [] if limit else [theirs.tokenizer.vocab["<|endoftext|>"]]
+    opening, written = list(request.prompt), [step.id for step in steps] + end
     prompt, answer = opening + written[:2], written[2:]
     assert theirs.tokenizer.decode(prompt[-3:]) == "<|startoftranscript|><|en|><|transcribe|>"
     config, ids = theirs.model.generation_config, torch.tensor([prompt + answer])

@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenmill.backends.tensor import Floats
 from tokenmill.chat.dictation import Dictation
+from tokenmill.engine.sampling.rows import Logits, log_softmax
 from tokenmill.media.transcript import Confidence
 
 
@@ -25,11 +26,11 @@ class Gauge:
     ) -> None:
         self._dictation, self._rule, self._dictated = dictation, rule, dictated
         self._silence, self._total, self._steps = 0.0, 0.0, 0
-        self._latest: Floats = np.empty(0, np.float32)
+        self._latest: Logits = np.empty(0)
 
     def adjust(self, written: Sequence[int], logits: Floats) -> None:
         if not written:
-            self._silence = float(np.exp(_logprobs(logits)[self._dictation.no_speech]))
+            self._silence = float(np.exp(log_softmax(logits)[self._dictation.no_speech]))
         if len(written) < len(self._dictated):
             logits[:] = -np.inf
             logits[self._dictated[len(written)]] = 0
@@ -38,7 +39,7 @@ class Gauge:
         if answer := written[len(self._dictated) :]:
             self._total += float(self._latest[answer[-1]])
         self._rule(answer, logits)
-        self._latest, self._steps = _logprobs(logits), len(answer) + 1
+        self._latest, self._steps = log_softmax(logits), len(answer) + 1
 
     def reading(self, answer: Sequence[int], text: str) -> Confidence:
         """`answer` is what followed the dictated tokens."""
@@ -46,9 +47,3 @@ class Gauge:
         mean = (self._total + float(self._latest[last])) / self._steps
         data = text.strip().encode()
         return Confidence(mean, self._silence, len(data) / len(zlib.compress(data)))
-
-
-def _logprobs(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted

@@ -60,7 +60,7 @@ class Dictation:
         if not text.strip():
             return []
         tokens = self._tokenizer.encode(f" {text.strip()}", add_special=False, parse_special=False)
-        words = [token for token in tokens if token < self.end]
+        words = self.words(tokens)
         return [self._id("startofprev"), *words[max(len(words) - (context // 2 - 1), 0) :]]
 
     def opening(self, language: str, task: str, timed: bool) -> list[int]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill.backends.tensor import Floats
-from tokenmill.engine.sampling.rows import Logits, relative
+from tokenmill.engine.sampling.rows import log_softmax
 from tokenmill.engine.sequence import Sequence
 
 
@@ -17,7 +17,7 @@ class Contrast:
 
     def guided(self, logits: Floats) -> Floats:
         assert self.logits is not None
-        ours, theirs = _logprobs(logits), _logprobs(self.logits)
+        ours, theirs = log_softmax(logits), log_softmax(self.logits)
         return (theirs + self._scale * (ours - theirs)).astype(np.float32)
 
     def follow(self, sequence: Sequence) -> bool:
@@ -27,9 +27,3 @@ class Contrast:
             self.negative.tokens += news
             self.logits = None
         return bool(news)
-
-
-def _logprobs(logits: Floats) -> Logits:
-    row = relative(logits)
-    row -= np.log(np.exp(row).sum())
-    return row

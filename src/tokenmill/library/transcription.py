@@ -119,10 +119,8 @@ def _script(
             answer = answer[len(opening) - 1 :]
             sure = gauge.reading(answer, decode(dictation.words(answer)))
         else:
-            answer, sure = (
-                (yield Request(prompt, wishes.sampling, adjust=rule, source=source)),
-                None,
-            )
+            answer = yield Request(prompt, wishes.sampling, adjust=rule, source=source)
+            sure = None
         rows = -(-min(frames - first, window) // FRAMES_PER_ROW)
         phrases, heard = dictation.phrases(answer, rows)
         segments += [

@@ -138,6 +138,12 @@ def relative(logits: NDArray[Any]) -> Logits:
     return row
 
 
+def log_softmax(logits: NDArray[Any]) -> Logits:
+    row = relative(logits)
+    row -= np.log(np.exp(row).sum())
+    return row
+
+
 def best(logits: Logits, count: int) -> Ids:
     """Where the `count` best are, in order of place. Of equals, the first are taken."""
     if count >= len(logits):
