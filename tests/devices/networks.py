@@ -5,7 +5,7 @@ import numpy as np
 
 from tokenmill import devices
 from tokenmill.devices.reference.arithmetic import top_k
-from tokenmill.graph import Attention, Linear, Rotary
+from tokenmill.graph import Attention, Linear, Rotary, Routing
 from tokenmill.graph.ops import MAX_TOP_K
 from tokenmill.graph.tensor import Tensor
 from tokenmill.runtime.batch import PAGE_TOKENS, Batch, Entry, Want
@@ -85,6 +85,27 @@ def outputs(runner, tokens, chunks=None, first_page=0):
 def copying(rng, width, *outputs):
     """Layers whose outputs each copy one input, so that every device rounds the same numbers."""
     return [Linear(floats(np.eye(width)[rng.integers(width, size=n)])) for n in outputs]
+
+
+SIGMOID_ROUTINGS = {
+    6: Routing(3, among_chosen=False, sigmoid=True),
+    7: Routing(2, scale=1.8, sigmoid=True, eps=0.25),
+    45: Routing(4, scale=2.5, sigmoid=True, groups=5, top_groups=2),
+}
+"""By the number of experts."""
+
+
+def showing_weights(rng, count):
+    """A network whose outputs are each expert's weight, under one of `SIGMOID_ROUTINGS`."""
+    routing = SIGMOID_ROUTINGS[count]
+    if routing.among_chosen:
+        routing = routing._replace(bias=floats(rng.normal(-0.5, 0.3, count)))
+    layer = Linear(floats(np.zeros((count, count, count))), floats(np.eye(count)))
+
+    def body(ops, x):
+        return ops.experts(x, x, routing, lambda x: ops.linear(x, layer))
+
+    return Network(floats(rng.normal(size=(50, count))), body, [layer.weight])
 
 
 def rope(pairs, axes=()):

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from tests.devices.networks import (
+    SIGMOID_ROUTINGS,
     Network,
     assert_best_tokens,
     attention_tolerance,
     floats,
     outputs,
     random_tensor,
+    showing_weights,
     start,
     stored,
 )
@@ -195,6 +197,11 @@ def test_experts(isa, rng, format, count, top_k, among_chosen):
     table = floats(np.round(rng.normal(size=(50, 64)), 1) + 1e-3)  # with ties
     network = Network(table, body, [up.weight, down.weight])
     assert_matches_reference(network, rng.integers(50, size=260).tolist())
+
+
+@pytest.mark.parametrize("count", SIGMOID_ROUTINGS)
+def test_sigmoid_routing(isa, rng, count):
+    assert_matches_reference(showing_weights(rng, count), list(range(50)))
 
 
 def test_scores_of_nan_choose_valid_experts(isa, rng):

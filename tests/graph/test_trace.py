@@ -37,6 +37,8 @@ MISFITS = {
     "no encoder to attend to": lambda ops, x: ops.attend_across(x, LAYER),
     "has a wrong shape": lambda ops, x: ops.convolve(x, tensor(32, 3), CONVOLUTION),
     "rows of 2, and not of 32": lambda ops, x: ops.delta_rule(x, x, x, x, x, DELTA_RULE),
+    "cannot choose 9 of 8": lambda ops, x: experts(ops, x, Routing(9, sigmoid=True, groups=4)),
+    "5 equal groups": lambda ops, x: experts(ops, x, Routing(2, sigmoid=True, groups=5)),
     "cannot choose 33 of 32": lambda ops, x: experts(ops, x, Routing(33), 32, 32, 32),
     "does not take rows": lambda ops, x: experts(ops, x, Routing(2), 4, 32, 32),
 }

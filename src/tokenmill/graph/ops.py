@@ -142,12 +142,31 @@ and else for each sequence."""
 
 
 class Routing(NamedTuple):
-    """An expert's weight is the softmax of its score, times its gain."""
+    """How a token chooses experts by their scores, and weighs them.
+
+    An expert's weight is the softmax or the sigmoid of its score, times its gain and `scale`.
+    """
 
     top_k: int
     among_chosen: bool = True
-    """The softmax is over the chosen experts, and not over all of them."""
+    """The softmaxes or sigmoids of the chosen experts are divided by their sum."""
     gains: Tensor | None = None
+    scale: float = 1.0
+    sigmoid: bool = False
+    """The fields below are for sigmoids only."""
+    bias: Tensor | None = None
+    """Added to the sigmoids to choose experts, but not to weigh them."""
+    groups: int = 1
+    top_groups: int = 1
+    """Experts lie in `groups` equal runs, and are chosen from only so many of those: the ones
+    whose two best experts have the highest sum."""
+    eps: float = 1e-20
+    """Added to the sum that the sigmoids are divided by."""
+
+    def factors(self, experts: int) -> Floats:
+        """Each expert's gain, times the scale."""
+        gains = self.gains.floats()[0] if self.gains else np.ones(experts, np.float32)
+        return gains * np.float32(self.scale)
 
 
 class Term(NamedTuple):
@@ -222,7 +241,7 @@ class MatMul:
 @dataclass(frozen=True)
 class ChooseExperts:
     """Sorts the rows by expert, from their scores. Its output has no columns, and only stands for
-    the choices that `CombineExperts` needs."""
+    the choices that `CombineExperts` needs. With sigmoid routing, its input is the sigmoids."""
 
     routing: Routing
 

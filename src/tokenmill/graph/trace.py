@@ -124,11 +124,12 @@ class Ops:
 
         Within `expert`, the weight and the bias of a linear layer have a leading axis of experts.
         """
-        count, gains = scores.width, routing.gains
+        count = scores.width
         _expect(x.rows, count, scores)
         _require(not isinstance(x.rows, Routed), "experts cannot be nested")
-        _require(0 < routing.top_k <= count, f"cannot choose {routing.top_k} of {count} experts")
-        _require(not gains or gains.shape == (count,), "each expert needs one gain")
+        _check_routing(routing, count)
+        if routing.sigmoid:
+            scores = self.activate(scores, "sigmoid")
         routed = Routed(x.rows, count, routing.top_k)
         choices = self._add(op.ChooseExperts(routing), (scores,), x.rows, 0)
         y = expert(self._pick(x, routed))
@@ -384,6 +385,18 @@ def _expect(rows: RowSet, width: int, *values: Rows) -> None:
     for x in values:
         _require(x.width == width, f"an op takes rows of {width}, and not of {x.width}")
         _require(x.rows == rows, "an op is given the rows of other tokens")
+
+
+def _check_routing(routing: Routing, count: int) -> None:
+    groups, kept = routing.groups, routing.top_groups
+    _require(routing.sigmoid or not (routing.bias or groups > 1), "these experts need sigmoids")
+    _require(0 < kept <= groups, f"cannot choose {kept} of {groups} groups of experts")
+    even = groups == 1 or (count % groups == 0 and count >= 2 * groups)
+    _require(even, f"{count} experts do not form {groups} equal groups of two or more")
+    eligible = count // groups * kept
+    _require(0 < routing.top_k <= eligible, f"cannot choose {routing.top_k} of {eligible} experts")
+    for vector in routing.gains, routing.bias:
+        _require(not vector or vector.shape == (count,), "each expert needs one gain and one bias")
 
 
 def _expect_queries(q: Rows, rows: RowSet, layer: Attention, bias: Bias | None) -> None:

@@ -48,7 +48,8 @@ def decoder(format, head_size):
         x = ops.convolve(x, floats(np.ones((WIDTH, 4))), convolution)
         x = ops.delta_rule(x, x, x, *[ops.columns(x, 0, 4)] * 2, rule)
         x = ops.experts(x, ops.columns(x, 0, 2), Routing(2), lambda x: ops.linear(x, expert))
-        return x
+        grouped = Routing(1, sigmoid=True, bias=floats(np.ones(4)), groups=2)
+        return ops.experts(x, ops.columns(x, 0, 4), grouped, lambda x: ops.multiply(x, 2.0))
 
     return Network(table, body, [plain.weight, expert.weight], [layer, convolution, rule])
 

@@ -6,6 +6,7 @@ import pytest
 from tests.devices import test_encoders as encoders
 from tests.devices import test_entries as entries
 from tests.devices.networks import (
+    SIGMOID_ROUTINGS,
     Network,
     assert_best_tokens,
     assert_close,
@@ -14,6 +15,7 @@ from tests.devices.networks import (
     outputs,
     random_tensor,
     rope,
+    showing_weights,
     start,
 )
 from tests.devices.test_entries import PAGES, entry, logits
@@ -143,6 +145,11 @@ def test_a_lane_takes_several_stretches(rng, monkeypatch):
     network = Network(floats(rng.normal(size=(64, 16))), body, caches=[layer])
     tokens = rng.integers(64, size=600).tolist()
     assert_close(*(rows_of(r, tokens, [200] * 3) for r in both(network, kv_type="f32")))
+
+
+@pytest.mark.parametrize("count", SIGMOID_ROUTINGS)
+def test_sigmoid_routing(rng, count):
+    assert_close(*(rows_of(r, list(range(9)), want=9) for r in both(showing_weights(rng, count))))
 
 
 @pytest.mark.parametrize("among_chosen", [True, False])

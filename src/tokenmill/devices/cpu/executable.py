@@ -188,7 +188,7 @@ class CpuExecutable(Executable[Bytes]):
         )
 
     def choose_experts(self, op: ops.ChooseExperts, scores: Rows) -> None:
-        count, (top_k, among_chosen, gains) = scores.width, op.routing
+        count, routing, top_k = scores.width, op.routing, op.routing.top_k
         if count > experts.MOST:
             raise ModelError(f"{count} experts are too many")
         routed = Routed(scores.rows, count, top_k)
@@ -198,9 +198,9 @@ class CpuExecutable(Executable[Bytes]):
             self._each_row(scores),
             experts.choose,
             count,
-            top_k,
-            among_chosen,
-            gains=gains.floats()[0] if gains else np.ones(count, np.float32),
+            routing._replace(gains=None, bias=None),  # so that all layers share one kernel
+            gains=routing.factors(count),
+            bias=_padded(routing.bias.floats() if routing.bias else np.zeros((1, count), "f"), 32),
             choices=chosen.choices,
             **self._named(scores=scores),
         )

@@ -205,7 +205,7 @@ class CudaExecutable(Executable[torch.Tensor]):
             self._add_adapters(x, matrices, whole)
 
     def choose_experts(self, op: ops.ChooseExperts, scores: Rows) -> None:
-        count, (top_k, among_chosen, gains) = scores.width, op.routing
+        count, routing, top_k = scores.width, op.routing, op.routing.top_k
         rows, data = self._step.rows(scores.rows), self._floats(scores)
         routed = cast(RoutedRows, self._step.rows(Routed(scores.rows, count, top_k)))
         shared = {
@@ -218,11 +218,16 @@ class CudaExecutable(Executable[torch.Tensor]):
             experts.choose,
             lambda: (cdiv(rows.rows, int(experts.TOKENS)),),
             scores=data,
-            gains=self._constant(gains.floats()[0] if gains else np.ones(count, np.float32)),
+            gains=self._constant(routing.factors(count)),
+            bias=self._constant(routing.bias.floats()[0]) if routing.bias else None,
             weights=routed.weights,
             STRIDE=data.stride(0),
             EXPERTS=count,
-            AMONG_CHOSEN=among_chosen,
+            AMONG_CHOSEN=routing.among_chosen,
+            SIGMOID=routing.sigmoid,
+            EPS=routing.eps,
+            GROUPS=routing.groups,
+            TOP_GROUPS=routing.top_groups,
             **shared,
         )
         self._program.add(

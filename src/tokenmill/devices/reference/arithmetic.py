@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokenmill.graph.ops import MAX_TOP_K, TOP_K_WIDTH, Attention, Bias, Rotary
+from tokenmill.graph.ops import MAX_TOP_K, TOP_K_WIDTH, Attention, Bias, Rotary, Routing
 from tokenmill.graph.tensor import Floats, Tensor
 
 
@@ -45,6 +45,21 @@ def softmax(x: Floats) -> Floats:
     powers: Floats = np.exp(x - x.max(axis=-1, keepdims=True))
     powers /= powers.sum(axis=-1, keepdims=True)
     return powers
+
+
+def route(scores: Floats, routing: Routing) -> tuple[list[int], Floats]:
+    """A token's experts, best first, and their weights."""
+    merits = scores + (routing.bias.floats()[0] if routing.bias else 0)
+    groups = merits.reshape(routing.groups, -1)
+    best_groups = np.argsort(-np.sort(groups)[:, -2:].sum(axis=1), kind="stable")
+    groups[best_groups[routing.top_groups :]] = -np.inf
+    chosen = np.argsort(-groups.ravel(), kind="stable")[: routing.top_k]
+    if routing.sigmoid:
+        total = scores[chosen].sum() + routing.eps if routing.among_chosen else 1
+        shares = scores[chosen] / total
+    else:
+        shares = softmax(scores[chosen]) if routing.among_chosen else softmax(scores)[chosen]
+    return chosen.tolist(), shares * routing.factors(len(scores))[chosen]
 
 
 def rotated(heads: Floats, angles: Floats) -> Floats:

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from tokenmill.devices.reference import arithmetic
-from tokenmill.devices.reference.arithmetic import as_cached, softmax, through_int8
+from tokenmill.devices.reference.arithmetic import as_cached, through_int8
 from tokenmill.graph import mixing, ops
 from tokenmill.graph.graph import ALL, Node, Routed, Rows, RowSet, Unfolded
 from tokenmill.graph.ops import Attention, Cache, Rope
@@ -121,13 +121,11 @@ class ReferenceExecutable(Executable[Bytes]):
                     self._values[out][i] += b.floats() @ (a.floats() @ rows[i] * (gain * scale))
 
     def choose_experts(self, op: ops.ChooseExperts, scores: Rows) -> None:
-        top_k, among_chosen, gains = op.routing
         self._experts, self._shares = [], []
         for score in self._get(scores):
-            chosen = np.argsort(-score, kind="stable")[:top_k]
-            shares = softmax(score[chosen]) if among_chosen else softmax(score)[chosen]
-            self._shares.append(shares * gains.floats()[0, chosen] if gains else shares)
-            self._experts += chosen.tolist()
+            chosen, shares = arithmetic.route(score, op.routing)
+            self._shares.append(shares)
+            self._experts += chosen
 
     def combine_experts(self, y: Rows, out: Rows) -> None:
         rows = iter(self._get(y))

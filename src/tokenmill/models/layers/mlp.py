@@ -64,6 +64,21 @@ class Moe:
         return self.mlp(ops, x)
 
 
+def sigmoid_routing(loader: Loader, experts: int, bias: str | None) -> Routing:
+    """Routing as in DeepSeek-V3. `bias` names the tensor that steers the choice of experts."""
+    config = loader.config
+    groups = config.size("n_group", 1, most=experts)
+    return Routing(
+        config.size("num_experts_per_tok", most=experts),
+        among_chosen=bool(config.get("norm_topk_prob", True)),
+        scale=config.number("routed_scaling_factor", 1),
+        sigmoid=True,
+        bias=loader.weights.take(bias, experts) if bias else None,
+        groups=groups,
+        top_groups=config.size("topk_group", groups, most=groups),
+    )
+
+
 FeedForward = Mlp | GatedMlp | Moe
 LoadMlp = Callable[[Loader, int], FeedForward]
 

@@ -8,6 +8,7 @@ from tokenmill.devices.cpu.kernels.arithmetic import LOG2_E, exp2, fold, lane_nu
 from tokenmill.devices.cpu.kernels.formula import GROUP
 from tokenmill.devices.cpu.kernels.matmul import BLOCK, EXPERT_BLOCK
 from tokenmill.devices.cpu.kernels.records import HEADER, ROW, Record
+from tokenmill.graph.ops import Routing
 
 MOST = 2**14
 """Experts whose counts and scores fit in the scratch memory."""
@@ -18,24 +19,46 @@ CHOICE = Record("expert", "row", "weight")
 def choose(
     k: Kernel,
     experts: int,
-    top_k: int,
-    among_chosen: bool,
+    routing: Routing,
     *,
     scores: Pointer,
     scores_stride: Integer,
     gains: Pointer,
+    bias: Pointer,
     choices: Pointer,
 ) -> None:
-    """A task is one token. Its experts come best first, and their weights are a softmax."""
+    """A task is one token. Its experts come best first."""
+    top_k = routing.top_k
     for token in k.tasks():
         row, own = scores + token * scores_stride, CHOICE.at(choices, token * top_k, "expert")
         for first in k.range(0, experts, 32):
-            values = k.load(GROUP, row + first * 4)
+            values = k.load(GROUP, row + first * 4) + k.load(GROUP, bias + first * 4)
             counts = (lane_numbers(k, values) + first.to(I32) < experts) & (values > -math.inf)
             k.store(k.scratch + first * 4, k.select(counts, values, -math.inf))
+        if routing.top_groups < routing.groups:
+            _keep_best_groups(k, experts // routing.groups, routing.groups, routing.top_groups)
         for choice in k.range(0, top_k):
             CHOICE.write(k, own, choice, expert=_take_best(k, k.scratch, experts))
-        _weigh(k, experts, top_k, among_chosen, row, gains, own)
+        _weigh(k, experts, routing, row, gains, own)
+
+
+def _keep_best_groups(k: Kernel, size: int, groups: int, kept: int) -> None:
+    """Of the scores at the start of the scratch memory, strikes out those of all other groups."""
+    sums, lowest = k.scratch + 4 * MOST, k.value(-math.inf, F32)
+    k.store(sums + 4 * groups, k.value(-math.inf, GROUP))
+    for group in k.range(0, groups):
+        best, second = Variable(lowest), Variable(lowest)
+        for expert in k.range(group * size, (group + 1) * size):
+            score = k.load(F32, k.scratch + expert * 4)
+            second.value = k.max(k.min(score, best.value), second.value)
+            best.value = k.max(score, best.value)
+        k.store(sums + group * 4, k.max(best.value + second.value, -3e38))
+    for _ in k.range(0, kept):
+        _take_best(k, sums, groups)
+    for group in k.range(0, groups):
+        with k.when(k.load(F32, sums + group * 4) > -math.inf):  # It was not taken.
+            for expert in k.range(group * size, (group + 1) * size):
+                k.store(k.scratch + expert * 4, lowest)
 
 
 def _take_best(k: Kernel, scores: Value, experts: int) -> Value:
@@ -54,23 +77,23 @@ def _take_best(k: Kernel, scores: Value, experts: int) -> Value:
 
 
 def _weigh(
-    k: Kernel,
-    experts: int,
-    top_k: int,
-    among_chosen: bool,
-    scores: Value,
-    gains: Value,
-    choices: Value,
+    k: Kernel, experts: int, routing: Routing, scores: Value, gains: Value, choices: Value
 ) -> None:
+    top_k, among_chosen = routing.top_k, routing.among_chosen
+
     def chosen(choice: Value | int) -> Value:
         return CHOICE.read(k, choices, choice, "expert")
 
     def odds(expert: Value) -> Value:
-        return exp2(k, (k.load(F32, scores + expert * 4) - peak) * LOG2_E)
+        score = k.load(F32, scores + expert * 4)
+        return score if routing.sigmoid else exp2(k, (score - peak) * LOG2_E)
 
-    peak, total = k.load(F32, scores + chosen(0) * 4), Variable(k.value(0, F32))
-    for index in k.range(0, top_k if among_chosen else experts):
-        total.value += odds(chosen(index) if among_chosen else index)
+    peak = k.load(F32, scores + chosen(0) * 4)
+    total = Variable(k.value(1, F32))
+    if among_chosen or not routing.sigmoid:
+        total.value = routing.eps if routing.sigmoid else 0
+        for index in k.range(0, top_k if among_chosen else experts):
+            total.value += odds(chosen(index) if among_chosen else index)
     for choice in k.range(0, top_k):
         gain = k.load(F32, gains + chosen(choice) * 4)
         CHOICE.write(k, choices, choice, weight=odds(chosen(choice)) / total.value * gain)

@@ -24,6 +24,7 @@ def choose(
     rows: tl.tensor,
     scores: tl.tensor,
     gains: tl.tensor,
+    bias: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
     STRIDE: tl.constexpr,
@@ -31,23 +32,47 @@ def choose(
     BINS: tl.constexpr,
     TOP_K: tl.constexpr,
     AMONG_CHOSEN: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    EPS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
 ) -> None:
     """Each token's experts, best first, and their weights. They are distinct even for NaN."""
     row = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     expert, live = tl.arange(0, BINS)[None, :], row < tl.load(rows + ROWS)
     score = tl.load(scores + row * STRIDE + expert, live & (expert < EXPERTS), 0.0).to(tl.float32)
-    score = tl.where(expert < EXPERTS, tl.where(score > -1e38, score, -1e38), float("-inf"))
-    order, left = tl.full((TOKENS, BINS), -1, tl.int32), score
-    for choice in range(TOP_K):
-        top = tl.max(left, 1, keep_dims=True)
-        best = expert == tl.min(tl.where(left == top, expert, BINS), 1, keep_dims=True)
-        order, left = tl.where(best, choice, order), tl.where(best, float("-inf"), left)
-    odds = tl.exp(score - tl.max(score, 1, keep_dims=True))
+    merit = score
+    if bias is not None:
+        merit += tl.load(bias + expert, expert < EXPERTS, 0.0)
+    merit = tl.where(expert < EXPERTS, tl.where(merit > -1e38, merit, -1e38), float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        group, strength = expert // (EXPERTS // GROUPS), tl.full(merit.shape, 0, tl.float32)
+        for each in range(GROUPS):
+            own = tl.where(group == each, merit, float("-inf"))
+            best_two = tl.where(_ranks(own, expert, 2, BINS) >= 0, own, 0.0)
+            strength = tl.where(group == each, tl.sum(best_two, 1, keep_dims=True), strength)
+        strength = tl.where(expert < EXPERTS, strength, float("-inf"))
+        merit = tl.where(_ranks(strength, group, TOP_GROUPS, BINS) >= 0, merit, float("-inf"))
+    order = _ranks(merit, expert, TOP_K, BINS)
+    odds = score if SIGMOID else tl.exp(merit - tl.max(merit, 1, keep_dims=True))
     if AMONG_CHOSEN:
         odds = tl.where(order >= 0, odds, 0.0)
-    odds = odds / tl.sum(odds, 1, keep_dims=True) * tl.load(gains + expert, expert < EXPERTS, 0.0)
+    if AMONG_CHOSEN or not SIGMOID:
+        odds /= tl.sum(odds, 1, keep_dims=True) + (EPS if SIGMOID else 0.0)
+    odds *= tl.load(gains + expert, expert < EXPERTS, 0.0)
     tl.store(chosen + row * TOP_K + order, expert, live & (order >= 0))
     tl.store(weights + row * TOP_K + order, odds, live & (order >= 0))
+
+
+@triton.jit
+def _ranks(values: tl.tensor, ids: tl.tensor, COUNT: tl.constexpr, BINS: tl.constexpr) -> tl.tensor:
+    """In each row, the rank of the `COUNT` ids with the highest values, and -1 for the others."""
+    ranks = tl.full(values.shape, -1, tl.int32)
+    for rank in range(COUNT):
+        top = tl.max(values, 1, keep_dims=True)
+        best = ids == tl.min(tl.where(values == top, ids, BINS), 1, keep_dims=True)
+        ranks, values = tl.where(best, rank, ranks), tl.where(best, float("-inf"), values)
+    return ranks
 
 
 @triton.jit
