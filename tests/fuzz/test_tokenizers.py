@@ -10,7 +10,7 @@ from tests.fuzz.effort import examples
 from tests.text.samples import from_gguf, plain
 from tokenmill.chat import ChatFormat
 from tokenmill.checkpoints.files import reading
-from tokenmill.checkpoints.gguf.tokenizer import PRE_TOKENIZERS
+from tokenmill.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.text import Tokenizer
 

@@ -1,10 +1,11 @@
 """Builds a tokenizer from GGUF metadata, by converting it to a tokenizer.json."""
 
 from base64 import b64encode
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenmill.checkpoints.facts import fim_tokens_by_spelling
 from tokenmill.checkpoints.gguf.header import Metadata
+from tokenmill.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.errors import ModelError
 from tokenmill.text.backend import Json
 from tokenmill.text.vocabulary import SPACE, Vocabulary, check_piece_lengths, compile_vocabulary
@@ -12,49 +13,6 @@ from tokenmill.text.vocabulary import SPACE, Vocabulary, check_piece_lengths, co
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 
 
-class PreTokenizer(NamedTuple):
-    """The byte-level tokenizer settings that a GGUF file only names, in tokenizer.ggml.pre."""
-
-    patterns: tuple[str, ...]
-    """Regexes that are applied in turn, each to the pieces that the previous one gave."""
-    whole_words: bool = False
-    adds_bos: bool = False
-    normalizer: Json | None = None
-
-
-_SPACES = r"\s+(?!\S)|\s+"
-_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
-_CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
-_REST_WITH_SLASHES = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"
-_LLAMA3 = rf"{_WORD}|\p{{N}}{{1,3}}|{_REST}"
-_QWEN2 = rf"{_WORD}|\p{{N}}|{_REST}"
-_QWEN35 = (  # as Qwen2's, but a combining mark counts as a letter
-    rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
-    rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
-)
-_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_REST_WITH_SLASHES}"
-_GPT4O = rf"(?:{_CASED_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_REST_WITH_SLASHES}"
-
-PRE_TOKENIZERS = {
-    name: pre_tokenizer
-    for names, pre_tokenizer in {
-        "gpt-2 phi-2 mpt olmo roberta-bpe": PreTokenizer((_GPT2,)),
-        "smollm starcoder refact command-r codeshell exaone": PreTokenizer((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3 pixtral": PreTokenizer((_LLAMA3,), True, True),
-        "smaug-bpe dbrx": PreTokenizer((_LLAMA3,)),
-        "qwen2 deepseek-r1-qwen": PreTokenizer((_QWEN2,), normalizer={"type": "NFC"}),
-        "qwen35": PreTokenizer((_QWEN35,), normalizer={"type": "NFC"}),
-        "stablelm2": PreTokenizer((_QWEN2,)),
-        "tekken": PreTokenizer((_TEKKEN,), True, True),
-        "gpt-4o llama4": PreTokenizer((_GPT4O,), True),
-    }.items()
-    for name in names.split()
-}
 # A file names one EOS, and most name no EOT or EOM, so the other ends are known by their spelling.
 _END_SPELLINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>"),  # of a turn
