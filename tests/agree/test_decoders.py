@@ -27,6 +27,8 @@ GELU_LIMIT = 3e-3  # llama.cpp looks GELU up in a table of half-precision number
 _VOCABULARIES = {
     **dict.fromkeys(("gemma3", "gemma3_text"), vocabularies.gemma3),
     **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified"), vocabularies.gemma4),
+    "deepseek_v3": vocabularies.smollm,
+    "glm4_moe_lite": vocabularies.glm,
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), vocabularies.qwen),
     **dict.fromkeys(
         ("gpt2", "gpt_oss", "qwen3_5_text", "qwen3_moe", "smollm3", "starcoder2"),
@@ -37,6 +39,9 @@ _SMOLVLM = {"architectures": ["VLlama3ForCausalLM"]}  # as published
 _NO_WINDOW = {"sliding_window": 512}  # the converter stores none, or llama.cpp ignores it
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# llama.cpp knows how GLM routes only by its published size, and gives the latents' norms this eps.
+_GLM = {"first_k_dense_replace": 1, "scoring_func": "sigmoid", "rms_norm_eps": 1e-6}
+_OTHER_LATENT = {"kv_lora_rank": 41, "qk_nope_head_dim": 7, "v_head_dim": 9, "n_shared_experts": 2}
 _PHI4 = {
     **_NO_WINDOW,
     "original_max_position_embeddings": 64,
@@ -81,6 +86,9 @@ CASES |= {
     "gpt2": Case("gpt2", {"n_inner": None, "n_ctx": 512}),  # as published
     "mistral": Case("mistral", _NO_WINDOW),
     "starcoder2": Case("starcoder2", _NO_WINDOW),
+    "deepseek_v3": Case("deepseek_v3", {"scoring_func": "sigmoid"}),  # as published
+    "glm4_moe_lite": Case("glm4_moe_lite", _GLM),
+    "glm4_moe_lite at other sizes": Case("glm4_moe_lite", _OTHER_LATENT),
     "phi4_mini": Case("phi3", _PHI4),
     "gpt_oss with an even ramp": Case("gpt_oss", {"rope_parameters": _EVEN_RAMP}),
     "fused q, k and v": Case("llama", {"attention_bias": True}, ("--fuse-qkv",)),
@@ -93,6 +101,7 @@ CASES |= {
 }
 # Here llama.cpp ignores what the file says, as docs/reference/model-files.md lists.
 _LLAMA_CPP_DIFFERS = {"phi3", "gpt_oss", "yarn with its own gain", "yarn with its own ramp"}
+_LLAMA_CPP_DIFFERS |= {"glm4_moe_lite at other sizes"}
 
 
 class Converted(NamedTuple):

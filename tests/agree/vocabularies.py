@@ -33,6 +33,17 @@ def smollm(folder):
     _published(samples.SMOL, folder)
 
 
+def glm(folder):
+    """The converter wants GLM's control tokens, in any vocabulary that it knows."""
+    smollm(folder)
+    for path in folder.glob("*.json"):
+        text = path.read_text(encoding="utf-8")
+        names = {"<reponame>": "[gMASK]", "<gh_stars>": "<|user|>", "<filename>": "<|observation|>"}
+        for old, new in names.items():
+            text = text.replace(old, new)
+        path.write_text(text, encoding="utf-8")
+
+
 def wordpiece(folder):
     _published("sentence-transformers/all-MiniLM-L6-v2", folder)
 
@@ -94,7 +105,7 @@ def t5(folder):
     transformers.T5Tokenizer.from_pretrained(folder, extra_ids=0).save_pretrained(folder)
 
 
-SIZES = {smollm: 49152, qwen: 151936, wordpiece: 30522, roberta: 50265}
+SIZES = {smollm: 49152, glm: 49152, qwen: 151936, wordpiece: 30522, roberta: 50265}
 """The others have at most 384 tokens."""
 
 

@@ -43,7 +43,7 @@ def size_of(folder):
 
 
 @pytest.mark.parametrize("length", [600, 640, 641])
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "glm4_moe_lite", "qwen3_5"])
 def test_a_prompt_from_disk_has_the_same_bits(run, family, length):
     prompt = tokens(1, length)
     cold, warm = run(prompt, family), run(prompt, family)
@@ -51,7 +51,7 @@ def test_a_prompt_from_disk_has_the_same_bits(run, family, length):
     assert warm.logprobs == cold.logprobs
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "deepseek_v3", "qwen3_5"])
 def test_a_shared_system_prompt_comes_from_disk(run, family):
     system = [*tokens(1, 589), 2]
     run(system + tokens(2, 100), family)

@@ -38,6 +38,17 @@ _QWEN3_5 = {
     },
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+}
 
 # Each has a model_type, and what it adds to COMMON. A key that is None there is left out.
 FAMILIES = {
@@ -113,6 +124,23 @@ FAMILIES = {
             },
         },
     ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            **_LATENT,
+            "first_k_dense_replace": 1,
+            "n_group": 4,
+            "topk_group": 2,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 128,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+            },
+        },
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", _LATENT),
     "qwen3_5": ("qwen3_5_text", _QWEN3_5),
     "qwen3_5_moe": (
         "qwen3_5_moe_text",

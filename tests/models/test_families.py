@@ -11,6 +11,7 @@ from tokenmill import models
 from tokenmill.checkpoints import open_checkpoint
 
 ODD_SIZES = {"hidden_size": 52, "intermediate_size": 75, "head_dim": 10, "vocab_size": 389}
+ODD_LATENT = {"kv_lora_rank": 41, "qk_nope_head_dim": 7, "qk_rope_head_dim": 6, "v_head_dim": 9}
 CHOSEN_WINDOW = {**WINDOW, "use_sliding_window": True}
 VARIANTS = [
     ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
@@ -34,6 +35,9 @@ VARIANTS = [
     ("mixtral", {**WINDOW, **ODD_SIZES}),
     ("qwen3_moe", {**CHOSEN_WINDOW, "norm_topk_prob": None, "mlp_only_layers": [1]}),
     ("qwen3_moe", {"decoder_sparse_step": 2}),
+    ("deepseek_v3", {**ODD_LATENT, "attention_bias": True, "norm_topk_prob": False}),
+    ("deepseek_v3", {"rope_interleave": False, "n_shared_experts": 2, "first_k_dense_replace": 0}),
+    ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"], "n_group": 2}),
     ("gpt_oss", {"swiglu_limit": 2.0, "swiglu_alpha": 1.2, "rope_parameters": None}),
     ("qwen3_5", {"layer_types": [FULL, LINEAR], "num_hidden_layers": 2, "rms_norm_eps": 0.01}),
     ("qwen3_5", {"full_attention_interval": 2, "rope_parameters": None, "head_dim": 256}),

@@ -35,6 +35,12 @@ class Routed:
 
 
 @dataclass(frozen=True)
+class PerHead(Routed):
+    """A row for each pair of a token and a head, sorted by head. To a matmul, heads are experts
+    that every token chooses."""
+
+
+@dataclass(frozen=True)
 class Unfolded:
     """A row for each window that slides over an encoder's input."""
 

@@ -90,6 +90,13 @@ class Attention(NamedTuple):
     scale: float
     window: int = 0
     """A query sees this many positions, its own included; 0 for all that came before."""
+    latent: int = 0
+    """For latent attention, the size of the one value that all heads share. It is also the second
+    part of the key, so a query has so many elements after the `head_size` that RoPE may turn."""
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
 
     @property
     def kind(self) -> Kind:
@@ -97,7 +104,7 @@ class Attention(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return 2, self.kv_heads, self.head_size
+        return 1 if self.latent else 2, self.kv_heads, self.head_size + self.latent
 
 
 class Convolution(NamedTuple):
@@ -252,6 +259,16 @@ class CombineExperts:
 
 
 @dataclass(frozen=True)
+class SplitHeads:
+    """Its output has a row for each head of each row."""
+
+
+@dataclass(frozen=True)
+class JoinHeads:
+    """Takes the parts of each head."""
+
+
+@dataclass(frozen=True)
 class CacheKeys:
     """Takes keys and values, and has no output."""
 
@@ -319,6 +336,8 @@ Op = (
     | MatMul
     | ChooseExperts
     | CombineExperts
+    | SplitHeads
+    | JoinHeads
     | CacheKeys
     | Attend
     | AttendAll

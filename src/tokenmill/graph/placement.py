@@ -40,7 +40,7 @@ def place(graph: Graph, placement: Placement, main: str) -> Graph:
 
 def _device_of(node: Node, placement: Placement, main: str) -> str:
     routes = isinstance(node.op, ops.ChooseExperts | ops.CombineExperts)
-    if placement.experts and (routes or any(isinstance(x.rows, Routed) for x in node.outputs)):
+    if placement.experts and (routes or any(type(x.rows) is Routed for x in node.outputs)):
         return placement.experts
     layer = node.layer
     if isinstance(node.op, ops.CacheKeys | ops.Attend | ops.Convolve | ops.ApplyDeltaRule):

@@ -72,6 +72,8 @@ def _is_row_wise(node: Node) -> bool:
         | ops.MatMul
         | ops.ChooseExperts
         | ops.CombineExperts
+        | ops.SplitHeads
+        | ops.JoinHeads
         | ops.Attend
         | ops.AttendAll,
     )

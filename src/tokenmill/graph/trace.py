@@ -4,7 +4,7 @@ Generated kernels check no bounds, so every shape that reaches one is checked he
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tokenmill.graph.graph import (
     WANTED,
     Graph,
     Node,
+    PerHead,
     Routed,
     Rows,
     RowSet,
@@ -136,6 +137,20 @@ class Ops:
         _expect(routed, y.width, y)
         return self._add(op.CombineExperts(), (y, choices), x.rows, y.width)
 
+    def split_heads(self, x: Rows, heads: int) -> Rows:
+        """A row for each head. A linear layer over those has a leading axis of heads."""
+        _require(not isinstance(x.rows, Routed), "an expert's rows have no heads")
+        _require(heads > 0 and x.width % heads == 0, f"rows of {x.width} lack {heads} heads")
+        return self._add(op.SplitHeads(), (x,), PerHead(x.rows, heads, heads), x.width // heads)
+
+    def join_heads(self, *parts: Rows) -> Rows:
+        """A row for each token again, in which each head is its parts side by side."""
+        rows = cast(PerHead, parts[0].rows)
+        fits = isinstance(rows, PerHead) and all(x.rows == rows for x in parts)
+        _require(fits, "only the rows of the same heads can be joined")
+        width = rows.experts * sum(x.width for x in parts)
+        return self._add(op.JoinHeads(), parts, rows.parent, width)
+
     # For decoders.
 
     def substitute(self, x: Rows) -> Rows:
@@ -146,7 +161,8 @@ class Ops:
     def cache(self, k: Rows, v: Rows, layer: Attention, rope: Rope | None) -> None:
         """Rotate the keys, and keep them with the values."""
         self._expect_cache(layer)
-        _expect(ALL, layer.kv_heads * layer.head_size, k, v)
+        _expect(ALL, layer.kv_heads * layer.head_size, k)
+        _expect(ALL, layer.kv_heads * layer.value_size, v)
         self.graph.nodes.append(Node(op.CacheKeys(layer, rope), (k, v), (), self._layer))
 
     def attend(
@@ -164,13 +180,16 @@ class Ops:
         self._expect_cache(layer)
         _expect_queries(q, ALL, layer, bias)
         _require(not sinks or sinks.shape == (layer.heads,), "each head needs one sink")
-        return self._add(op.Attend(layer, rope, sinks, bias), (q,), ALL, q.width)
+        return self._add(
+            op.Attend(layer, rope, sinks, bias), (q,), ALL, layer.heads * layer.value_size
+        )
 
     def attend_across(self, q: Rows, layer: Attention) -> Rows:
         """Attend to all that `project` has cached under `layer`, in the entry's `cross` pages."""
         self._expect_cache(layer)
         _expect_queries(q, ALL, layer, None)
         _require(not layer.window, "cross-attention cannot have a sliding window")
+        _require(not layer.latent, "only causal attention can be latent")
         return self._add(op.Attend(layer, cross=True), (q,), ALL, q.width)
 
     def convolve(self, x: Rows, weight: Tensor, layer: Convolution) -> Rows:
@@ -228,6 +247,7 @@ class Ops:
         _expect_queries(q, k.rows, layer, bias)
         _expect(k.rows, layer.kv_heads * layer.head_size, k, v)
         _require(not layer.window, "an encoder cannot have a sliding window")
+        _require(not layer.latent, "only causal attention can be latent")
         _require(not isinstance(q.rows, Routed), "an expert cannot attend")
         return self._add(op.AttendAll(layer, rope, bias), (q, k, v), q.rows, q.width)
 
@@ -400,7 +420,8 @@ def _check_routing(routing: Routing, count: int) -> None:
 
 
 def _expect_queries(q: Rows, rows: RowSet, layer: Attention, bias: Bias | None) -> None:
-    _expect(rows, layer.heads * layer.head_size, q)
+    _expect(rows, layer.heads * (layer.head_size + layer.latent), q)
+    _require(not layer.latent or layer.kv_heads == 1, "all heads must share one latent")
     _require(layer.heads % layer.kv_heads == 0, "query heads must share key-value heads evenly")
     if bias:
         fits = bias.values.shape == (layer.heads, 2 * bias.reach + 1)

@@ -9,7 +9,7 @@ from tokenmill.checkpoints import Checkpoint
 from tokenmill.errors import ModelError
 from tokenmill.graph import EncoderNetwork, Network
 from tokenmill.graph.tensor import Tensor
-from tokenmill.models import bart, bert, gemma, gpt2, llama, qwen3_5, t5, whisper
+from tokenmill.models import bart, bert, deepseek, gemma, gpt2, llama, qwen3_5, t5, whisper
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family
 from tokenmill.models.generation import GenerationLimits, read_generation
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 DECODERS: dict[str, Family[Decoder]] = {
     **llama.FAMILIES,
+    **deepseek.FAMILIES,
     **gemma.FAMILIES,
     **qwen3_5.FAMILIES,
     "gpt2": gpt2.GPT2,
@@ -62,7 +63,7 @@ _FAMILY_OPTIONS = {
     "embedding_multiplier": ("granite", 1),
     "residual_multiplier": ("granite", 1),
     "logits_scaling": ("granite", 1),
-    "norm_topk_prob": ("qwen3_moe", 1),
+    "norm_topk_prob": ("qwen3_moe|deepseek_v3|glm4_moe_lite", 1),
     "partial_rotary_factor": ("phi3|qwen3_5|gemma4|nomic_bert", 1),
     "final_logit_softcapping": ("gemma", None),
     "global_head_dim": ("gemma4", 0),

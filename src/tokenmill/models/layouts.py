@@ -1,6 +1,7 @@
 """Lazy views that split, stack and transpose stored weights into the layout that the ops take."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -48,6 +49,37 @@ def _runs(layer: Linear, low: int, high: int, period: int) -> Linear:
     return Linear(
         Tensor(name, weight.format, (*kept, inputs), read, updates),
         bias and derived(bias, lambda values: values.reshape(-1, period)[:, low:high], kept),
+    )
+
+
+def reordered(layer: Linear, order: Sequence[int]) -> Linear:
+    """Each run of len(order) outputs, in that order."""
+    (weight, bias), size, picks = layer, len(order), np.array(order)
+
+    def read(start: int, stop: int) -> Bytes:
+        first, rows = start - start % size, np.arange(start, stop)
+        runs = weight.read(first, stop + -stop % size)
+        picked: Bytes = runs[rows - rows % size + picks[rows % size] - first]
+        return picked
+
+    updates = tuple(u._replace(b=reordered(Linear(u.b), order).weight) for u in weight.updates)
+    return Linear(
+        replace(weight, name=f"{weight.name}, reordered", read=read, updates=updates),
+        bias and derived(bias, lambda values: values.reshape(-1, size)[:, picks]),
+    )
+
+
+def cut(matrix: Tensor, parts: int) -> Tensor:
+    """Its outputs in equal parts, along a new first axis. Such a stack takes no adapters."""
+    return replace(matrix, shape=(parts, matrix.rows // parts, matrix.shape[-1]), updates=())
+
+
+def as_floats(tensor: Tensor) -> Tensor:
+    """A quantized tensor's values in F32."""
+    if tensor.format in FLOAT_FORMATS:
+        return tensor
+    return Tensor(
+        tensor.name, "F32", tensor.shape, lambda *rows: tensor.floats(*rows).view(np.uint8)
     )
 
 

@@ -62,6 +62,10 @@ class Executable(ABC, Generic[Buffer]):
                 self.choose_experts(op, node.inputs[0])
             case ops.CombineExperts():
                 self.combine_experts(node.inputs[0], *node.outputs)
+            case ops.SplitHeads():
+                self.split_heads(*values)
+            case ops.JoinHeads():
+                self.join_heads(node.inputs, *node.outputs)
             case ops.CacheKeys():
                 self.cache_keys(op, *values)
             case ops.Attend():
@@ -123,6 +127,12 @@ class Executable(ABC, Generic[Buffer]):
 
     @abstractmethod
     def combine_experts(self, y: Rows, out: Rows) -> None: ...
+
+    @abstractmethod
+    def split_heads(self, x: Rows, out: Rows) -> None: ...
+
+    @abstractmethod
+    def join_heads(self, parts: Sequence[Rows], out: Rows) -> None: ...
 
     @abstractmethod
     def cache_keys(self, op: ops.CacheKeys, k: Rows, v: Rows) -> None: ...

@@ -41,5 +41,6 @@ class Work:
         products = Counter({format: count * tokens for format, count in self._per_token.items()})
         for layer, _, for_all_rows in self._attention:
             seen = sum(min(layer.window or tokens, row + 1) for row in range(tokens))
-            products[ATTENTION] += for_all_rows * 2 * layer.heads * layer.head_size * seen
+            per_head = layer.head_size + layer.latent + layer.value_size
+            products[ATTENTION] += for_all_rows * layer.heads * per_head * seen
         return products

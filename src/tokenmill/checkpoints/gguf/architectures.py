@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tokenmill.checkpoints.gguf import configs
+from tokenmill.checkpoints.gguf import configs, deepseek
 from tokenmill.checkpoints.gguf.keys import ArchitectureKeys
 
 
@@ -107,6 +107,16 @@ _QWEN3_5 = Architecture(
     "qwen3_5_text", configs.qwen3_5, _HYBRID | _MLP, shifted_norms=True, gated_queries=True
 )
 
+_DEEPSEEK2 = _LLAMA | _EXPERTS | _gated("_shexp", "mlp.shared_experts")
+_DEEPSEEK2 |= _layers(
+    {
+        **{f"attn_{p}": f"self_attn.{p}_proj" for p in ("q_a", "q_b", "k_b", "v_b", "kv_b")},
+        **{f"attn_{part}_a_norm": f"self_attn.{part}_a_layernorm" for part in ("q", "kv")},
+        "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+        "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    }
+)
+
 _CLASSIFIER = {"cls.output": "classifier"}
 _ENCODER = _CLASSIFIER | {
     "token_embd": "embeddings.word_embeddings",
@@ -151,6 +161,7 @@ ARCHITECTURES = {
         config=configs.qwen3_5_moe,
         names=_HYBRID | _EXPERTS | _SHARED_EXPERT,
     ),
+    "deepseek2": Architecture("deepseek_v3", deepseek.config, _DEEPSEEK2),
     "phi3": Architecture("phi3", configs.phi3, _PHI3),
     "granite": Architecture("granite", configs.granite, _LLAMA, interleaved_qk=True),
     "smollm3": Architecture("smollm3", configs.smollm3, _LLAMA, interleaved_qk=True),

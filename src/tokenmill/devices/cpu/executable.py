@@ -15,6 +15,7 @@ from tokenmill.devices.cpu.kernels import (
     embed,
     experts,
     key_blocks,
+    latent,
     lora,
     matmul,
     pages,
@@ -33,7 +34,7 @@ from tokenmill.devices.cpu.program import Argument, Launcher, Tasks
 from tokenmill.devices.cpu.weights import PackedWeights
 from tokenmill.errors import ModelError
 from tokenmill.graph import ops
-from tokenmill.graph.graph import Routed, Rows, RowSet
+from tokenmill.graph.graph import PerHead, Routed, Rows, RowSet
 from tokenmill.graph.ops import AXES, Attention, Bias, Cache, Rope, Term
 from tokenmill.graph.tensor import Bytes, Floats
 from tokenmill.runtime.cache import CacheStorage
@@ -166,7 +167,7 @@ class CpuExecutable(Executable[Bytes]):
         tasks, blocks = Tasks(rows.count, strips, per_task=matmul.BLOCK), rows.count
         if routed := isinstance(x.rows, Routed):
             tasks = Tasks(HEADER.view(rows.header, "blocks"), strips)
-            blocks = self._arrays(arrays.ExpertChoices, x.rows).blocks
+            blocks = self._blocks(x.rows)
         self._program.add(
             f"{'experts' if routed else 'matmul'} {sum(widths)} x {x.width} {format}",
             tasks._replace(weight_bytes=strip * row_bytes(format, x.width)),
@@ -228,6 +229,16 @@ class CpuExecutable(Executable[Bytes]):
             **self._named(y=y) | self._new(out),
         )
 
+    def split_heads(self, x: Rows, out: Rows) -> None:
+        self._new(out)
+        self._blocks(cast(PerHead, out.rows))  # They also keep the count of its rows.
+        self._copy_heads(x, 0, out, joins=False)
+
+    def join_heads(self, parts: Sequence[Rows], out: Rows) -> None:
+        self._new(out)
+        for i, part in enumerate(parts):
+            self._copy_heads(out, sum(x.width for x in parts[:i]), part, joins=True)
+
     def cache_keys(self, op: ops.CacheKeys, k: Rows, v: Rows) -> None:
         self._program.add(
             "cache keys and values",
@@ -244,9 +255,10 @@ class CpuExecutable(Executable[Bytes]):
         # A window and a bias depend on each row's position, even in pages that all rows share.
         rows = self._paged_rows(q.rows, not (layer.window or op.bias or op.cross), op.cross)
         heads = pages.Heads.of(layer, self._cache_type)
-        _check_scratch(
-            attention_tile.scratch_bytes(heads), f"{heads.queries} heads of {heads.size}"
-        )
+        if layer.latent:
+            heads = latent.in_groups(heads, SCRATCH_BYTES)
+        scratch = (latent if layer.latent else attention_tile).scratch_bytes(heads)
+        _check_scratch(scratch, f"{heads.queries} heads of {heads.value_size}")
         size = arrays.MAX_PARTIALS * layer.heads * attention_tile.partial_bytes(heads)
         shared = {"header": rows.header, "rows": rows.records, "partials": self.buffers.take(size)}
         self._program.add(
@@ -353,6 +365,22 @@ class CpuExecutable(Executable[Bytes]):
             **self._named(x=logits) | self._new(out),
         )
 
+    def _copy_heads(self, whole: Rows, column: int, apart: Rows, joins: bool) -> None:
+        """In each head of `whole`, the part starts at that column."""
+        heads = cast(PerHead, apart.rows).experts
+        self._program.add(
+            "join heads" if joins else "split heads",
+            self._each_row(whole),
+            latent.copy_heads,
+            heads,
+            apart.width,
+            joins,
+            tokens=self._rows(whole.rows).count,
+            head_stride=4 * whole.width // heads,
+            **self._named(whole=whole, apart=apart)
+            | {"whole": self._stored[whole].columns(column).start},
+        )
+
     def _adapters(self, op: ops.MatMul, x: Rows, form: prepare.InputFormat) -> list[Argument]:
         """Multiplies x with each adapter's A. Returns what the matmul needs to go on with B."""
         adapters = self._weights.adapters
@@ -414,6 +442,11 @@ class CpuExecutable(Executable[Bytes]):
 
     def _rows(self, rows: RowSet) -> arrays.RowList:
         return self._arrays(arrays.RowList, rows)
+
+    def _blocks(self, rows: Routed) -> np.ndarray:
+        if isinstance(rows, PerHead):
+            return self._arrays(arrays.HeadBlocks, rows, self._rows(rows)).blocks
+        return self._arrays(arrays.ExpertChoices, rows).blocks
 
     def _paged_rows(self, rows: RowSet, shares: bool, cross: bool = False) -> arrays.PagedRows:
         return self._arrays(arrays.PagedRows, rows, shares, cross, self._busy_blocks)

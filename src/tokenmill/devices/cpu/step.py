@@ -11,7 +11,7 @@ from tokenmill.devices.cpu import memory
 from tokenmill.devices.cpu.kernels import experts, key_blocks, matmul
 from tokenmill.devices.cpu.kernels.lora import USE
 from tokenmill.devices.cpu.kernels.records import BLOCK, BLOCK_TOKENS, HEADER, ROW, RUN, SEGMENT
-from tokenmill.graph.graph import ALL, SCORED, Routed, RowSet, Unfolded
+from tokenmill.graph.graph import ALL, SCORED, PerHead, Routed, RowSet, Unfolded
 from tokenmill.graph.ops import AXES, Rotary
 from tokenmill.runtime.batch import PAGE_TOKENS
 from tokenmill.runtime.page_list import PageList
@@ -53,6 +53,27 @@ class ExpertChoices:
 
     def write(self, step: Step) -> None:
         """The kernel that chooses experts does that."""
+
+
+class HeadBlocks:
+    """The rows of heads, counted and cut into blocks as a kernel does for the rows of experts."""
+
+    def __init__(self, limits: StepLimits, rows: PerHead, listed: RowList) -> None:
+        self._rows, self._header, self._tokens = rows, listed.header, 0
+        self.blocks = matmul.EXPERT_BLOCK.array(limits.capacity(rows))
+
+    def write(self, step: Step) -> None:
+        if (tokens := step.count(self._rows.parent)) == self._tokens:
+            return
+        self._tokens, heads = tokens, self._rows.experts
+        words = [
+            word
+            for head in range(heads)
+            for first in range(0, tokens, matmul.BLOCK)
+            for word in (head * tokens + first, min(tokens - first, matmul.BLOCK), head)
+        ]
+        self.blocks[: len(words)] = words
+        self._header[:2] = heads * tokens, len(words) // len(matmul.EXPERT_BLOCK.fields)
 
 
 class RowPositions:

@@ -22,7 +22,10 @@ def layer_bytes(layer: Cache, cache_type: str) -> int:
 
 
 def views(layer: Cache, cache_type: str, slots: torch.Tensor) -> list[torch.Tensor]:
-    """From the layer's bytes in some slots: its values, and then their scales if they have any."""
+    """From the layer's bytes in some slots: its values, and then their scales if they have any.
+
+    Latent attention has those for its rotary keys, and then again for its latents.
+    """
     parts = _parts(layer, cache_type)
     return [
         torch.unflatten(data.view(dtype)[:, : math.prod(shape)], 1, shape)
@@ -57,8 +60,9 @@ def move_keys(
                 stored = views(layer, cache_type, caches.of(layer))
                 parts = [view[source] for view in stored]
                 if rotary := rotaries.get(layer):
-                    keys = _rotated([part[turning, 0] for part in parts], angles[rotary])
-                    for part, values in zip(parts, keys, strict=True):
+                    with_keys = parts[: len(parts) // 2] if layer.latent else parts
+                    keys = _rotated([part[turning, 0] for part in with_keys], angles[rotary])
+                    for part, values in zip(with_keys, keys, strict=True):
                         part[turning, 0] = values.to(part.dtype)
                 for view, part in zip(stored, parts, strict=True):
                     view[target] = part
@@ -81,8 +85,12 @@ def _parts(layer: Cache, cache_type: str) -> list[Part]:
     if layer.kind == "state":
         return [(torch.float32, layer.shape)]
     *heads, size = layer.shape
+    latent = isinstance(layer, Attention) and layer.latent
     scales = [(torch.float32, (*heads, PAGE_TOKENS, 1))] if cache_type == "q8" else []
-    return [(_TYPES[cache_type], (*heads, PAGE_TOKENS, size)), *scales]
+    sizes = (size - latent, latent) if latent else (size,)
+    return [
+        part for n in sizes for part in [(_TYPES[cache_type], (*heads, PAGE_TOKENS, n)), *scales]
+    ]
 
 
 def _part_bytes(part: Part) -> int:

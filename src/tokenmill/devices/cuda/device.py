@@ -109,7 +109,7 @@ class CudaDevice(Device[torch.Tensor]):
 
     def _activation_bytes(self) -> int:
         """For a step's logits, attention's lanes, and a share for the rest."""
-        queries = {c.heads * c.head_size for c in self.shard.caches if isinstance(c, Attention)}
+        queries = {c.heads * c.value_size for c in self.shard.caches if isinstance(c, Attention)}
         return 4 * self.max_rows * (2 * self.shard.vocab_size + MOST_LANES * sum(queries)) + 2**29
 
 

@@ -20,12 +20,13 @@ from tokenmill.devices.cuda.kernels import (
     recurrent,
     scores,
 )
+from tokenmill.devices.cuda.kernels import heads as head_rows
 from tokenmill.devices.cuda.kernels import lora as adapters
 from tokenmill.devices.cuda.program import CardProgram, CardStream, Grid, send
 from tokenmill.devices.cuda.step import TABLE_FIELDS, CardRows, RoutedRows, StepRecords
 from tokenmill.devices.cuda.weights import CHUNK, CardWeights, padded
 from tokenmill.graph import ops
-from tokenmill.graph.graph import ALL, Routed, Rows, RowSet, Unfolded
+from tokenmill.graph.graph import ALL, PerHead, Routed, Rows, RowSet, Unfolded
 from tokenmill.graph.ops import Attention, Bias, Cache, Rope, Rotary, Term
 from tokenmill.graph.tensor import Floats, Tensor
 from tokenmill.runtime.batch import PAGE_TOKENS
@@ -254,6 +255,15 @@ class CudaExecutable(Executable[torch.Tensor]):
             TOP_K=cast(Routed, y.rows).top_k,
         )
 
+    def split_heads(self, x: Rows, out: Rows) -> None:
+        self._new(out)
+        self._copy_heads(x, 0, out, joins=False)
+
+    def join_heads(self, parts: Sequence[Rows], out: Rows) -> None:
+        self._new(out)
+        for i, part in enumerate(parts):
+            self._copy_heads(out, sum(x.width for x in parts[:i]), part, joins=True)
+
     def cache_keys(self, op: ops.CacheKeys, k: Rows, v: Rows) -> None:
         self._store_keys(k, v, op.layer, op.rope, self._pages(op.layer))
 
@@ -270,7 +280,7 @@ class CudaExecutable(Executable[torch.Tensor]):
         dtype = torch.float32 if self._cache_type == "f32" else torch.float16
         paging = {
             "cache": self._buffer(keys.capacity, 2 * k.width, dtype),
-            "scales": None,
+            **dict.fromkeys(("scales", "latents", "latent_scales")),
             "PAGE": 1,
             "PAGE_STRIDE": 2 * k.width,
             "entries": keys.records,
@@ -447,6 +457,25 @@ class CudaExecutable(Executable[torch.Tensor]):
             **shared,
         )
 
+    def _copy_heads(self, whole: Rows, column: int, apart: Rows, joins: bool) -> None:
+        """In each head of `whole`, the part starts at that column."""
+        rows, heads = self._step.rows(whole.rows), cast(PerHead, apart.rows).experts
+        columns = cdiv(apart.width, int(head_rows.COLUMNS))
+        self._program.add(
+            head_rows.copy,
+            lambda: (cdiv(rows.rows, int(experts.BLOCK)), heads, columns),
+            rows=rows.records,
+            head_rows=self._step.rows(apart.rows).records,
+            whole=self._stored[whole][:, column:],
+            apart=self._stored[apart],
+            WHOLE_STRIDE=self._stored[whole].stride(0),
+            HEAD_STRIDE=whole.width // heads,
+            APART_STRIDE=self._stored[apart].stride(0),
+            HEADS=heads,
+            WIDTH=apart.width,
+            JOINS=joins,
+        )
+
     def _store_keys(
         self, k: Rows, v: Rows, layer: Attention, rope: Rope | None, paging: Arguments
     ) -> None:
@@ -472,17 +501,23 @@ class CudaExecutable(Executable[torch.Tensor]):
         step, rows, heads = self._step, self._step.rows(q.rows), self._heads(q.rows, layer, rope)
         # Tiles are as large as the registers and the shared memory of every card allow.
         exact, group = paging["cache"].dtype == torch.float32, layer.heads // layer.kv_heads
-        head_bytes = heads["TILE"] * (4 if exact else 2)
+        head_bytes = heads["VALUE_TILE"] * (4 if exact else 2)
         together = 1 if exact else min(next_power_of_2(group), 4, max(1024 // head_bytes, 1))
+        if layer.latent:  # A tile is so many heads of one row, and not so many rows.
+            together = int(attention.BLOCK)
         shared = {
-            "partials": self._buffer(rows.capacity, step.most_lanes * q.width),
+            "partials": self._buffer(rows.capacity, step.most_lanes * out.width),
             "statistics": self._buffer(rows.capacity, step.most_lanes * layer.heads * 2),
             "HEADS": layer.heads,
             "LANE_COUNT": step.most_lanes,
         }
         self._program.add(
             attention.attend,
-            lambda: (rows.blocks, layer.kv_heads * cdiv(group, together), step.lanes),
+            lambda: (
+                rows.rows if layer.latent else rows.blocks,
+                layer.kv_heads * cdiv(group, together),
+                step.lanes,
+            ),
             bias=self._constant(bias.values) if bias else None,
             KEY_COUNT=None if key_count is None else int(key_count),
             SCALE=float(layer.scale),
@@ -500,7 +535,10 @@ class CudaExecutable(Executable[torch.Tensor]):
             sinks=self._constant(sinks.floats()) if sinks else None,
             # In halves, the output projection can read it as it is.
             out=self._new(out, torch.float32 if self._exact else torch.float16),
-            **{name: heads[name] for name in ("rows", "SIZE", "TILE")} | shared,
+            rows=rows.records,
+            SIZE=layer.value_size,
+            TILE=heads["VALUE_TILE"],
+            **shared,
         )
 
     def _angles_of(self, tokens: RowSet, rotary: Rotary) -> torch.Tensor:
@@ -562,15 +600,18 @@ class CudaExecutable(Executable[torch.Tensor]):
             "KV_HEADS": layer.kv_heads,
             "SIZE": layer.head_size,
             "TILE": max(next_power_of_2(layer.head_size), 16),
+            "VALUE_SIZE": layer.value_size,
+            "VALUE_TILE": max(next_power_of_2(layer.value_size), 16),
             "PAIRS": len(rotary.frequencies) if rotary else 0,
         }
 
     def _pages(self, layer: Attention, cross: bool = False) -> Arguments:
-        values, *scales = cache.views(layer, self._cache_type, self._caches.of(layer))
+        views = cache.views(layer, self._cache_type, self._caches.of(layer))
+        values, names = views[0], ["cache", "scales", "latents", "latent_scales"]
+        present = names if self._cache_type == "q8" else names[::2]
         kind: TableKind = "cross" if cross else "window_page" if layer.window else "page"
         return {
-            "cache": values,
-            "scales": scales[0] if scales else None,
+            **dict.fromkeys(names) | dict(zip(present, views, strict=False)),
             "PAGE": PAGE_TOKENS,
             "PAGE_STRIDE": self._caches.slot_bytes[layer.kind] // values.element_size(),
             "entries": self._step.rows(ALL).records,

@@ -86,8 +86,8 @@ def attention(
     sinks: Tensor | None = None,
 ) -> Floats:
     """`pairs` has a key and a value for each place, from `first_distance` after the query's on."""
-    keys, values = pairs.swapaxes(0, 1)
-    heads = queries.reshape(layer.kv_heads, -1, layer.head_size)
+    keys, values = pairs[:, 0], pairs[:, -1, :, -layer.value_size :]  # A latent ends its key.
+    heads = queries.reshape(layer.kv_heads, -1, keys.shape[-1])
     logits = np.einsum("hgd,phd->hgp", heads, keys) * layer.scale
     if bias:
         distances = np.arange(len(keys)) + first_distance
@@ -116,8 +116,11 @@ def through_int8(x: Floats, group: int) -> Floats:
     return rounded.ravel()[: x.size].reshape(x.shape)
 
 
-def as_cached(heads: Floats, cache_type: str) -> Floats:
+def as_cached(heads: Floats, cache_type: str, latent: int = 0) -> Floats:
     """q16 is left exact: tests allow for its error, which is about that of f16."""
+    if latent:  # It has a scale of its own.
+        parts = np.split(heads, [-latent], axis=-1)
+        return np.concatenate([as_cached(part, cache_type) for part in parts], axis=-1)
     if cache_type == "q8":
         return through_int8(heads, heads.shape[-1])
     if cache_type == "f16":

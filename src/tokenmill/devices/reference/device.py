@@ -67,7 +67,7 @@ class ReferenceDevice(Device[Bytes]):
                     pair = pages[divmod(source, PAGE_TOKENS)].copy()
                     if rotary and turn:
                         keys = rotated(pair[0], rotary.turns([turn]))
-                        pair[0] = as_cached(keys, self.cache_type)
+                        pair[0] = as_cached(keys, self.cache_type, layer.latent)
                     pages[divmod(target, PAGE_TOKENS)] = pair
 
 

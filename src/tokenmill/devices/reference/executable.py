@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill.devices.reference import arithmetic
 from tokenmill.devices.reference.arithmetic import as_cached, through_int8
 from tokenmill.graph import mixing, ops
-from tokenmill.graph.graph import ALL, Node, Routed, Rows, RowSet, Unfolded
+from tokenmill.graph.graph import ALL, Node, PerHead, Routed, Rows, RowSet, Unfolded
 from tokenmill.graph.ops import Attention, Cache, Rope
 from tokenmill.graph.tensor import Bytes, Floats, Tensor
 from tokenmill.runtime.batch import PAGE_TOKENS, Entry
@@ -111,6 +111,8 @@ class ReferenceExecutable(Executable[Bytes]):
         if block:
             rows = np.array([through_int8(row, block) for row in rows])
         experts = self._experts if isinstance(x.rows, Routed) else [0] * len(rows)
+        if isinstance(x.rows, PerHead):
+            experts = [row % x.rows.experts for row in range(len(rows))]
         stack = values.reshape(-1, *values.shape[-2:])
         self._set(out, (stack[e] @ row for e, row in zip(experts, rows, strict=True)))
         if bias:
@@ -131,15 +133,21 @@ class ReferenceExecutable(Executable[Bytes]):
         rows = iter(self._get(y))
         self._set(out, (np.sum([s * next(rows) for s in own], axis=0) for own in self._shares))
 
+    def split_heads(self, x: Rows, out: Rows) -> None:
+        self._values[out] = self._get(x).reshape(-1, out.width)
+
+    def join_heads(self, parts: Sequence[Rows], out: Rows) -> None:
+        self._values[out] = np.hstack([self._get(x) for x in parts]).reshape(-1, out.width)
+
     def cache_keys(self, op: ops.CacheKeys, k: Rows, v: Rows) -> None:
         cache, pairs = cache_view(self._caches, op.layer), self._pairs(k, v, op.layer, op.rope)
         for (entry, place), pair in zip(self._tokens(k.rows), pairs, strict=True):
             pages = entry.window_pages if op.layer.window else entry.pages
-            cache[_in_pages(pages, [place])] = as_cached(pair, self._cache_type)
+            cache[_in_pages(pages, [place])] = as_cached(pair, self._cache_type, op.layer.latent)
 
     def attend(self, op: ops.Attend, q: Rows, out: Rows) -> None:
         layer, cache, rows = op.layer, cache_view(self._caches, op.layer), []
-        queries = self._heads(q, layer, op.rope)
+        queries = self._heads(q, layer.head_size + layer.latent, op.rope)
         for (entry, place), query in zip(self._tokens(q.rows), queries, strict=True):
             pages = entry.window_pages if layer.window else entry.pages
             seen = range(max(place + 1 - layer.window, 0) if layer.window else 0, place + 1)
@@ -150,7 +158,7 @@ class ReferenceExecutable(Executable[Bytes]):
         self._set(out, rows)
 
     def attend_all(self, op: ops.AttendAll, q: Rows, k: Rows, v: Rows, out: Rows) -> None:
-        queries, rows = iter(self._heads(q, op.layer, op.rope)), []
+        queries, rows = iter(self._heads(q, op.layer.head_size, op.rope)), []
         pairs = np.array(self._pairs(k, v, op.layer, op.rope))
         edges = pairwise(np.cumsum([0, *self._step.runs(k.rows).counts]))
         for count, (start, end) in zip(self._step.runs(q.rows).counts, edges, strict=True):
@@ -199,6 +207,8 @@ class ReferenceExecutable(Executable[Bytes]):
             super().lower(node)
 
     def _get(self, x: Rows) -> Floats:
+        if isinstance(x.rows, PerHead):  # Here a token's heads follow each other.
+            return self._values[x]
         count = len(self._experts) if isinstance(x.rows, Routed) else self._step.count(x.rows)
         return self._values[x][:count]
 
@@ -211,14 +221,15 @@ class ReferenceExecutable(Executable[Bytes]):
         for entry, count, start in zip(self._step.entries, counts, starts, strict=True):
             yield from ((entry, place) for place in range(start, start + count))
 
-    def _heads(self, x: Rows, layer: Attention, rope: Rope | None) -> list[Floats]:
+    def _heads(self, x: Rows, size: int, rope: Rope | None) -> list[Floats]:
         rows = zip(self._get(x), self._step.positions(x.rows).tolist(), strict=True)
-        rotary, size = self.rotary(rope), layer.head_size
+        rotary = self.rotary(rope)
         return [arithmetic.with_rope(row.reshape(-1, size), rotary, at) for row, at in rows]
 
     def _pairs(self, k: Rows, v: Rows, layer: Attention, rope: Rope | None) -> list[Floats]:
-        rows = zip(self._heads(k, layer, rope), self._heads(v, layer, None), strict=True)
-        return list(map(np.stack, rows))
+        keys, values = self._heads(k, layer.head_size, rope), self._heads(v, layer.value_size, None)
+        pairs = zip(keys, values, strict=True)
+        return [np.hstack(pair)[None] if layer.latent else np.stack(pair) for pair in pairs]
 
     def _recur(
         self, layer: Cache, advance: Callable[..., tuple[Floats, Floats]], inputs: Sequence[Rows]

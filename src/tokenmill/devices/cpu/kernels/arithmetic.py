@@ -83,12 +83,16 @@ def quantize(k: Kernel, *parts: Value, largest: int = 127) -> tuple[list[Value],
     return [nearest(part * inverse) for part in parts], peak / largest
 
 
-def quantize_by_norm(k: Kernel, x: Value) -> tuple[Value, Value]:
+def quantize_by_norm(k: Kernel, x: Value, largest: int = 0) -> tuple[Value, Value]:
     """x as 16-bit integers, and their scale. The integers' norm is under 2 ** 15, so that the dot
-    product of two such vectors fits in 32 bits, however long they are."""
+    product of two such vectors fits in 32 bits, however long they are. With `largest`, no integer
+    exceeds that either."""
     lanes = 1 << (len(x) - 1).bit_length()
     squares = (x * x).pick([min(i, len(x)) for i in range(lanes)], k.value(0, x.type))
     norm = k.max(k.value(1e-15, F32), k.intrinsic("sqrt", fold(squares, Value.__add__)))
+    if largest:
+        peak = k.intrinsic("vector.reduce.smax", magnitude(x)).view(F32)
+        norm = k.max(peak * (_NORM / largest), norm)
     return nearest(x * (k.value(_NORM, F32) / norm)).to(I16), norm / _NORM
 
 

@@ -10,6 +10,7 @@ import math
 
 from tokenmill.devices.cpu.ir import F32, Integer, Pointer, Value, vector
 from tokenmill.devices.cpu.jit import Kernel
+from tokenmill.devices.cpu.kernels import latent
 from tokenmill.devices.cpu.kernels.arithmetic import LOG2_E
 from tokenmill.devices.cpu.kernels.attention_tile import (
     PAGES,
@@ -48,6 +49,7 @@ def attend(
 ) -> None:
     """A task is one key-value head, one block of tokens, and all its segments or one."""
     splits, block_count = HEADER.read(k, header, 0, "splits"), HEADER.read(k, header, 0, "blocks")
+    tile = latent.LatentTile if heads.latent else Tile
 
     def list_pages(row: Value, last: Value, segment: Value, oldest: Value, head: Value) -> None:
         """A segment's pages, then those to prefetch: the next segment's, or the next head's."""
@@ -56,7 +58,7 @@ def attend(
             wraps = (i >= PAGES) & segment.equals(last // SEGMENT)
             index = k.select(wraps, oldest - 1, segment) * PAGES + i
             page = cache + page_id(k, table, k.min(index, last // PAGE_TOKENS)) * page_bytes
-            page += k.select(wraps, head + 1, head) * heads.head_bytes
+            page += k.select(wraps, head + 1, head) * (0 if heads.latent else heads.head_bytes)
             k.store(k.scratch + Scratch.PAGE_ADDRESSES + i * 8, page)
 
     for task in k.tasks():
@@ -74,10 +76,13 @@ def attend(
         with k.when(start < k.min(stop, segments)):
             for row in k.range(0, tokens * heads.queries):
                 token, number = row // heads.queries, head * heads.queries + row % heads.queries
-                source = q + (first + token) * q_stride + number * (4 * heads.size)
+                source = q + (first + token) * q_stride + number * (4 * (heads.size + heads.latent))
                 turn = angles_of(k, pairs, angles, rows, positions, first + token)
                 query = rotated(k.load(vector(F32, heads.size), source), turn)
                 put_query(k, heads, row, query * (scale * LOG2_E))
+                if heads.latent:
+                    query = k.load(vector(F32, heads.latent), source + 4 * heads.size)
+                    latent.put_query(k, heads, row, query * (scale * LOG2_E))
                 _clear(k, heads, partial + row * partial_bytes(heads))
 
             for segment in k.range(start, stop):
@@ -88,10 +93,12 @@ def attend(
                         last = first + token + together - 1
                         list_pages(last, ROW.read(k, rows, last, "position"), segment, oldest, head)
                         seen = position + 1 - segment * SEGMENT - token
+                        if heads.latent:
+                            latent.transpose(k, heads, seen + token + together - 1)
                         readers = token * heads.queries, together * heads.queries
                         for row, size in tile_sizes(k, heads, *readers):
                             own = partial + row * partial_bytes(heads)
-                            Tile(k, heads, row, size, seen, own, added, readers).run()
+                            tile(k, heads, row, size, seen, own, added, readers).run()
 
 
 def merge(
@@ -107,7 +114,7 @@ def merge(
     out_stride: Integer,
 ) -> None:
     """A task is an equal part of one row's heads."""
-    values, count = vector(F32, heads.size), heads.groups * heads.queries
+    values, count = vector(F32, heads.value_size), heads.groups * heads.queries
     parts = HEADER.read(k, header, 0, "merge_tasks") // HEADER.read(k, header, 0, "rows")
     for task in k.tasks():
         row, part = task // parts, task % parts
@@ -130,7 +137,7 @@ def merge(
                 share, _ = merge_weights(k, heads, k.scratch, sink, share)
             share /= k.load(F32, k.scratch + 4 * (heads.padded + 1))
             result = k.load(values, k.scratch) * share
-            k.store(out + row * out_stride + number * (4 * heads.size), result)
+            k.store(out + row * out_stride + number * (4 * heads.value_size), result)
 
 
 def _partial_at(

@@ -52,14 +52,14 @@ def partial_bytes(heads: Heads) -> int:
 
 def _query_bytes(heads: Heads) -> int:
     """Integers are followed by their scale."""
-    return 2 * heads.padded + 4 if heads.integers else 4 * heads.size
+    return 2 * heads.padded_key + 4 if heads.integers else 4 * heads.size
 
 
 def put_query(k: Kernel, heads: Heads, row: Value, query: Value) -> None:
     at = k.scratch + Scratch.QUERIES + row * _query_bytes(heads)
     if heads.integers:
         query, scale = quantize_by_norm(k, query)
-        k.store(at + 2 * heads.padded, scale)
+        k.store(at + 2 * heads.padded_key, scale)
         if heads.size % 2:
             k.store(at + 2 * heads.size, k.value(0, I16))
     k.store(at, query)
@@ -97,8 +97,10 @@ class _Prefetcher:
     def __init__(self, tile: "Tile", pages: Range, values: bool) -> None:
         k, (first, count) = tile.k, tile.readers
         self._k, self._tile, self._pages, self._values = k, tile, pages, values
-        self._part_bytes = tile.heads.values_at  # of a page's keys, and of its values
-        self._part_start = k.value(self._part_bytes if values else 0)
+        start, end = (
+            (tile.heads.values_at, tile.heads.scales_at) if values else (0, tile.heads.values_at)
+        )
+        self._part_start, self._part_bytes = k.value(start), end - start
         self._share = k.value(256 * tile.size) // count  # in 256ths
         self._page = Variable(pages[0])
         self._offset = Variable((tile.first - first) * self._part_bytes // count)
@@ -267,7 +269,7 @@ class Tile(NamedTuple):
                         score, place = total.value, slot + i * lanes
                         if heads.integers:
                             scale = k.load(k.floats, page + heads.scales_at + place * 4)
-                            scale *= k.load(F32, queries[row] + 2 * heads.padded)
+                            scale *= k.load(F32, queries[row] + 2 * heads.padded_key)
                             score = score.to(F32) * scale
                         k.store(self.scores(row, index * PAGE_TOKENS + place), score)
 

@@ -39,11 +39,13 @@ class Heads(NamedTuple):
     size: int
     type: str
     window: int = 0
+    latent: int = 0
+    """As in `Attention`. The `groups` are then tasks that all read the one head."""
 
     @classmethod
     def of(cls, layer: Attention, cache_type: str) -> "Heads":
         queries = layer.heads // layer.kv_heads
-        return cls(queries, layer.kv_heads, layer.head_size, cache_type, layer.window)
+        return cls(queries, layer.kv_heads, layer.head_size, cache_type, layer.window, layer.latent)
 
     @property
     def element(self) -> int:
@@ -63,17 +65,25 @@ class Heads(NamedTuple):
         return self.per_lane * self.element
 
     @property
-    def padded(self) -> int:
-        """A value's length in whole vectors."""
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    @property
+    def padded_key(self) -> int:
         return round_up(self.size, 16)
 
     @property
+    def padded(self) -> int:
+        """A value's length in whole vectors."""
+        return round_up(self.value_size, 16)
+
+    @property
     def values_at(self) -> int:
-        return PAGE_TOKENS * self.padded * self.element
+        return PAGE_TOKENS * self.padded_key * self.element
 
     @property
     def scales_at(self) -> int:
-        return 2 * self.values_at
+        return self.values_at + PAGE_TOKENS * self.padded * self.element
 
     @property
     def head_bytes(self) -> int:
@@ -124,6 +134,7 @@ def store(
 ) -> None:
     """A task is one row."""
     floats, row_bytes = vector(F32, heads.size), 4 * heads.size
+    value_floats = vector(F32, heads.value_size)
     for row in k.tasks():
         position = ROW.read(k, rows, row, "position")
         index, slot = (
@@ -135,7 +146,7 @@ def store(
         for head in k.range(0, heads.groups):
             place, source = _Place(k, heads, page + head * heads.head_bytes, slot), head * row_bytes
             place.put_key(rotated(k.load(floats, keys + row * keys_stride + source), turn))
-            place.put_value(k.load(floats, values + row * values_stride + source))
+            place.put_value(k.load(value_floats, values + row * values_stride + source))
 
 
 def move(
@@ -220,7 +231,7 @@ class _Place(NamedTuple):
         step, half = self.slot // heads.per_lane, self.slot % heads.per_lane
         first = self.head + heads.values_at + step * (heads.padded * heads.lane_bytes)
         first += half * heads.element
-        return [first + element * heads.lane_bytes for element in range(heads.size)]
+        return [first + element * heads.lane_bytes for element in range(heads.value_size)]
 
     def _scale_at(self, which: int) -> Value:
         """0 is the key's, and 1 the value's."""
@@ -232,6 +243,10 @@ class _Place(NamedTuple):
             return k.isa.to_half(k.min(k.max(x, -65504.0), 65504.0))
         if type == "f32":
             return x
+        if type == "q16" and self.heads.latent:  # It has to keep to the limits of a key as well.
+            stored, scale = quantize_by_norm(k, x, LARGEST_VALUE)
+            k.store(scale_at, scale)
+            return stored
         [integers], scale = quantize(k, x, largest=127 if type == "q8" else LARGEST_VALUE)
         k.store(scale_at, scale)
         return to_bytes(k, integers) if type == "q8" else integers.to(I16)

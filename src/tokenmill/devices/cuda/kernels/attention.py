@@ -37,6 +37,8 @@ def attend(
     angles: tl.tensor,
     cache: tl.tensor,
     scales: tl.tensor,
+    latents: tl.tensor,
+    latent_scales: tl.tensor,
     bias: tl.tensor,
     partials: tl.tensor,
     statistics: tl.tensor,
@@ -49,6 +51,8 @@ def attend(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
     PAIRS: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -61,29 +65,41 @@ def attend(
     """The grid is (blocks, so many heads of a group `TOGETHER`, lanes).
 
     `KEY_COUNT` is the field with the number of an entry's keys, or None if attention is causal.
+    With `latents`, which all heads share, a block is a single row.
     """
     block, lane = tl.program_id(0), tl.program_id(2)
-    if (block < tl.load(rows + BLOCKS)) & (lane < tl.load(rows + LANES)):
+    tokens: tl.constexpr = BLOCK if latents is None else 1
+    if (block < tl.load(rows + (BLOCKS if latents is None else ROWS))) & (
+        lane < tl.load(rows + LANES)
+    ):
         group: tl.constexpr = HEADS // KV_HEADS
         parts: tl.constexpr = (group + TOGETHER - 1) // TOGETHER
-        first, count = tl.load(at(rows, block, BLOCK_FIRST)), tl.load(at(rows, block, BLOCK_ROWS))
+        if latents is None:
+            first = tl.load(at(rows, block, BLOCK_FIRST))
+            count = tl.load(at(rows, block, BLOCK_ROWS))
+        else:
+            first, count = block, 1
         entry, start = tl.load(at(rows, first, ENTRY)), tl.load(at(rows, first, POSITION))
         table, kv_head = tables + tl.load(at(entries, entry, TABLE)), tl.program_id(1) // parts
         low = tl.maximum(start - WINDOW + 1, 0) if WINDOW > 0 else start * 0
         high = start + count if KEY_COUNT is None else tl.load(at(entries, entry, KEY_COUNT))
 
-        index, element = tl.arange(0, BLOCK * TOGETHER)[:, None], tl.arange(0, TILE)[None, :]
+        index, element = tl.arange(0, tokens * TOGETHER)[:, None], tl.arange(0, TILE)[None, :]
         member = tl.program_id(1) % parts * TOGETHER + index % TOGETHER
         row, head = (first + index // TOGETHER).to(tl.int64), kv_head * group + member
         live, own = (row < first + count) & (member < group), start + index // TOGETHER
-        heads = q + row * Q_STRIDE + head * SIZE
+        heads = q + row * Q_STRIDE + head * (SIZE if latents is None else SIZE + VALUE_SIZE)
+        column = tl.arange(0, VALUE_TILE)[None, :]
+        if latents is not None:
+            absorbed = tl.load(heads + SIZE + column, live & (column < VALUE_SIZE), 0.0)
+            latent_queries = narrowed(absorbed, DTYPE)
         queries = narrowed(
             rotated(heads, angles, row, element, live & (element < SIZE), PAIRS), DTYPE
         )
 
-        peak = tl.full((BLOCK * TOGETHER, 1), _NOTHING, tl.float32)
-        mass = tl.zeros((BLOCK * TOGETHER, 1), tl.float32)
-        total = tl.zeros((BLOCK * TOGETHER, TILE), tl.float32)
+        peak = tl.full((tokens * TOGETHER, 1), _NOTHING, tl.float32)
+        mass = tl.zeros((tokens * TOGETHER, 1), tl.float32)
+        total = tl.zeros((tokens * TOGETHER, VALUE_TILE), tl.float32)
         steps: tl.constexpr = STRETCH // KEYS
         first_step = _steps_before(low // KEYS, lane, steps, LANE_COUNT)
         for step in range(first_step, _steps_before(tl.cdiv(high, KEYS), lane, steps, LANE_COUNT)):
@@ -94,7 +110,20 @@ def attend(
             page = tl.load(table + position // PAGE, stored, 0).to(tl.int64)[:, None]
             slot = (kv_head * PAGE + position % PAGE)[:, None]
             keys = _cached(cache, scales, page, slot, element, stored, PAGE_STRIDE, SIZE, DTYPE)
-            scores = tl.zeros((BLOCK * TOGETHER, KEYS), tl.float32)
+            scores = tl.zeros((tokens * TOGETHER, KEYS), tl.float32)
+            if latents is not None:
+                values = _cached(
+                    latents,
+                    latent_scales,
+                    page,
+                    slot,
+                    column,
+                    stored,
+                    PAGE_STRIDE,
+                    VALUE_SIZE,
+                    DTYPE,
+                )
+                scores = product(latent_queries, tl.trans(values), scores)
             scores = product(queries, tl.trans(keys), scores) * (SCALE * _LOG2_E)
 
             seen, distance = live & stored[None, :], position[None, :] - own
@@ -103,22 +132,24 @@ def attend(
             if WINDOW > 0:
                 seen &= distance > -WINDOW
             if bias is not None:
-                column = tl.minimum(tl.maximum(distance, -REACH), REACH) + REACH
-                scores += tl.load(bias + head * (2 * REACH + 1) + column, seen, 0.0) * _LOG2_E
+                bucket = tl.minimum(tl.maximum(distance, -REACH), REACH) + REACH
+                scores += tl.load(bias + head * (2 * REACH + 1) + bucket, seen, 0.0) * _LOG2_E
             scores = tl.where(seen, scores, _NOTHING)
             higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
             odds, fade = tl.where(seen, tl.exp2(scores - higher), 0.0), tl.exp2(peak - higher)
             peak, mass = higher, mass * fade + tl.sum(odds, 1, keep_dims=True)
-            slot += KV_HEADS * PAGE
-            values = _cached(cache, scales, page, slot, element, stored, PAGE_STRIDE, SIZE, DTYPE)
+            if latents is None:
+                slot += KV_HEADS * PAGE
+                values = _cached(
+                    cache, scales, page, slot, element, stored, PAGE_STRIDE, SIZE, DTYPE
+                )
             total = product(odds.to(DTYPE), values, total * fade)
 
         place = (row * HEADS + head) * LANE_COUNT + lane
         tl.store(statistics + 2 * place, peak, live)
         tl.store(statistics + 2 * place + 1, mass, live)
-        tl.store(
-            partials + place * SIZE + element, total, live & (peak > _NOTHING) & (element < SIZE)
-        )
+        found = live & (peak > _NOTHING) & (column < VALUE_SIZE)
+        tl.store(partials + place * VALUE_SIZE + column, total, found)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """RoPE, and putting keys and values in their pages.
 
 A page holds [keys, values][head][position][element], and for 8 bits a scale for each head.
+Latents lie apart from their keys, which are shorter.
 """
 
 import triton
@@ -64,6 +65,8 @@ def store(
     angles: tl.tensor,
     cache: tl.tensor,
     scales: tl.tensor,
+    latents: tl.tensor,
+    latent_scales: tl.tensor,
     K_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr,
     TABLE: tl.constexpr,
@@ -72,6 +75,8 @@ def store(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
@@ -79,16 +84,34 @@ def store(
     position = tl.load(at(rows, row, POSITION), live, 0)
     table = tl.load(at(entries, tl.load(at(rows, row, ENTRY), live, 0), TABLE), live, 0)
     page = tl.load(tables + table + position // PAGE, live, 0).to(tl.int64)
-    inside = live & (element < SIZE)
-    for half in tl.static_range(2):
-        if half == 0:
-            x = rotated(k + row * K_STRIDE + head * SIZE, angles, row, element, inside, PAIRS)
-        else:
-            x = tl.load(v + row * V_STRIDE + head * SIZE + element, inside, 0.0).to(tl.float32)
-        slot = (half * KV_HEADS + head) * PAGE + position % PAGE
-        if scales is not None:
-            peak = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30)
-            tl.store(scales + page * (PAGE_STRIDE // 4) + slot, peak / 127, live)
-            x = tl.floor(x * (127 / peak) + 0.5)
-        target = cache + page * PAGE_STRIDE + slot * SIZE + element
-        tl.store(target, narrowed(x, cache.dtype.element_ty), inside)
+    slot = head * PAGE + position % PAGE
+    x = rotated(
+        k + row * K_STRIDE + head * SIZE, angles, row, element, live & (element < SIZE), PAIRS
+    )
+    _put(x, cache, scales, page, slot, element, live, PAGE_STRIDE, SIZE)
+    element = tl.arange(0, VALUE_TILE)[None, :]
+    y = tl.load(v + row * V_STRIDE + head * SIZE + element, live & (element < VALUE_SIZE), 0.0)
+    if latents is None:
+        _put(y, cache, scales, page, slot + KV_HEADS * PAGE, element, live, PAGE_STRIDE, SIZE)
+    else:
+        _put(y, latents, latent_scales, page, slot, element, live, PAGE_STRIDE, VALUE_SIZE)
+
+
+@triton.jit
+def _put(
+    x: tl.tensor,
+    cache: tl.tensor,
+    scales: tl.tensor,
+    page: tl.tensor,
+    slot: tl.tensor,
+    element: tl.tensor,
+    live: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    if scales is not None:
+        peak = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30)
+        tl.store(scales + page * (PAGE_STRIDE // 4) + slot, peak / 127, live)
+        x = tl.floor(x * (127 / peak) + 0.5)
+    target = cache + page * PAGE_STRIDE + slot * SIZE + element
+    tl.store(target, narrowed(x, cache.dtype.element_ty), live & (element < SIZE))
