@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.devices.networks import Network, outputs, random_tensor, start
+from tests.scripted import eventually
 from tokenmill.devices import RunnerOptions
 from tokenmill.devices.cpu import isa as instruction_sets
 from tokenmill.devices.cpu import jit, pool
@@ -172,6 +173,28 @@ def test_threads_that_share_ranges_of_tasks_give_the_same_bits():
     tokens = list(range(64)) * 4
     one, many = (outputs(start(network(), threads=n), tokens) for n in (1, walk.MOST_RANGES + 3))
     np.testing.assert_array_equal(many, one)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_python_runs_behind_the_kernels_and_changes_no_bit(threads):
+    runner, running = start(network(), threads=threads), []
+    shared, entry = pool.POOL._shared, Entry(list(range(32)), 0, [0], Want(1))
+
+    def meanwhile():
+        running.append(shared[walk.RUNNING])
+        if threads > 1:  # The workers finish the step alone.
+            eventually(lambda: not shared[walk.RUNNING])
+
+    def failing():
+        raise OSError
+
+    want = runner.run(Batch([entry]))[0][0].logits()
+    with pytest.raises(OSError):
+        runner.run(Batch([entry._replace(tokens=[1] * 32)], meanwhile=failing))
+    assert not shared[walk.RUNNING]
+    got = runner.run(Batch([entry], meanwhile=meanwhile))[0][0].logits()
+    np.testing.assert_array_equal(got, want)
+    assert running[0] or threads > 1
 
 
 def test_a_worker_on_its_way_to_sleep_joins_the_next_program(monkeypatch):

@@ -11,9 +11,10 @@ import pytest
 import tokenmill
 from tests.devices.networks import Network, random_tensor, start
 from tests.models import families
-from tokenmill.devices.cpu.step import PageIds
-from tokenmill.runtime.batch import PAGE_TOKENS, Batch, Entry
-from tokenmill.runtime.page_list import PageList
+from tokenmill.devices.cpu.step import PagedRows, PageIds
+from tokenmill.graph.graph import ALL, WANTED
+from tokenmill.runtime.batch import PAGE_TOKENS, Batch, Entry, Want
+from tokenmill.runtime.page_list import PageList, common_length
 from tokenmill.runtime.step import Step, StepLimits
 
 SHALLOW, DEEP = 200, 16_000
@@ -116,6 +117,52 @@ def test_a_list_that_has_passed_is_refused_once_it_has_a_bad_page(edit, bad):
 def test_a_list_that_has_passed_is_checked_again_for_a_smaller_cache():
     pages = PageList([0, 9])
     assert pages.all_below(10) and not pages.all_below(9)
+
+
+def test_the_common_length_follows_lists_that_change():
+    rng, lists = random.Random(0), [PageList([0]) for _ in range(3)]
+    for _ in range(2000):
+        pages = rng.choice(lists)
+        rng.choice([*EDITS[:1] * 20, *EDITS] if len(pages) < 9 else EDITS[7:9])(pages, 0)
+        if rng.random() < 0.1:
+            pages[rng.randrange(len(pages))] = 1
+        one, other = rng.sample(lists, 2)
+        equal = [a == b for a, b in zip(one, other, strict=False)]
+        assert common_length(one, other) == [*equal, False].index(False)
+
+
+def test_lists_that_have_only_grown_are_compared_from_where_they_last_differed(monkeypatch):
+    one, other, read = PageList(range(500)), PageList(range(400)), set()
+    assert common_length(one, other) == 400
+    other.extend([400, 0])
+    monkeypatch.setattr(PageList, "__getitem__", lambda p, i: read.add(i) or list.__getitem__(p, i))
+    assert common_length(one, other) == 401
+    assert read == {400, 401}
+
+
+@pytest.mark.parametrize("rows", [ALL, WANTED])
+def test_rows_that_are_only_moved_on_equal_rows_that_are_planned_anew(rows):
+    rng, limits = random.Random(0), StepLimits(8, 4, 2**14)
+    kept, starts, shares = PagedRows(limits, rows, True, False, 8), [250, 500, 1000], False
+    for _ in range(1500):
+        if rng.random() < 0.05:
+            sizes = [rng.choice([1, 1, 1, 1, 2]) for _ in starts]
+            wants = [Want(rng.randint(0, 1)) for _ in starts]
+            shares = not shares and rng.random() < 0.3
+            kept = PagedRows(limits, rows, True, False, 8) if shares else kept
+        elif starts[0] == 250:
+            sizes, wants = [1] * 3, [Want(1)] * 3
+        starts = [start + 1 for start in starts]
+        pages = [range(0 if shares else 100 * i, 999) for i in range(3)]
+        step = Step(
+            [Entry([0] * n, *rest) for n, *rest in zip(sizes, starts, pages, wants, strict=True)]
+        )
+        kept.write(step)
+        (new := PagedRows(limits, rows, True, False, 8)).write(step)
+        assert kept.header.tolist() == new.header.tolist()
+        count, blocks = new.header[:2]
+        assert kept.records[: 3 * count].tolist() == new.records[: 3 * count].tolist()
+        assert kept.blocks[: 4 * blocks].tolist() == new.blocks[: 4 * blocks].tolist()
 
 
 def test_the_page_table_follows_lists_that_change_and_trade_places():

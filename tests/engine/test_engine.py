@@ -10,7 +10,7 @@ import pytest
 
 from tests.engine.fakes import PATIENCE, VOCAB, FakeRunner, ask, expected, noise, scripted, words
 from tests.scripted import eventually
-from tokenmill.engine import Client, Request, Sampling, Usage
+from tokenmill.engine import Client, Request, Sampling, Usage, Wake
 from tokenmill.errors import ContextLengthError, EngineError, ModelError, RequestError
 
 
@@ -154,6 +154,23 @@ def test_a_failure_of_the_draft_model_does_not_end_the_engine(rig, clock):
     engine, request = rig(draft=draft), ask(words(0, 40), 30)
     assert isinstance(engine.one(request).error, EngineError)
     assert engine.one(request).tokens == expected(noise, request)
+
+
+def test_a_reader_is_woken_when_the_next_step_has_started_or_none_follows(rig, monkeypatch):
+    engine, woken = rig(speculate=False), []
+    steps, run = engine.runner.steps, engine.runner.run
+
+    def run_behind(batch):
+        outputs = run(batch)
+        if batch.meanwhile:
+            batch.meanwhile()
+        assert len(woken) == max(len(steps) - 1, 0)
+        return outputs
+
+    monkeypatch.setattr(engine.runner, "run", run_behind)
+    engine.submit(ask([1], 4), lambda delta: Wake(lambda: woken.append(len(steps))))
+    eventually(lambda: len(woken) == 4)
+    assert woken == [1, 3, 4, 4]  # The first token does not wait.
 
 
 def test_a_callback_that_raises_loses_only_its_own_request(rig):

@@ -20,6 +20,7 @@ from tokenmill.engine.delta import (
     Timings,
     ToolCallDelta,
     Usage,
+    Wake,
 )
 from tokenmill.engine.engine import Cancel, Engine
 from tokenmill.engine.features.adapters import scales_by_index
@@ -57,6 +58,7 @@ __all__ = [
     "Timings",
     "ToolCallDelta",
     "Usage",
+    "Wake",
     "common_prefix_length",
     "scales_by_index",
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tokenmill.errors import TokenmillError
 
@@ -104,6 +104,15 @@ class Delta:
     """Only the delta that has `usage` has this."""
     progress: Progress | None = None
     """With `return_progress`. Such a delta has nothing else, and is not a choice's first."""
+
+
+class Wake(NamedTuple):
+    """A callback's way to wake its reader: the engine calls it when the next step has started.
+
+    Woken at once, the reader would take the GIL while all the cores wait for that step.
+    """
+
+    call: Callable[[], object]
 
 
 DeltaCallback = Callable[[Delta | TokenmillError], object]

@@ -106,7 +106,8 @@ class Engine:
 
         The callback runs on the engine's thread, so it should only hand the delta over. If it
         raises, the request is dropped. If it returns a `Future`, the choice gives up its slot until
-        that is done. With no `client`, the request is a client of its own, of the default tenant.
+        that is done. It may also return a `Wake`. With no `client`, the request is a client of its
+        own, of the default tenant.
         """
         self._check_decoder()
         self._loop.check_open()

@@ -15,6 +15,7 @@ from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from tokenmill import forks
+from tokenmill.engine.delta import Wake
 from tokenmill.engine.features.media import MediaEncoder
 from tokenmill.engine.request import Client
 from tokenmill.engine.scheduling.scheduler import Scheduler
@@ -73,12 +74,17 @@ class EngineTask(ABC):
         try:
             for item in items:
                 reply = self._callback(item)
+                if type(reply) is Wake:
+                    self.wake_later(reply)
         except TokenmillError:  # The callback refuses more, and has told its reader why.
             self.abort()
         except BaseException:  # Even SystemExit: the other requests need this thread.
             _log.exception("a request was dropped, because its callback raised")
             self.abort()
         return reply if isinstance(reply, Future) else None
+
+    def wake_later(self, wake: Wake) -> None:
+        wake.call()
 
 
 class SequenceTask(EngineTask):
@@ -120,6 +126,8 @@ class EngineLoop:
         self._with_hooks: set[Sequence] = set()
         self._paused: dict[Sequence, tuple[Future[Any], Callable[[], None]]] = {}
         self._just_paused: list[Future[Any]] = []
+        self.wakes: list[Wake] = []
+        """For the readers of the latest step's deltas."""
 
         # The only attributes that other threads change. They hold `wake`, except to cancel.
         self.wake = threading.Condition()
@@ -197,6 +205,10 @@ class EngineLoop:
         until.add_done_callback(self._notify)
         self._just_paused.append(until)
 
+    def wake_readers(self) -> None:
+        while self.wakes:
+            self.wakes.pop().call()
+
     # The thread itself.
 
     def _run(self) -> None:
@@ -204,6 +216,7 @@ class EngineLoop:
             for close in self._closers:
                 closers.callback(close)
             closers.callback(self.workers.shutdown, wait=False)
+            closers.callback(self.wake_readers)
             closers.callback(lambda: self._fail(self._all_tasks(), self._close_reason))
             closers.callback(self._receive)
             try:
@@ -222,6 +235,7 @@ class EngineLoop:
                 if pending or not scheduler.decoding or (encoder and encoder.tasks):
                     scheduler.scheduled = []
                     self._receive()
+                    self.wake_readers()
                     if encoder and encoder.tasks and not self.closed:
                         encoder.step()
                     if not scheduler.busy or self.closed:
@@ -234,6 +248,7 @@ class EngineLoop:
 
     def _receive(self) -> None:
         """Wait for work, and handle new tasks, cancellations, calls and pauses that have ended."""
+        self.wake_readers()
         if self._just_paused:
             wait(self._just_paused, _PAUSE_WAIT)
             self._just_paused = []
@@ -273,9 +288,12 @@ class EngineLoop:
         if entries := batch.entries:
             if self._with_hooks:
                 batch.entries = self._prepare(batch)
+            if self.wakes:
+                batch.meanwhile = self.wake_readers
             scheduled = perf_counter()
             outputs = self.runner.run(batch)
             stepped = perf_counter()
+            self.wake_readers()  # if the runner has not
 
             rows, depth = load_of(batch.entries)
             self._step_time.observe(rows, depth, stepped - scheduled)
@@ -309,6 +327,7 @@ class EngineLoop:
 
     def _encode_media(self) -> None:
         """Encode some of the media that kept prompts out of the step."""
+        self.wake_readers()
         started = perf_counter()
         for sequence, error in self._media.encode_next(self.scheduler.blocked):
             if task := self._tasks.get(sequence):

@@ -116,6 +116,8 @@ class Batch:
 
     Their rows do not count towards `max_rows`.
     """
+    meanwhile: Callable[[], None] | None = None
+    """Python to run behind the kernels, once they have started. It may be called several times."""
 
 
 class Scores(NamedTuple):

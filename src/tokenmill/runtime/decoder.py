@@ -84,7 +84,7 @@ class DecoderRunner:
                 device.wait()
         for values, pages in batch.projections:
             self._project(values, pages)
-        self._step = Step(list(batch.entries))
+        self._step = Step(list(batch.entries), batch.meanwhile)
         if not batch.entries:
             return []
         self.graphs[0].run(self._step)

@@ -47,6 +47,8 @@ class GraphRunner:
         started = perf_counter()
         for action in self._actions:
             action(step)
+        if step.meanwhile:  # A GPU is still at work.
+            step.meanwhile()
         for device in self._devices:
             device.wait()
         self.kernel_seconds += perf_counter() - started

@@ -1,6 +1,6 @@
 """A step's entries as lists of rows, pages and positions, for a device to pack for its kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -62,8 +62,10 @@ def room_for(tokens: int) -> int:
 class Step:
     """Works each list out when it is first asked for, since a model needs only a few of them."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self.entries = entries
+    def __init__(
+        self, entries: Sequence[Entry], meanwhile: Callable[[], None] | None = None
+    ) -> None:
+        self.entries, self.meanwhile = entries, meanwhile
         self.has_positions = False
         """Whether any position differs from its token's place in the sequence."""
         self.position_limit = 0
@@ -72,12 +74,15 @@ class Step:
         """The floats that entries bring, each with its first row among all rows."""
         self.shape: list[tuple[int, Want]] = []
         """Each entry's number of rows and what it wants, usually as in the previous step."""
+        self.starts: list[int] = []
+        """Each entry's."""
         self._runs: dict[RowSet, Runs] = {}
         self._tables: dict[TableKind, PageLists] = {}
         first = 0
         for entry in entries:
             count = len(entry.tokens)
             self.shape.append((count, entry.want))
+            self.starts.append(entry.start)
             self.position_limit = max(self.position_limit, entry.start + count)
             for axis in entry.positions:
                 self.has_positions = True

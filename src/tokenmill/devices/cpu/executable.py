@@ -71,6 +71,7 @@ class CpuExecutable(Executable[Bytes]):
         self._stored: dict[Rows, Strided] = {}
         self._views: dict[Rows, Floats] = {}
         self._step_arrays: dict[Hashable, arrays.StepArrays] = {}
+        self._meanwhile: Callable[[], None] | None = None
         self._bias_table = cache(_bias_table)
         kv_heads = [layer.kv_heads for layer in caches.spans if isinstance(layer, Attention)]
         self._busy_blocks = -(-8 * launcher.threads // min(kv_heads, default=1))
@@ -78,9 +79,10 @@ class CpuExecutable(Executable[Bytes]):
     def cut(self) -> Callable[[], None]:
         program, self._program = self._program, self._launcher.program()
         program.link()
-        return partial(self._launcher.run, program)
+        return lambda: self._launcher.run(program, self._meanwhile)
 
     def feed(self, step: Step) -> None:
+        self._meanwhile = step.meanwhile
         for each in self._step_arrays.values():
             each.write(step)
 

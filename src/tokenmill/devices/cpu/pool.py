@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -29,13 +30,13 @@ class _NativeThread:
             yield_cpu = ctypes.CDLL(None).sched_yield
         address = ctypes.cast(yield_cpu, ctypes.c_void_p).value or 0
         self._walk = _KERNEL(jit.load(walk.walk, SETS["plain"]))
-        self._arguments = (ctypes.c_int64 * 4)(shared.ctypes.data, 0, thread, address)
+        self._arguments = (ctypes.c_int64 * 5)(shared.ctypes.data, 0, 0, thread, address)
         self._shared = shared  # a worker may still read it when Python, exiting, frees the pool
         self._scratch = memory.allocate(SCRATCH_BYTES)
         self._scratch_address = self._scratch.ctypes.data
 
-    def walk(self, program: int = 0) -> None:
-        self._arguments[1] = program
+    def walk(self, program: int = 0, stays: bool = True) -> None:
+        self._arguments[1], self._arguments[2] = program, stays
         self._walk(self._arguments, 0, 0, self._scratch_address)
 
 
@@ -47,25 +48,34 @@ class Pool:
         """The core of each thread, if they are pinned."""
         self.lock = threading.Lock()
         self._shared = memory.allocate(8 * walk.SHARED_WORDS).view(np.int64)
+        self._words = self._shared.data  # Quicker than NumPy when the CPU's caches are cold.
         self._leader: _NativeThread | None = None
         self._wakeups: list[threading.Event] = []
 
-    def run(self, table: int, threads: int) -> None:
-        """Run the table at this address on the calling thread and `threads - 1` workers."""
+    def run(self, table: int, threads: int, meanwhile: Callable[[], None] | None = None) -> None:
+        """Run the table at this address on the calling thread and `threads - 1` workers.
+
+        The calling thread first does `meanwhile`, and the workers steal its tasks until it joins.
+        """
         with self.lock:
             self._leader = self._leader or _NativeThread(self._shared, 0)
             while len(self._wakeups) < threads - 1:
                 self._start_worker()
-            self._shared[walk.THREADS] = threads
-            self._shared[walk.RUNNING] = 1
+            self._words[walk.THREADS], self._words[walk.RUNNING] = threads, 1
             for wakeup in self._wakeups[: threads - 1]:
                 if not wakeup.is_set():
                     wakeup.set()
-            if self.cores:
-                with numa.pinned(self.cores[0]):
+            try:
+                if meanwhile:
+                    self._leader.walk(table, stays=False)
+                    table = 0
+                    meanwhile()
+            finally:
+                if self.cores:
+                    with numa.pinned(self.cores[0]):
+                        self._leader.walk(table)
+                else:
                     self._leader.walk(table)
-            else:
-                self._leader.walk(table)
 
     def _start_worker(self) -> None:
         wakeup, number = threading.Event(), len(self._wakeups) + 1

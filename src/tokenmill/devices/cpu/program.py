@@ -76,8 +76,8 @@ class Program:
             row[: len(op)] = op
         self._address = self._table.ctypes.data
 
-    def run(self, threads: int) -> None:
-        self.pool.run(self._address, threads)
+    def run(self, threads: int, meanwhile: Callable[[], None] | None = None) -> None:
+        self.pool.run(self._address, threads, meanwhile)
 
     def profile(self, threads: int) -> Counter[str]:
         """Run once, and count the clock ticks under each label."""
@@ -153,11 +153,11 @@ class Launcher:
     def program(self) -> Program:
         return Program(self.isa, self.pool)
 
-    def run(self, program: Program) -> None:
+    def run(self, program: Program, meanwhile: Callable[[], None] | None = None) -> None:
         if self._instrument:
             self._instrument(program)
         else:
-            program.run(self.threads)
+            program.run(self.threads, meanwhile)
 
     @contextmanager
     def instrumented(self, run: Callable[[Program], None]) -> Iterator[None]:

@@ -1,6 +1,9 @@
-"""A step as the CPU's kernels read it. Each class holds some arrays, and `write`s them anew."""
+"""A step as the CPU's kernels read it. Each class holds some arrays, and `write`s them anew.
 
-from bisect import bisect_left
+Between two steps of decoding they call no NumPy, but write through memoryviews: the kernels have
+pushed NumPy's code out of the CPU's caches, and fetching it takes longer than the work.
+"""
+
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -14,7 +17,7 @@ from tokenmill.devices.cpu.kernels.records import BLOCK, BLOCK_TOKENS, HEADER, R
 from tokenmill.graph.graph import ALL, SCORED, PerHead, Routed, RowSet, Unfolded
 from tokenmill.graph.ops import AXES, Rotary
 from tokenmill.runtime.batch import PAGE_TOKENS
-from tokenmill.runtime.page_list import PageList
+from tokenmill.runtime.page_list import PageList, common_length
 from tokenmill.runtime.step import Step, StepLimits, TableKind, room_for
 
 MAX_PARTIALS = 1024
@@ -34,16 +37,18 @@ class RowList:
         self._rows, capacity = rows, limits.capacity(rows)
         self.header, self.records = HEADER.array(1), ROW.array(capacity)
         self.count = HEADER.view(self.header, "rows")
-        self._sources = self.records[:: len(ROW.fields)]
+        self._sources = self.records[:: len(ROW.fields)].data
         self._shape: object = None
 
     def write(self, step: Step) -> None:
         if isinstance(self._rows, Routed):  # The kernel that chooses experts writes those.
             return
-        if self._rows.parent is None or step.shape != self._shape:  # Only the first have token ids.
-            counts, _, sources = step.runs(self._rows)
-            self.count[0], self._sources[: len(sources)] = sum(counts), sources
-            self._shape = step.shape
+        if step.shape != self._shape:
+            self.count[0], self._shape = step.count(self._rows), step.shape
+        elif self._rows.parent:  # Its sources are rows, which the shape decides, and not token ids.
+            return
+        for row, source in enumerate(step.runs(self._rows).sources):
+            self._sources[row] = source
 
 
 class ExpertChoices:
@@ -82,9 +87,10 @@ class RowPositions:
     def __init__(self, limits: StepLimits, rows: RowSet, always: bool) -> None:
         self._rows, self._always = rows, always
         self.words = np.zeros(1 + AXES * limits.capacity(rows), np.int64)
+        self._listed = self.words.data
 
     def write(self, step: Step) -> None:
-        self.words[0] = listed = self._always or step.has_positions
+        self._listed[0] = listed = self._always or step.has_positions
         if listed:
             positions = step.positions(self._rows)
             self.words[1 : 1 + positions.size] = positions.ravel()
@@ -113,8 +119,23 @@ class PagedRows:
         self._rows, self._shares, self._cross, self._busy_blocks = rows, shares, cross, busy_blocks
         self.header = HEADER.array(1)
         self.records, self.blocks = ROW.array(limits.rows), BLOCK.array(limits.rows)
+        self._positions = ROW.view(self.records, "position")[:: len(ROW.fields)].data
+        self._count = 0
+        self._successor: object = None
+        """The shape and starts of a step that would differ from the last only in its positions."""
 
     def write(self, step: Step) -> None:
+        if (step.shape, step.starts) == self._successor:
+            for row in range(self._count):
+                self._positions[row] += 1
+        elif not self._plan(step):
+            self._successor = None
+            return
+        # Blocks, splits and the page table's offsets change only where a page starts.
+        self._successor = step.shape, [n + 1 for n in step.starts if (n + 1) % PAGE_TOKENS]
+
+    def _plan(self, step: Step) -> bool:
+        """Writes all the arrays. Tells whether they would hold for any pages a token later."""
         counts, starts, _ = step.runs(self._rows)
         tables = step.page_table("cross" if self._cross else "page").offsets
         runs = list(zip(counts, starts, tables, step.entries, strict=True))
@@ -137,8 +158,8 @@ class PagedRows:
             for position in range(start, end):
                 records += (0, position, table)
             if length == 1 and first_pages and (last := blocks[-1]).tokens < most_sharing:
-                whole = min(start, first_start) // SEGMENT
-                common = _common_segments(first_pages, entry.pages, whole)
+                in_same_pages = common_length(entry.pages, first_pages) * PAGE_TOKENS
+                common = min(start, first_start, in_same_pages) // SEGMENT
                 if common and (last.tokens == 1 or common >= last.shared):
                     segments = max(last.segments, start // SEGMENT + 1)
                     blocks[-1] = _BlockRecord(
@@ -161,14 +182,9 @@ class PagedRows:
         self.blocks[: block_count * len(BLOCK.fields)] = [word for b in blocks for word in b]
         parts = min(-(-splits // _SPLITS_PER_PART), _MOST_PARTS)
         self.header[:] = count, block_count, splits, block_count * splits, count * parts
-
-
-def _common_segments(one: Sequence[int], other: Sequence[int], most: int) -> int:
-    """How many leading segments, up to `most`, lie in the same pages."""
-    size = SEGMENT // PAGE_TOKENS
-    ends = range(size - 1, most * size, size)
-    count = bisect_left(ends, True, key=lambda last: one[last] != other[last])
-    return count if one[: count * size] == other[: count * size] else 0
+        self._count = count
+        decodes = all(len(entry.tokens) == 1 for entry in step.entries)
+        return decodes and block_count == count and not self._cross
 
 
 class PageIds:

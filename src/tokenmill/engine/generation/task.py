@@ -17,7 +17,7 @@ from typing import Any
 
 from tokenmill.budget import Reservation
 from tokenmill.engine.cache.prefix import CacheTier, Prefix
-from tokenmill.engine.delta import Delta, DeltaCallback, Progress, Timings, Usage
+from tokenmill.engine.delta import Delta, DeltaCallback, Progress, Timings, Usage, Wake
 from tokenmill.engine.generation.choice import ChoiceState
 from tokenmill.engine.generation.reporting import DeltaReporter
 from tokenmill.engine.loop import EngineLoop, SequenceTask, now
@@ -77,6 +77,7 @@ class GenerationTask(SequenceTask):
         self._scheduler.commit(sequence, entry, computed)
         if self._prefilled_at is None:
             self._advance_prompt(entry, rows, delta)
+            self._loop.wake_readers()  # A first token must not wait while drafts are prepared.
         else:
             self._deliver(choice, delta)
 
@@ -89,6 +90,9 @@ class GenerationTask(SequenceTask):
         while self._live:
             self._loop.remove(self._live.popitem()[0], failed=True)
         self._memory.release()
+
+    def wake_later(self, wake: Wake) -> None:
+        self._loop.wakes.append(wake)
 
     def _advance_prompt(self, entry: Entry, rows: list[Scores], delta: Delta) -> None:
         """Handle a chunk of the first choice's prompt. After the last, start the other choices."""

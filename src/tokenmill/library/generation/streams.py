@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from tokenmill import budget, forks
-from tokenmill.engine import Cancel, Delta, Prefix, Request, footprint
+from tokenmill.engine import Cancel, Delta, Prefix, Request, Wake, footprint
 from tokenmill.errors import EngineError, RequestError, TokenmillError
 from tokenmill.library.base import ModelBase
 from tokenmill.library.generation.planning import Plan
@@ -56,7 +56,7 @@ class DeltaQueue:
         self._open: dict[int, Delta] = {}
         forks.notify_in_child(self)
 
-    def put(self, item: Delta | TokenmillError) -> Future[None] | None:
+    def put(self, item: Delta | TokenmillError) -> Future[None] | Wake | None:
         """The engine calls this with each delta, or with the error that ends the request.
 
         It raises if the budget cannot hold the delta, which ends the request. If it returns a
@@ -82,6 +82,8 @@ class DeltaQueue:
                     return self._caught_up
                 if self._wants_whole:
                     return None
+                self._wake = None
+                return Wake(wake)
             self._wake = None
         if wake:
             wake()

@@ -15,6 +15,9 @@ from tokenmill.devices.cpu.panels import CHUNK
 from tokenmill.graph.formats import FORMATS
 from tokenmill.graph.ops import Term
 
+_TASK_COLUMNS = 16 * CHUNK
+"""Fewer take less time than handing them to another thread does."""
+
 
 class InputFormat(NamedTuple):
     """The form in which a matmul takes its activations.
@@ -85,7 +88,7 @@ class InputFormat(NamedTuple):
 
 
 def tasks_per_row(width: int, span: int) -> int:
-    return 1 if span else -(-width // CHUNK)
+    return 1 if span else -(-width // _TASK_COLUMNS)
 
 
 def evaluate(
@@ -100,14 +103,14 @@ def evaluate(
     out: Pointer,
     out_stride: Integer,
 ) -> None:
-    """Writes rows of floats if there is no `form`. A task is a row if it has norms, else a chunk.
+    """Writes rows of floats if there is no `form`. A task is a row, or without norms part of one.
 
     A span's last group may run into the next span, which is written later.
     """
     per_row, size = tasks_per_row(width, span), span or CHUNK
     for task in k.tasks():
-        row, first = task // per_row, task % per_row * CHUNK
-        end = k.min(first + (width if span else CHUNK), width)
+        row, first = task // per_row, task % per_row * _TASK_COLUMNS
+        end = k.min(first + (width if span else _TASK_COLUMNS), width)
         target = k.scratch + first * -4 if form else out + row * out_stride
         for start in k.range(first, end, size):
             read = Span(k, rows, operands, row, start, size).reader(term)

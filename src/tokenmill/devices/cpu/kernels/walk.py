@@ -27,16 +27,27 @@ _YIELDS = 4000
 
 
 def walk(
-    k: Kernel, *, shared: Pointer, program: Pointer, thread: Integer, yield_cpu: Integer
+    k: Kernel,
+    *,
+    shared: Pointer,
+    program: Pointer,
+    stays: Integer,
+    thread: Integer,
+    yield_cpu: Integer,
 ) -> None:
-    """Thread 0 starts the program and returns at its end. The others return when idle."""
+    """Starts the `program`, unless that is null, and works on it if the thread `stays`.
+
+    Thread 0 then returns at the program's end, and the others once they have long been idle.
+    """
     walker = _Walker(k, shared)
-    with k.when(thread.equals(0)):
+    with k.when(program.address > 0):
         walker.start_op(program)
+        with k.while_(lambda: walker.done.value > 0):
+            walker.report()
 
     def continues() -> Value:
         still_waits = (thread > 0) & (walker.idle.value < _SPINS + _YIELDS)
-        takes_part = thread < walker.get(THREADS)
+        takes_part = (stays > 0) & (thread < walker.get(THREADS))
         return ((walker.get(RUNNING) > 0) | still_waits) & takes_part | (walker.done.value > 0)
 
     with k.while_(continues):
