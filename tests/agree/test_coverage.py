@@ -9,6 +9,10 @@ WITHOUT_CONVERTER = {
     "bart": "BartForConditionalGeneration",
     "ministral": "MinistralForCausalLM",
     "mpnet": "MPNetModel",
+    "qwen4": "Qwen4ForConditionalGeneration",
+    "qwen4_moe": "Qwen4MoeForConditionalGeneration",
+    "qwen4_moe_text": "Qwen4MoeForCausalLM",
+    "qwen4_text": "Qwen4ForCausalLM",
     "whisper": "WhisperForConditionalGeneration",
 }
 UNKNOWN_TOKENIZER = {"camembert"}

@@ -29,7 +29,8 @@ _VOCABULARIES = {
     **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified"), vocabularies.gemma4),
     "deepseek_v3": vocabularies.smollm,
     "glm4_moe_lite": vocabularies.glm,
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), vocabularies.qwen),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4_exp"), vocabularies.qwen),
+    **dict.fromkeys(("qwen3_next", "qwen4_exp_text"), vocabularies.smollm),
     **dict.fromkeys(
         ("gpt2", "gpt_oss", "qwen3_5_text", "qwen3_moe", "smollm3", "starcoder2"),
         vocabularies.smollm,
@@ -76,7 +77,7 @@ def _rope(parameters):
 CASES = {family: Case(family) for family in families.FAMILIES} | {
     f"{name} with a tower": Case(family, wrapper=name)
     for name, (family, *_) in families.WRAPPERS.items()
-    if name != "qwen3_5_moe"
+    if name not in ("qwen3_5_moe", "qwen4", "qwen4_moe")
 }
 CASES |= {
     "qwen3_5_moe": Case("qwen3_5_moe", {}, ("--fuse-gate-up-exps",), "qwen3_5_moe"),
@@ -102,6 +103,7 @@ CASES |= {
 # Here llama.cpp ignores what the file says, as docs/reference/model-files.md lists.
 _LLAMA_CPP_DIFFERS = {"phi3", "gpt_oss", "yarn with its own gain", "yarn with its own ramp"}
 _LLAMA_CPP_DIFFERS |= {"glm4_moe_lite at other sizes"}
+_LLAMA_CPP_DIFFERS |= {"qwen4_exp", "qwen4_exp with a tower"}
 
 
 class Converted(NamedTuple):
@@ -126,7 +128,8 @@ def converted(llama_cpp, tmp_path_factory):
             families.wrapper(wrapper, **changes) if wrapper else families.model(family, **changes)
         )
         model.save_pretrained(folder)
-        flags += ("--no-mtp",) * family.startswith("qwen3_5")  # transformers writes no such layers
+        # transformers writes no multi-token layers.
+        flags += ("--no-mtp",) * family.startswith(("qwen3_5", "qwen3_next", "qwen4"))
         file = converter.model(llama_cpp, folder, folder / "model.gguf", *flags)
         with torch.no_grad():
             logits = model.eval()(torch.tensor([TOKENS])).logits[0, :, :COLUMNS].numpy().copy()

@@ -51,7 +51,9 @@ def test_a_prompt_from_disk_has_the_same_bits(run, family, length):
     assert warm.logprobs == cold.logprobs
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "deepseek_v3", "qwen3_5"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma3", "deepseek_v3", "qwen3_5", "qwen3_next", "qwen4_exp"]
+)
 def test_a_shared_system_prompt_comes_from_disk(run, family):
     system = [*tokens(1, 589), 2]
     run(system + tokens(2, 100), family)

@@ -49,6 +49,25 @@ _LATENT = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 32,
 }
+_SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 64, "intermediate_size": None}
+_TWO_MIXERS = {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL]}
+_NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 1, "ngram_vocab_size_base": 1000}
+_NGRAMS |= {"split_ngram_parts": 4}
+_QWEN4 = {
+    **_QWEN3_5,
+    **_TWO_MIXERS,
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 32,
+    "indexer_n_heads": 16,  # With few, blocks tie at a score of 0, and torch picks any of them.
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 4,
+}
+# What makes Qwen4's other two types of the family qwen4_exp.
+QWEN4_MOE = {"model_type": "qwen4_moe_text"}
+QWEN4_DENSE = dict.fromkeys(_SHARED_EXPERT | _NGRAMS)
+QWEN4_DENSE |= {"model_type": "qwen4_text", "intermediate_size": 96}
 
 # Each has a model_type, and what it adds to COMMON. A key that is None there is left out.
 FAMILIES = {
@@ -142,10 +161,12 @@ FAMILIES = {
     ),
     "glm4_moe_lite": ("glm4_moe_lite", _LATENT),
     "qwen3_5": ("qwen3_5_text", _QWEN3_5),
-    "qwen3_5_moe": (
-        "qwen3_5_moe_text",
-        {**_QWEN3_5, **_EXPERTS, "shared_expert_intermediate_size": 64, "intermediate_size": None},
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5 | _SHARED_EXPERT),
+    "qwen3_next": (
+        "qwen3_next",
+        {**_QWEN3_5, **_TWO_MIXERS, **_SHARED_EXPERT, "rope_parameters": None},
     ),
+    "qwen4_exp": ("qwen4_exp_text", _QWEN4 | _SHARED_EXPERT | _NGRAMS),
 }
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
@@ -165,6 +186,9 @@ WRAPPERS = {
     "qwen2_audio": ("qwen2", {}, _WHISPER),
     "qwen3_5": ("qwen3_5", {}, {**_QWEN_TOWER, "out_hidden_size": 64}),
     "qwen3_5_moe": ("qwen3_5_moe", {}, {**_QWEN_TOWER, "out_hidden_size": 64}),
+    "qwen4": ("qwen4_exp", QWEN4_DENSE, {**_QWEN_TOWER, "out_hidden_size": 64}),
+    "qwen4_moe": ("qwen4_exp", QWEN4_MOE, {**_QWEN_TOWER, "out_hidden_size": 64}),
+    "qwen4_exp": ("qwen4_exp", {}, {**_QWEN_TOWER, "out_hidden_size": 64}),
 }
 
 
@@ -197,7 +221,7 @@ def randomize(model):
                 values.normal_(std=0.1)
             elif "q_norm" in name and model.config.model_type.startswith("gemma4"):
                 values.uniform_(0.1, 0.4)  # Nothing else scales its attention down.
-            elif values.ndim == 1:
+            elif values.ndim == 1 and values.is_floating_point():
                 values.add_(torch.rand_like(values) - 0.5)
             elif "conv1d" in name:
                 values.normal_(std=0.5)

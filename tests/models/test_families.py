@@ -45,6 +45,7 @@ VARIANTS = [
         "qwen3_5",
         {"linear_key_head_dim": 16, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3},
     ),
+    ("qwen3_next", {"mlp_only_layers": [0], "intermediate_size": 96, "norm_topk_prob": False}),
 ]
 
 

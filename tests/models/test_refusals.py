@@ -58,6 +58,13 @@ CASES = [
     ("mixtral", {"num_local_experts": 5}, r"gate.weight has the shape \(4, 64\)"),
     ("qwen3_5", {"linear_num_key_heads": 3}, "4 value heads cannot share 3 key heads"),
     ("qwen3_5", {"linear_conv_kernel_dim": 5}, "conv1d.weight has the shape"),
+    ("qwen4_exp", {"indexer_kv_heads": 2}, "indexer_kv_heads set to 2 is not supported"),
+    ("qwen4_exp", {"indexer_budget": 25}, "must divide its indexer_budget"),
+    ("qwen4_exp", {"indexer_head_dim": 4}, "RoPE turns 8 elements"),
+    ("qwen4_exp", {"output_gate_type": "relu"}, "output_gate_type 'relu' is not supported"),
+    ("qwen4_exp", {"ple_layer_ids": [3]}, "ple_layer_ids must be from 1 to 2"),
+    ("qwen4_exp", {"ple_layer_ids": []}, r"layers\.0\.ple\..* is not supported"),
+    ("qwen4_exp", {"layer_multipliers": [1, 2, -3]}, "layer_multipliers must be 3 integers"),
 ]
 
 

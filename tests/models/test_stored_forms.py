@@ -140,7 +140,17 @@ def test_damaged_mxfp4_is_refused(mxfp4, name, tensor, message):
 
 @pytest.mark.parametrize(
     "family",
-    ["phi3", "gpt2", "deepseek_v3", "mixtral", "gemma4_moe", "gpt_oss", "qwen3_5", "mxfp4"],
+    [
+        "phi3",
+        "gpt2",
+        "deepseek_v3",
+        "mixtral",
+        "gemma4_moe",
+        "gpt_oss",
+        "qwen3_5",
+        "qwen3_next",
+        "mxfp4",
+    ],
 )
 def test_a_view_gives_the_same_rows_in_any_pieces(folder_of, mxfp4, family):
     for matrix in build(mxfp4[0] if family == "mxfp4" else folder_of(family)).matrices:

@@ -15,6 +15,7 @@ from tokenmill.checkpoints.contents import VERSION, Contents
 from tokenmill.checkpoints.facts import Facts, describe
 from tokenmill.checkpoints.files import Stamp, reading, tensor_at, verified_hash
 from tokenmill.checkpoints.locate import ModelFiles, locate
+from tokenmill.checkpoints.tables import find_tables, hash_around, mapped_tables
 from tokenmill.errors import ModelError
 from tokenmill.graph.tensor import Tensor
 from tokenmill.text import Tokenizer
@@ -29,9 +30,12 @@ class Checkpoint:
         self.name = source.name
         self.is_gguf = source.is_gguf
         self.config: Mapping[str, Any] = contents.config
-        self.tensors: Mapping[str, Tensor] = {
+        tensors = {
             name: tensor_at(name, info, stamps[info.file]) for name, info in contents.infos.items()
         }
+        self.tables = find_tables(contents.infos)
+        """The tensors that stay in their files, and so take no memory."""
+        self.tensors: Mapping[str, Tensor] = tensors | mapped_tables(tensors, self.tables, stamps)
         with reading(f"the tokenizer of {source.name}"):
             self.tokenizer = Tokenizer(contents.vocabulary)
         self.chat_template = contents.chat_template
@@ -70,8 +74,12 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A hash of the weights and config. Lazy, so that a model can be refused before hashing."""
         config = json.dumps(self.config, sort_keys=True).encode()
-        hashes = map(verified_hash, self.weight_files, self._weights)
+        hashes = map(self._hash, self.weight_files, self._weights)
         return f"{VERSION[0]}-{hashlib.sha256(b''.join([*hashes, config])).hexdigest()}"
+
+    def _hash(self, path: Path, stamp: Stamp) -> bytes:
+        tables = [table for table in self.tables.values() if table.file == path.name]
+        return hash_around(stamp, tables) if tables else verified_hash(path, stamp)
 
 
 def open_checkpoint(name: str | os.PathLike[str], *, families: Collection[str] = ()) -> Checkpoint:

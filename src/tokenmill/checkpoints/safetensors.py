@@ -14,6 +14,7 @@ from tokenmill.errors import ModelError
 
 _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _MXFP4_PARTS = ("_blocks", "_scales")
+_HASH_CONSTANTS = (".layer_multipliers", ".ngram_heads_vocab_sizes", ".ngram_heads_offsets")
 # Older checkpoints saved these constants, in any type.
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".position_ids", ".rotary_emb.inv_freq")
 
@@ -31,7 +32,8 @@ def read_tensor_infos(path: Path) -> dict[str, TensorInfo]:
                 continue
             format, shape = entry["dtype"], tuple(entry["shape"]) or (1,)
             is_packed = format == "U8" and name.endswith(_MXFP4_PARTS)
-            if format not in _ELEMENT_BYTES and not is_packed:
+            is_hash = format == "I64" and name.endswith(_HASH_CONSTANTS)
+            if format not in _ELEMENT_BYTES and not is_packed and not is_hash:
                 raise ModelError(
                     f"{path}: tensor {name} has the type {format}, which is not supported "
                     f"(supported: {', '.join(_ELEMENT_BYTES)})"
@@ -39,7 +41,7 @@ def read_tensor_infos(path: Path) -> dict[str, TensorInfo]:
             begin, end = entry["data_offsets"]
             if any(type(n) is not int for n in (*shape, begin, end)) or min(shape) < 1 or begin < 0:
                 raise ValueError(f"tensor {name} has an impossible shape or offset")
-            row_bytes = shape[-1] * (1 if is_packed else _ELEMENT_BYTES[format])
+            row_bytes = shape[-1] * (1 if is_packed else 8 if is_hash else _ELEMENT_BYTES[format])
             infos[name] = TensorInfo(path.name, 8 + length + begin, format, shape, row_bytes)
             if infos[name].end != 8 + length + end:
                 raise ValueError(f"the size of tensor {name} does not match its shape")

@@ -8,7 +8,10 @@ import numpy as np
 
 from tokenmill.graph.tensor import Floats, Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "softplus", "exp"]
+Activation = Literal[
+    "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "softplus", "exp", "signed_sqrt"
+]
+"""The last is sign(x) * sqrt(max(|x|, 1e-6))."""
 
 AXES = 3
 """A position has at most this many: time, height and width."""
@@ -113,6 +116,8 @@ class Convolution(NamedTuple):
     layer: int
     channels: int
     taps: int
+    part: str = ""
+    """Tells a layer's convolutions apart, if it has several."""
 
     @property
     def kind(self) -> Kind:
@@ -143,7 +148,59 @@ class DeltaRule(NamedTuple):
         return self.value_heads, self.key_size, self.value_size
 
 
-Cache = Attention | Convolution | DeltaRule
+@dataclass(frozen=True)
+class Indexer:
+    """A layer's cache of one key for each block of tokens, and how queries choose among them."""
+
+    layer: int
+    heads: int
+    head_size: int
+    turned: int
+    """The elements of a head that RoPE turns."""
+    block: int
+    """The tokens in a block."""
+    budget: int
+    """The blocks that a query chooses."""
+
+    @property
+    def kind(self) -> Kind:
+        return "page"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A key, and RoPE's angles. A device need keep them only once for each block."""
+        return (self.head_size + self.turned,)
+
+
+@dataclass(frozen=True)
+class Ngrams:
+    """A layer's recurrent state, its last few tokens, and how n-grams of those are hashed.
+
+    The hash of n tokens is the XOR of each token times its multiplier, from the newest. The heads
+    are divided evenly among the lengths, from 2 up. A head's row is offset + hash % size.
+    """
+
+    layer: int
+    multipliers: tuple[int, ...]
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
+    boundary: int
+    """No n-gram reaches back past this token. It also stands in for the tokens that are missing."""
+
+    @property
+    def longest(self) -> int:
+        return len(self.multipliers)
+
+    @property
+    def kind(self) -> Kind:
+        return "state"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.longest - 1,)
+
+
+Cache = Attention | Convolution | DeltaRule | Indexer | Ngrams
 """What a layer keeps between steps: floats of its `shape`, for each token if its `kind` is a page,
 and else for each sequence."""
 
@@ -188,6 +245,8 @@ class Term(NamedTuple):
     | clamp                    | x           | low, high                                       |
     | normalize                | x           | epsilon, whether centered, columns in each norm |
     | repeat                   | one column  |                                                 |
+    | tile                     | x           | its width, after which it starts again          |
+    | stretch                  | x           | how many columns each of its own fills          |
     | pick                     | x, on the parent of the result's `RowSet` |                   |
     | substitute               | x, and the rows that replace it where entries bring any |     |
     """
@@ -218,6 +277,12 @@ class Placeholder:
 class Embed:
     table: Tensor
     by: Literal["token", "type", "position"]
+
+
+@dataclass(frozen=True)
+class EmbedNgrams:
+    shards: tuple[Tensor, ...]
+    layer: Ngrams
 
 
 @dataclass(frozen=True)
@@ -288,6 +353,23 @@ class Attend:
 
 
 @dataclass(frozen=True)
+class CacheBlocks:
+    """Takes an indexer's keys, and has no output."""
+
+    layer: Indexer
+    rope: Rope = field(repr=False)
+
+
+@dataclass(frozen=True)
+class AttendSparsely:
+    """Takes attention's queries, and the indexer's."""
+
+    layer: Attention
+    indexer: Indexer
+    rope: Rope = field(repr=False)
+
+
+@dataclass(frozen=True)
 class AttendAll:
     """Takes queries, keys and values."""
 
@@ -331,6 +413,7 @@ class DeviceCopy:
 Op = (
     Placeholder
     | Embed
+    | EmbedNgrams
     | Columns
     | Formula
     | MatMul
@@ -340,6 +423,8 @@ Op = (
     | JoinHeads
     | CacheKeys
     | Attend
+    | CacheBlocks
+    | AttendSparsely
     | AttendAll
     | Convolve
     | ApplyDeltaRule

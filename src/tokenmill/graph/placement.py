@@ -15,6 +15,11 @@ class Placement:
     """A layer's cache lives with it."""
     experts: str | None = None
     """For the routed experts of all layers."""
+    ngrams: str = "reference"
+    """For n-gram tables, which stay in their files: the host hashes the tokens and reads rows."""
+
+    def of_cache(self, cache: ops.Cache, main: str) -> str:
+        return self.ngrams if isinstance(cache, ops.Ngrams) else self.layers.get(cache.layer, main)
 
 
 def place(graph: Graph, placement: Placement, main: str) -> Graph:
@@ -42,6 +47,8 @@ def _device_of(node: Node, placement: Placement, main: str) -> str:
     routes = isinstance(node.op, ops.ChooseExperts | ops.CombineExperts)
     if placement.experts and (routes or any(type(x.rows) is Routed for x in node.outputs)):
         return placement.experts
+    if isinstance(node.op, ops.EmbedNgrams | ops.CacheBlocks | ops.AttendSparsely):
+        return placement.of_cache(node.op.layer, main)
     layer = node.layer
     if isinstance(node.op, ops.CacheKeys | ops.Attend | ops.Convolve | ops.ApplyDeltaRule):
         layer = node.op.layer.layer  # They run where their cache is, which may be another layer's.

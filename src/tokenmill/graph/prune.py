@@ -75,12 +75,13 @@ def _is_row_wise(node: Node) -> bool:
         | ops.SplitHeads
         | ops.JoinHeads
         | ops.Attend
+        | ops.AttendSparsely
         | ops.AttendAll,
     )
 
 
 def _is_needed(node: Node, needed: dict[Rows, RowSet]) -> bool:
-    writes_cache = isinstance(node.op, ops.CacheKeys)
+    writes_cache = isinstance(node.op, ops.CacheKeys | ops.CacheBlocks)
     return writes_cache or any(x in needed for x in node.outputs)
 
 

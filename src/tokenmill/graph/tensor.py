@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+Integers = NDArray[np.int64]
 FLOAT_FORMATS = ("F32", "F16", "BF16")
 
 
@@ -35,6 +36,8 @@ class Tensor:
     """Rows [start, stop) as stored, shaped (rows, bytes per row)."""
     updates: tuple[Update, ...] = field(default=(), repr=False)
     """By rising adapter. They apply to its use as a linear layer, and not as a table."""
+    fetch: Callable[[Integers], Callable[[], Bytes]] | None = field(default=None, repr=False)
+    """If its file is mapped: starts to read scattered rows, and returns a call that gives them."""
 
     @property
     def rows(self) -> int:
@@ -43,6 +46,13 @@ class Tensor:
     def floats(self, start: int = 0, stop: int | None = None) -> Floats:
         """Rows [start, stop) as float32, shaped (rows, columns)."""
         return dequantize(self.read(start, self.rows if stop is None else stop), self.format)
+
+    def request(self, rows: Integers) -> Callable[[], Floats]:
+        """Ask for scattered rows. The call that is returned waits for them."""
+        if not self.fetch:
+            return lambda: np.vstack([self.floats(row, row + 1) for row in rows.tolist()])
+        wait = self.fetch(rows)
+        return lambda: dequantize(wait(), self.format)
 
     def converted(self, format: str) -> "Tensor":
         """The same matrix in F32, F16, Q8_0 or Q4_0. Zeros pad its rows to whole blocks."""

@@ -31,7 +31,9 @@ from tokenmill.graph.ops import (
     Cache,
     Convolution,
     DeltaRule,
+    Indexer,
     Linear,
+    Ngrams,
     Rope,
     Routing,
     Term,
@@ -106,6 +108,16 @@ class Ops:
         _require(0 <= start < stop <= x.width, f"rows of {x.width} lack columns {start} to {stop}")
         return self._add(op.Columns(start, stop), (x,), x.rows, stop - start)
 
+    def tile(self, x: Rows, times: int) -> Rows:
+        """Copies of each row, side by side."""
+        tiled = op.Formula(Term("tile", (_X,), (x.width,)))
+        return self._add(tiled, (x,), x.rows, times * x.width)
+
+    def outer(self, weights: Rows, x: Rows) -> Rows:
+        """A copy of x for each column of `weights`, times that column."""
+        stretch, tiled = op.Formula(Term("stretch", (_X,), (x.width,))), self.tile(x, weights.width)
+        return self.multiply(tiled, self._add(stretch, (weights,), weights.rows, tiled.width))
+
     def linear(self, x: Rows, layer: Linear) -> Rows:
         weight, bias = layer
         stack = (x.rows.experts,) if isinstance(x.rows, Routed) else ()
@@ -158,6 +170,16 @@ class Ops:
         _expect(ALL, x.width, x)
         return self._formula(Term("substitute", (_X, _Y)), x, self.inputs(x.width))
 
+    def embed_ngrams(self, shards: Sequence[Tensor], layer: Ngrams) -> Rows:
+        """Each head's row of a table, side by side. The table stays in its file, in shards."""
+        self._expect_cache(layer)
+        rows, width = sum(shard.rows for shard in shards), shards[0].shape[-1]
+        _require(all(s.shape[1:] == (width,) for s in shards), "a table's shards differ in width")
+        heads = zip(layer.offsets, layer.sizes, strict=True)
+        inside = all(0 <= offset < offset + size <= rows for offset, size in heads)
+        _require(inside, f"the n-gram heads do not lie within their table of {rows} rows")
+        return self._add(op.EmbedNgrams(tuple(shards), layer), (), ALL, len(layer.sizes) * width)
+
     def cache(self, k: Rows, v: Rows, layer: Attention, rope: Rope | None) -> None:
         """Rotate the keys, and keep them with the values."""
         self._expect_cache(layer)
@@ -183,6 +205,29 @@ class Ops:
         return self._add(
             op.Attend(layer, rope, sinks, bias), (q,), ALL, layer.heads * layer.value_size
         )
+
+    def cache_blocks(self, k: Rows, layer: Indexer, rope: Rope) -> None:
+        """Keep the key of each block's last token, rotated to the position of its first."""
+        self._expect_cache(layer)
+        _expect(ALL, layer.head_size, k)
+        turned = 2 * len(rope.rotary(1).frequencies)
+        _require(layer.turned == turned <= layer.head_size, "RoPE does not fit the indexer")
+        self.graph.nodes.append(Node(op.CacheBlocks(layer, rope), (k,), (), self._layer))
+
+    def attend_sparsely(
+        self, q: Rows, index: Rows, layer: Attention, indexer: Indexer, rope: Rope
+    ) -> Rows:
+        """As `attend`, but to the best of the whole blocks so far, and the tokens after them.
+
+        A block's score is the sum of relu(query @ key) over the rotated heads of `index`. Of equal
+        blocks, the first are chosen.
+        """
+        self._expect_cache(layer)
+        _require(op.CacheBlocks(indexer, rope) in self.graph.ops, "the indexer caches no keys")
+        _expect_queries(q, ALL, layer, None)
+        _expect(ALL, indexer.heads * indexer.head_size, index)
+        _require(not layer.window, "sparse attention cannot have a sliding window")
+        return self._add(op.AttendSparsely(layer, indexer, rope), (q, index), ALL, q.width)
 
     def attend_across(self, q: Rows, layer: Attention) -> Rows:
         """Attend to all that `project` has cached under `layer`, in the entry's `cross` pages."""

@@ -1,5 +1,6 @@
 """What a model is and can do, as far as its files tell without loading it."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -63,9 +64,12 @@ def describe_checkpoint(
     chat_template = chat_template and template_source(chat_template, checkpoint.tokenizer)
     facts, template = checkpoint.facts, chat_template or checkpoint.chat_template
     weights = weights_for(checkpoint, networks, weights)
-    packed = int(facts.parameters * _BITS.get(weights, _BITS["q8"]) / 8)
+    tables = checkpoint.tables.values()  # They are never loaded.
+    parameters = facts.parameters - sum(math.prod(table.shape) for table in tables)
+    stored = facts.bytes - sum(table.end - table.offset for table in tables)
+    packed = int(parameters * _BITS.get(weights, _BITS["q8"]) / 8)
     if weights == "auto":
-        packed = facts.bytes if checkpoint.is_gguf else min(packed, facts.bytes)
+        packed = stored if checkpoint.is_gguf else min(packed, stored)
     return Info(
         name=checkpoint.name,
         architecture=facts.architecture,

@@ -9,7 +9,7 @@ from tokenmill.checkpoints import Checkpoint
 from tokenmill.errors import ModelError
 from tokenmill.graph import EncoderNetwork, Network
 from tokenmill.graph.tensor import Tensor
-from tokenmill.models import bart, bert, deepseek, gemma, gpt2, llama, qwen3_5, t5, whisper
+from tokenmill.models import bart, bert, deepseek, gemma, gpt2, llama, qwen3_5, qwen4, t5, whisper
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family
 from tokenmill.models.generation import GenerationLimits, read_generation
@@ -27,6 +27,7 @@ DECODERS: dict[str, Family[Decoder]] = {
     **deepseek.FAMILIES,
     **gemma.FAMILIES,
     **qwen3_5.FAMILIES,
+    **qwen4.FAMILIES,
     "gpt2": gpt2.GPT2,
 }
 ENCODERS = bert.FAMILIES
@@ -45,6 +46,9 @@ WRAPPERS = {
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen4": "qwen4_text",
+    "qwen4_moe": "qwen4_moe_text",
+    "qwen4_exp": "qwen4_exp_text",
 }
 """Multimodal models, and the family of their `text_config` if it names none."""
 
@@ -63,8 +67,8 @@ _FAMILY_OPTIONS = {
     "embedding_multiplier": ("granite", 1),
     "residual_multiplier": ("granite", 1),
     "logits_scaling": ("granite", 1),
-    "norm_topk_prob": ("qwen3_moe|deepseek_v3|glm4_moe_lite", 1),
-    "partial_rotary_factor": ("phi3|qwen3_5|gemma4|nomic_bert", 1),
+    "norm_topk_prob": ("qwen3_moe|deepseek_v3|glm4_moe_lite|qwen3_next|qwen4", 1),
+    "partial_rotary_factor": ("phi3|qwen3_5|qwen3_next|qwen4|gemma4|nomic_bert", 1),
     "final_logit_softcapping": ("gemma", None),
     "global_head_dim": ("gemma4", 0),
     "attention_k_eq_v": ("gemma4", 0),

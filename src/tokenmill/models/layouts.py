@@ -24,6 +24,12 @@ def derived(
     return Tensor(tensor.name, "F32", shape, read)
 
 
+def constant(name: str, values: np.ndarray) -> Tensor:
+    """A small matrix that no checkpoint stores."""
+    rows = np.ascontiguousarray(values, np.float32).view(np.uint8)
+    return Tensor(name, "F32", values.shape, lambda start, stop: rows[start:stop])
+
+
 def split(layer: Linear, *sizes: int) -> list[Linear]:
     """Splits a fused layer whose outputs come in runs of these sizes, which may repeat."""
     ends = np.cumsum(sizes).tolist()
@@ -81,6 +87,26 @@ def as_floats(tensor: Tensor) -> Tensor:
     return Tensor(
         tensor.name, "F32", tensor.shape, lambda *rows: tensor.floats(*rows).view(np.uint8)
     )
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Parts that `split` made of one matrix, with their rows one after another."""
+    ends = np.cumsum([part.rows for part in parts]).tolist()
+
+    def read(start: int, stop: int) -> Bytes:
+        pieces = []
+        for part, end in zip(parts, ends, strict=True):
+            first = end - part.rows
+            if max(start, first) < min(stop, end):
+                pieces.append(part.read(max(start, first) - first, min(stop, end) - first))
+        return np.vstack(pieces)
+
+    updates = tuple(
+        each[0]._replace(b=joined([update.b for update in each]))
+        for each in zip(*(part.updates for part in parts), strict=True)
+    )
+    name, shape = " ".join(part.name for part in parts), (ends[-1], parts[0].shape[-1])
+    return Tensor(name, parts[0].format, shape, read, updates)
 
 
 def rows_from(table: Tensor, first: int) -> Tensor:

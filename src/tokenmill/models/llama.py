@@ -91,10 +91,11 @@ def _smollm3_has_rope(config: Config, layer: int) -> bool:
     return not config.every_nth(layer, "no_rope_layer_interval", 4)
 
 
-def _qwen3_moe_mlp(loader: Loader, layer: int) -> FeedForward:
+def moe_or_mlp(loader: Loader, layer: int, moe: LoadMlp = Moe) -> FeedForward:
+    """A config of Qwen's mixtures may leave some layers dense."""
     dense = layer in loader.config.items("mlp_only_layers")
     sparse = loader.config.every_nth(layer, "decoder_sparse_step", 1) and not dense
-    return Moe(loader, layer) if sparse else gated_mlp(loader, layer)
+    return moe(loader, layer) if sparse else gated_mlp(loader, layer)
 
 
 def _window_if_sized(config: Config, layer: int) -> str:
@@ -176,7 +177,7 @@ FAMILIES: dict[str, Family[Decoder]] = {
         layer_type=_window_if_sized,
     ),
     "qwen3_moe": Family(
-        partial(Llama, attention=_QK_NORM, mlp=_qwen3_moe_mlp),
+        partial(Llama, attention=_QK_NORM, mlp=moe_or_mlp),
         {**_QWEN, "num_experts_per_tok": 8, "norm_topk_prob": False},
         keys=_EXPERT_COUNT,
         layer_type=_window_if_enabled,

@@ -1,4 +1,4 @@
-"""Qwen3.5, a hybrid: most layers are Gated DeltaNets, and every fourth is gated attention."""
+"""Qwen3.5 and Qwen3-Next: most layers are Gated DeltaNets, and every fourth is gated attention."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from tokenmill.models.layers.delta_net import DeltaNet
 from tokenmill.models.layers.loader import Loader
 from tokenmill.models.layers.mlp import LoadMlp, Moe, gated_mlp
 from tokenmill.models.layers.norms import zero_centered_rms_norm
-from tokenmill.models.llama import Llama
+from tokenmill.models.llama import Llama, moe_or_mlp
 
 
 class Qwen35(Llama):
@@ -39,8 +39,11 @@ class GatedAttention(SelfAttention):
     def __call__(self, ops: Ops, x: Rows) -> Rows:
         q, gate, k, v = ops.linears(x, *self.qkv)
         ops.cache(self.k_norm(ops, k), v, self.shape, self.rope)
-        y = ops.attend(self.q_norm(ops, q), self.shape, self.rope)
+        y = self.attend(ops, x, self.q_norm(ops, q))
         return ops.linear(ops.multiply(y, ops.activate(gate, "sigmoid")), self.out)
+
+    def attend(self, ops: Ops, x: Rows, q: Rows) -> Rows:
+        return ops.attend(q, self.shape, self.rope)
 
 
 class SharedExpertMoe(Moe):
@@ -59,7 +62,7 @@ class SharedExpertMoe(Moe):
         return ops.add(y, ops.multiply(self.shared(ops, x), ops.activate(gate, "sigmoid")))
 
 
-def _layer_type(config: Config, layer: int) -> str:
+def layer_type(config: Config, layer: int) -> str:
     return FULL if config.every_nth(layer, "full_attention_interval", 4) else LINEAR
 
 
@@ -71,7 +74,7 @@ _DENSE = Family(
         "partial_rotary_factor": 0.25,
         "mrope_section": [11, 11, 10],
     },
-    layer_type=_layer_type,
+    layer_type=layer_type,
 )
 
 FAMILIES = {
@@ -80,5 +83,15 @@ FAMILIES = {
         _DENSE,
         network=partial(Qwen35, mlp=SharedExpertMoe),
         defaults={**_DENSE.defaults, "num_experts_per_tok": 8},
+    ),
+    "qwen3_next": Family(
+        partial(Qwen35, mlp=partial(moe_or_mlp, moe=SharedExpertMoe)),
+        {
+            "max_position_embeddings": 32768,
+            "head_dim": 256,
+            "partial_rotary_factor": 0.25,
+            "num_experts_per_tok": 10,
+        },
+        layer_type=layer_type,
     ),
 }

@@ -104,8 +104,8 @@ class DecoderRunner:
         parts = []
         for device in self.devices.values():
             parts.append(data := device.read_slot(kind, slot))
-            for layer in device.caches.attention_layers(kind) if tokens < PAGE_TOKENS else ():
-                device.clear_tokens(layer, data[device.caches.spans[layer]], tokens)
+            if tokens < PAGE_TOKENS:
+                device.clear_page(kind, data, tokens)
         return np.concatenate(parts) if parts[1:] else parts[0]
 
     def write(self, kind: Kind, slot: int, data: Bytes | bytes) -> None:
@@ -169,10 +169,11 @@ def _width(x: Rows | None) -> int:
 
 
 def _has_absolute_positions(graph: Graph) -> bool:
-    """Whether positions enter by a table or a bias, which no rotation of the keys can undo."""
+    """Whether positions enter by a table, a bias or blocks, which no rotation of keys undoes."""
     return any(
         (isinstance(op, ops.Embed) and op.by == "position")
         or (isinstance(op, ops.Attend) and op.bias is not None)
+        or isinstance(op, ops.CacheBlocks)
         for op in graph.ops
     )
 
@@ -187,5 +188,6 @@ def _size_cache(network: Network, placed: PlacedNetwork) -> CacheSize:
     sizes = [
         size_cache(group[0].options, network, _footprint(group), group[0].memory)
         for group in placed.sharing_memory()
+        if any(device.weight_bytes for device in group)  # not a host that only looks up n-grams
     ]
     return CacheSize(*(min(filter(None, each), default=0) for each in zip(*sizes, strict=True)))

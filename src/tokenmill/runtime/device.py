@@ -9,10 +9,11 @@ from tokenmill.graph import ops
 from tokenmill.graph.fusion import FusionRules
 from tokenmill.graph.graph import Node, Rows
 from tokenmill.graph.liveness import BufferPool
-from tokenmill.graph.ops import Attention, Cache, Kind, Rope, Rotary
+from tokenmill.graph.ops import Attention, Cache, Indexer, Kind, Rope, Rotary
 from tokenmill.graph.tensor import Bytes, Floats, Tensor
 from tokenmill.runtime.batch import Move
 from tokenmill.runtime.cache import Array, CacheStorage
+from tokenmill.runtime.index_page import IndexPage
 from tokenmill.runtime.options import RunnerOptions
 from tokenmill.runtime.sizing import MemoryLimit
 from tokenmill.runtime.step import Step, StepLimits
@@ -50,6 +51,8 @@ class Executable(ABC, Generic[Buffer]):
                 self.placeholder(*node.outputs)
             case ops.Embed():
                 self.embed(op, *values)
+            case ops.EmbedNgrams():
+                self.embed_ngrams(op, *values)
             case ops.Columns():
                 self.buffers.share(*node.outputs, *node.inputs)
                 self.columns(op, *values)
@@ -70,6 +73,10 @@ class Executable(ABC, Generic[Buffer]):
                 self.cache_keys(op, *values)
             case ops.Attend():
                 self.attend(op, *values)
+            case ops.CacheBlocks():
+                self.cache_blocks(op, *values)
+            case ops.AttendSparsely():
+                self.attend_sparsely(op, *values)
             case ops.AttendAll():
                 self.attend_all(op, *values)
             case ops.Convolve():
@@ -111,6 +118,9 @@ class Executable(ABC, Generic[Buffer]):
     @abstractmethod
     def embed(self, op: ops.Embed, out: Rows) -> None: ...
 
+    def embed_ngrams(self, op: ops.EmbedNgrams, out: Rows) -> None:
+        raise TypeError("n-grams are looked up on the host: see `Placement.ngrams`")
+
     @abstractmethod
     def columns(self, op: ops.Columns, x: Rows, out: Rows) -> None: ...
 
@@ -139,6 +149,12 @@ class Executable(ABC, Generic[Buffer]):
 
     @abstractmethod
     def attend(self, op: ops.Attend, q: Rows, out: Rows) -> None: ...
+
+    @abstractmethod
+    def cache_blocks(self, op: ops.CacheBlocks, k: Rows) -> None: ...
+
+    @abstractmethod
+    def attend_sparsely(self, op: ops.AttendSparsely, q: Rows, index: Rows, out: Rows) -> None: ...
 
     @abstractmethod
     def attend_all(self, op: ops.AttendAll, q: Rows, k: Rows, v: Rows, out: Rows) -> None: ...
@@ -210,6 +226,18 @@ class Device(ABC, Generic[Array]):
     @abstractmethod
     def move_keys(self, moves: Sequence[Move], rotaries: Mapping[Attention, Rotary | None]) -> None:
         """Apply each `Move` to the cached keys and values of the layers that have no window."""
+
+    def clear_blocks(self, layer: Indexer, page: Bytes, first: int) -> None:
+        """As `clear_tokens`, for an indexer's cache."""
+        IndexPage.of(layer).clear(page, first)
+
+    def clear_page(self, kind: Kind, page: Bytes, first: int) -> None:
+        """In a copy of a slot, zero the tokens from `first` on in every layer."""
+        for layer, span in self.caches.spans.items():
+            if layer.kind == kind and isinstance(layer, Attention):
+                self.clear_tokens(layer, page[span], first)
+            elif layer.kind == kind and isinstance(layer, Indexer):
+                self.clear_blocks(layer, page[span], first)
 
     def copy_slots(self, kind: Kind, copies: Sequence[tuple[int, int]]) -> None:
         slots = self.caches.slots[kind]

@@ -113,7 +113,7 @@ class PlacedNetwork:
                 [matrix for matrix in network.matrices if matrix in used],
                 network.vocab_matrices,
                 network.exact_matrices,
-                [c for c in caches or () if placement.layers.get(c.layer, options.device) == name],
+                [c for c in caches or () if placement.of_cache(c, options.device) == name],
                 network.vocab_size,
                 lora.count(network.matrices),
                 is_encoder=caches is None,

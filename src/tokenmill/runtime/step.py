@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.graph.graph import ALL, FIRST, SCORED, WANTED, Routed, RowSet, Unfolded
 from tokenmill.graph.ops import AXES
-from tokenmill.graph.tensor import Floats
+from tokenmill.graph.tensor import Floats, Integers
 from tokenmill.runtime.batch import Entry, Want, pages_for
 
-Integers = NDArray[np.int64]
 TableKind = Literal["page", "window_page", "cross"]
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tokenmill.graph.graph import ALL, Routed
-from tokenmill.graph.ops import Attend, Attention, MatMul
+from tokenmill.graph.ops import Attend, AttendSparsely, Attention, MatMul
 from tokenmill.runtime.batch import PAGE_TOKENS
 from tokenmill.runtime.decoder import DecoderRunner
 
@@ -16,12 +16,17 @@ class Work:
     def __init__(self, runner: DecoderRunner) -> None:
         self._weight_bytes = 0
         self._per_token: Counter[str] = Counter()
-        self._attention: list[tuple[Attention, int, bool]] = []
+        self._attention: list[tuple[Attention, int, bool, int]] = []
+        """Each layer, a token's bytes, whether all rows attend, and the most that one sees or 0."""
         for node in runner.graphs[0].graph.nodes:
             device = runner.devices[node.device]
-            if isinstance(node.op, Attend) and not node.op.cross:
-                token_bytes = device.cache_bytes(node.op.layer) // PAGE_TOKENS
-                self._attention.append((node.op.layer, token_bytes, node.outputs[0].rows is ALL))
+            op = node.op
+            if isinstance(op, AttendSparsely) or (isinstance(op, Attend) and not op.cross):
+                most = op.layer.window
+                if isinstance(op, AttendSparsely):
+                    most = op.indexer.budget * op.indexer.block
+                token_bytes = device.cache_bytes(op.layer) // PAGE_TOKENS
+                self._attention.append((op.layer, token_bytes, node.outputs[0].rows is ALL, most))
             for matrix in node.matrices if isinstance(node.op, MatMul) else ():
                 rows, size = node.outputs[0].rows, device.matrix_bytes(matrix)
                 products = matrix.shape[-2] * matrix.shape[-1]
@@ -33,14 +38,14 @@ class Work:
 
     def bytes(self, depth: int) -> int:
         """What a step of one token reads, behind `depth` others."""
-        cached = (size * min(layer.window or depth, depth) for layer, size, _ in self._attention)
+        cached = (size * min(most or depth, depth) for _, size, _, most in self._attention)
         return self._weight_bytes + sum(cached)
 
     def products(self, tokens: int) -> Counter[str]:
         """A prompt's multiply-adds with weights of each format, and in ATTENTION."""
         products = Counter({format: count * tokens for format, count in self._per_token.items()})
-        for layer, _, for_all_rows in self._attention:
-            seen = sum(min(layer.window or tokens, row + 1) for row in range(tokens))
+        for layer, _, for_all_rows, most in self._attention:
+            seen = sum(min(most or tokens, row + 1) for row in range(tokens))
             per_head = layer.head_size + layer.latent + layer.value_size
             products[ATTENTION] += for_all_rows * layer.heads * per_head * seen
         return products

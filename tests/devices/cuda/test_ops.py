@@ -5,6 +5,7 @@ import pytest
 
 from tests.devices import test_encoders as encoders
 from tests.devices import test_entries as entries
+from tests.devices import test_sparse_attention as sparse
 from tests.devices.networks import (
     SIGMOID_ROUTINGS,
     Network,
@@ -65,6 +66,19 @@ def test_every_tile_of_a_matmul_gives_the_same_bits(rng):
     alone, *among = (rows_of(runner, [1] * others + [5]) for others in (0, 16, 64))
     assert_close(alone, x @ weight.floats().T + bias.floats() + x[:, 3:73], 1e-3)
     np.testing.assert_array_equal(among, [alone] * 2)
+
+
+def test_sparse_attention(rng):
+    tokens, positions = rng.integers(64, size=41).tolist(), rng.integers(99, size=(3, 41))
+    got, want = (
+        sparse.rows_at(runner, tokens, positions, [34, 7], wanted=2)
+        for runner in both(sparse.network(block=3, budget=4), kv_type="f32")
+    )
+    assert_close(got, want)
+
+
+def test_outer_products_and_signed_roots(rng):
+    assert_close(*(outputs(runner, [0, 1, 2]) for runner in both(sparse.streams(rng))))
 
 
 def test_element_wise_ops(rng):

@@ -77,7 +77,7 @@ def _reorder_value_heads(
 
     So an adapter in one format must be reordered for a model in the other.
     """
-    if ".linear_attn." not in module:
+    if ".linear_attn." not in module or config.get("model_type") == "qwen3_next":
         return pair
     keys, values = config.get("linear_num_key_heads", 16), config.get("linear_num_value_heads", 32)
     per_head = module.endswith(("in_proj_a", "in_proj_b"))

@@ -106,6 +106,26 @@ _SHARED_EXPERT |= _layers({"ffn_gate_inp_shexp": "mlp.shared_expert_gate"})
 _QWEN3_5 = Architecture(
     "qwen3_5_text", configs.qwen3_5, _HYBRID | _MLP, shifted_norms=True, gated_queries=True
 )
+_HYBRID_MOE = _HYBRID | _EXPERTS | _SHARED_EXPERT
+_QWEN3_NEXT = _HYBRID_MOE | _layers({"ssm_ba": "linear_attn.in_proj_ba"})
+_QWEN3_NEXT |= _layers({"ssm_in": "linear_attn.in_proj_qkvz"})  # as older files have it
+_MIXER = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
+_QWEN4 = _HYBRID_MOE | {"per_layer_token_embd": "model.ngram_embedding"}
+_QWEN4 |= {f"output_hc_{p}": f"model.hyper_connection_mixer.{ours}" for p, ours in _MIXER.items()}
+_QWEN4 |= _layers(
+    {
+        **{
+            f"hc_{theirs}_{part}": f"{layer}_hyper_connection.{ours}"
+            for theirs, layer in (("attn", "attn"), ("ffn", "mlp"))
+            for part, ours in (_MIXER | {"inject": "block_inject_weight"}).items()
+        },
+        **{f"indexer.{part}_proj": f"self_attn.indexer.{part}_proj" for part in "qk"},
+        **{f"indexer.{part}_norm": f"self_attn.indexer.{part}_layernorm" for part in "qk"},
+        **{f"ple_{part}": f"ple.{part}_proj" for part in ("key", "value")},
+        **{f"ple_norm_{part}": f"ple.norm_{part}" for part in ("key", "query", "conv")},
+        "ple_conv1d": "ple.conv1d",
+    }
+)
 
 _DEEPSEEK2 = _LLAMA | _EXPERTS | _gated("_shexp", "mlp.shared_experts")
 _DEEPSEEK2 |= _layers(
@@ -159,9 +179,13 @@ ARCHITECTURES = {
     "qwen35moe": _QWEN3_5._replace(
         model_type="qwen3_5_moe_text",
         config=configs.qwen3_5_moe,
-        names=_HYBRID | _EXPERTS | _SHARED_EXPERT,
+        names=_HYBRID_MOE,
     ),
     "deepseek2": Architecture("deepseek_v3", deepseek.config, _DEEPSEEK2),
+    "qwen3next": _QWEN3_5._replace(
+        model_type="qwen3_next", config=configs.qwen3_next, names=_QWEN3_NEXT
+    ),
+    "qwen4exp": _QWEN3_5._replace(model_type="qwen4_exp_text", config=configs.qwen4, names=_QWEN4),
     "phi3": Architecture("phi3", configs.phi3, _PHI3),
     "granite": Architecture("granite", configs.granite, _LLAMA, interleaved_qk=True),
     "smollm3": Architecture("smollm3", configs.smollm3, _LLAMA, interleaved_qk=True),

@@ -71,6 +71,44 @@ def qwen3_5_moe(keys: ArchitectureKeys) -> Config:
     return qwen3_5(keys) | _experts(keys) | sizes
 
 
+def qwen3_next(keys: ArchitectureKeys) -> Config:
+    """The converter leaves its value heads in their order, and positions have one axis."""
+    return qwen3_5_moe(keys) | {"tiled_value_heads": False, "mrope_section": None}
+
+
+def qwen4(keys: ArchitectureKeys) -> Config:
+    # Under transformers 5.27 the converter stores only zeros here, for the 4 of published models.
+    ratios = set(keys.per_layer("attention.compress_ratios", int, 0)) - {0} or {4}
+    if len(ratios) > 1:
+        raise keys.unsupported("attention.compress_ratios")
+    config = qwen3_5_moe(keys) | {
+        "output_gate_type": "sigmoid",
+        "hc_count": keys.count("hyper_connection.count"),
+        "hc_lowrank": keys.count("hyper_connection.low_rank"),
+        "indexer_n_heads": keys.count("attention.indexer.head_count"),
+        "indexer_head_dim": keys.count("attention.indexer.key_length"),
+        "indexer_budget": keys.count("attention.indexer.top_k"),
+        "indexer_compress_ratio": ratios.pop(),
+    }
+    if not (layers := keys.values("ple.layers", int, [])):
+        return config
+    if len(layers) > 1:  # The file has the hash of only one.
+        raise keys.unsupported("ple.layers")
+    keys.value("ple.image_token_id", int, 0)  # An image's rows have that token in the prompt.
+    sizes = keys.values("ple.head_vocab_sizes", int, [])
+    return config | {
+        "ple_layer_ids": [layers[0] + 1],
+        "ple_embed_dim": len(sizes) * keys.count("embedding_length_per_layer_input"),
+        "ple_conv_kernel_size": keys.count("ple.conv_kernel"),
+        "ngram_size": keys.count("ple.ngram_size"),
+        "heads_per_ngram": keys.count("ple.heads_per_ngram"),
+        "eos_token_id": keys.value("ple.eos_token_id", int),
+        "layer_multipliers": keys.values("ple.layer_multipliers", int, []),
+        "ngram_heads_vocab_sizes": sizes,
+        "ngram_heads_offsets": keys.values("ple.head_offsets", int, []),
+    }
+
+
 def phi3(keys: ArchitectureKeys) -> Config:
     config = _decoder(keys, partial_rope=True) | _window(keys)
     original = config["rope_parameters"].get("original_max_position_embeddings")

@@ -101,11 +101,11 @@ def to_transformers(
         if head % 2 or info.shape[0] % head or not _output_bytes(name, info):
             raise ValueError(f"tensor {name} does not divide into heads of {head}")
         info = info._replace(interleaved_head=head)
-    elif architecture.shifted_norms and stem.endswith("_norm") and not stem.endswith("ssm_norm"):
+    elif architecture.shifted_norms and "_norm" in stem and not stem.endswith("ssm_norm"):
         info = info._replace(undo="plus one")
     elif pattern.endswith(".ssm_a"):
         info = info._replace(undo="minus exp")
-    elif stem.endswith(".ssm_conv1d"):
+    elif stem.endswith((".ssm_conv1d", ".ple_conv1d")):
         info = info._replace(shape=(*info.shape[:-1], 1, info.shape[-1]))
     elif pattern.endswith(_ONE_ROW) and len(info.shape) == 1:
         info = info._replace(shape=(1, *info.shape))

@@ -5,17 +5,18 @@ from collections.abc import Hashable, Mapping, Sequence
 from tokenmill.devices.cpu import isa, jit, memory
 from tokenmill.devices.cpu.executable import CpuExecutable
 from tokenmill.devices.cpu.kernels import recurrent
-from tokenmill.devices.cpu.kernels.formula import span_of
+from tokenmill.devices.cpu.kernels.formula import SPANNED, span_of
 from tokenmill.devices.cpu.kernels.pages import Heads
 from tokenmill.devices.cpu.moves import KeyMover
 from tokenmill.devices.cpu.pool import pool_for
 from tokenmill.devices.cpu.program import Launcher
 from tokenmill.devices.cpu.weights import PackedWeights
 from tokenmill.graph.graph import Node
-from tokenmill.graph.ops import Attention, Cache, Formula, Kind, Linear, Rotary
+from tokenmill.graph.ops import Attention, Cache, Formula, Indexer, Kind, Linear, Rotary
 from tokenmill.graph.tensor import Bytes, Tensor
 from tokenmill.runtime.batch import Move
 from tokenmill.runtime.device import Device, Shard
+from tokenmill.runtime.index_page import IndexPage
 from tokenmill.runtime.options import RunnerOptions
 from tokenmill.runtime.step import StepLimits
 
@@ -33,7 +34,7 @@ class CpuFusion:
     def accepts(self, formula: Formula, width: int) -> bool:
         """The kernel walks a row in spans of one length, and reads a norm's operand twice."""
         terms = list(formula.term.walk())
-        from_memory = [t for t in terms if t.operation in ("normalize", "pick", "repeat")]
+        from_memory = [t for t in terms if t.operation in (*SPANNED, "pick", "repeat")]
         spans = {span_of(term) for term in from_memory} - {0}
         stored = all(term.terms[0].operation == "input" for term in from_memory)
         return stored and len(spans) <= 1
@@ -63,6 +64,8 @@ class CpuDevice(Device[Bytes]):
     def cache_bytes(self, layer: Cache) -> int:
         if isinstance(layer, Attention):
             return layer.kv_heads * Heads.of(layer, self.cache_type).head_bytes
+        if isinstance(layer, Indexer):
+            return IndexPage.of(layer).bytes
         return recurrent.state_bytes(layer)
 
     def zeros(self, slots: int, slot_bytes: int) -> Bytes:

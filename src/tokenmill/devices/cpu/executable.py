@@ -14,6 +14,7 @@ from tokenmill.devices.cpu.kernels import (
     bias,
     embed,
     experts,
+    indexer,
     key_blocks,
     latent,
     lora,
@@ -26,7 +27,7 @@ from tokenmill.devices.cpu.kernels import (
 )
 from tokenmill.devices.cpu.kernels.arithmetic import LOG2_E
 from tokenmill.devices.cpu.kernels.formula import span_of
-from tokenmill.devices.cpu.kernels.records import HEADER, ROW
+from tokenmill.devices.cpu.kernels.records import HEADER, ROW, SEGMENT
 from tokenmill.devices.cpu.kernels.rotation import pairs_of
 from tokenmill.devices.cpu.panels import CHUNK, round_up, row_bytes
 from tokenmill.devices.cpu.pool import SCRATCH_BYTES
@@ -35,10 +36,12 @@ from tokenmill.devices.cpu.weights import PackedWeights
 from tokenmill.errors import ModelError
 from tokenmill.graph import ops
 from tokenmill.graph.graph import PerHead, Routed, Rows, RowSet
-from tokenmill.graph.ops import AXES, Attention, Bias, Cache, Rope, Term
+from tokenmill.graph.ops import AXES, Attention, Bias, Cache, Indexer, Rope, Term
 from tokenmill.graph.tensor import Bytes, Floats
+from tokenmill.runtime.batch import PAGE_TOKENS
 from tokenmill.runtime.cache import CacheStorage
 from tokenmill.runtime.device import Executable
+from tokenmill.runtime.index_page import IndexPage
 from tokenmill.runtime.step import Step, StepLimits, TableKind
 
 Arrays = TypeVar("Arrays", bound=arrays.StepArrays)
@@ -252,7 +255,7 @@ class CpuExecutable(Executable[Bytes]):
             **self._named(keys=k, values=v) | self._rope(k.rows, op.rope) | self._pages(op.layer),
         )
 
-    def attend(self, op: ops.Attend, q: Rows, out: Rows) -> None:
+    def attend(self, op: ops.Attend, q: Rows, out: Rows, mask: Strided | None = None) -> None:
         layer = op.layer
         # A window and a bias depend on each row's position, even in pages that all rows share.
         rows = self._paged_rows(q.rows, not (layer.window or op.bias or op.cross), op.cross)
@@ -271,7 +274,9 @@ class CpuExecutable(Executable[Bytes]):
             pairs_of(self.rotary(op.rope)),
             layer.scale,
             op.bias.reach if op.bias else None,
+            mask is not None,
             blocks=rows.blocks,
+            mask=list(mask) if mask else 0,
             bias=self._bias_table(op.bias, reverse=False) if op.bias else 0,
             **self._named(q=q)
             | self._rope(q.rows, op.rope)
@@ -287,6 +292,46 @@ class CpuExecutable(Executable[Bytes]):
             sinks=op.sinks.floats() * np.float32(LOG2_E) if op.sinks else 0,
             **self._new(out) | shared,
         )
+
+    def cache_blocks(self, op: ops.CacheBlocks, k: Rows) -> None:
+        for only_angles in True, False:
+            self._program.add(
+                "cache blocks",
+                self._each_row(k),
+                indexer.store,
+                IndexPage.of(op.layer),
+                pairs_of(self.rotary(op.rope)),
+                only_angles,
+                rows=self._paged_rows(k.rows, shares=True).records,
+                **self._named(keys=k) | self._rope(k.rows, op.rope) | self._pages(op.layer),
+            )
+
+    def attend_sparsely(self, op: ops.AttendSparsely, q: Rows, index: Rows, out: Rows) -> None:
+        page, rows = IndexPage.of(op.indexer), self._paged_rows(q.rows, shares=True)
+        _check_scratch(4 * index.width, f"{page.heads} indexer heads of {page.size}")
+        tokens = round_up(self.limits.context, SEGMENT)
+        found, mask = (self._allocate(q.rows, tokens // each) for each in (page.block, PAGE_TOKENS))
+        shared: Arguments = {"scores": found.start, "scores_stride": found.stride}
+        shared["rows"] = rows.records
+        self._program.add(
+            "score blocks",
+            self._each_row(q, across=indexer.PARTS),
+            indexer.score,
+            page,
+            pairs_of(self.rotary(op.rope)),
+            header=rows.header,
+            **self._named(q=index) | self._rope(q.rows, op.rope) | self._pages(op.indexer) | shared,
+        )
+        self._program.add(
+            "choose blocks",
+            self._each_row(q),
+            indexer.select,
+            page,
+            mask=mask.start,
+            mask_stride=mask.stride,
+            **shared,
+        )
+        self.attend(ops.Attend(op.layer, op.rope), q, out, mask)
 
     def attend_all(self, op: ops.AttendAll, q: Rows, k: Rows, v: Rows, out: Rows) -> None:
         isa, layer, pairs = self._isa, op.layer, pairs_of(self.rotary(op.rope))
@@ -462,8 +507,8 @@ class CpuExecutable(Executable[Bytes]):
         positions = self._arrays(arrays.RowPositions, rows, unpaged)
         return {"positions": positions.words, "angles": self._arrays(arrays.Angles, rotary).table}
 
-    def _pages(self, layer: Attention, cross: bool = False) -> Arguments:
-        kind: TableKind = "cross" if cross else "window_page" if layer.window else "page"
+    def _pages(self, layer: Attention | Indexer, cross: bool = False) -> Arguments:
+        kind = cast(TableKind, "cross" if cross else layer.kind)
         return {
             "tables": self._arrays(arrays.PageIds, kind).pages,
             "cache": self._caches.of(layer),

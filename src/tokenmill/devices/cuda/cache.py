@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from tokenmill.graph.ops import Attention, Cache, Rotary
+from tokenmill.graph.ops import Attention, Cache, Indexer, Rotary
 from tokenmill.runtime.batch import PAGE_TOKENS, Move
 from tokenmill.runtime.cache import CacheStorage
+from tokenmill.runtime.index_page import IndexPage
 
 _TYPES = {"f32": torch.float32, "f16": torch.float16, "q8": torch.int8}
 _MOVED = 2048
@@ -84,6 +85,8 @@ def _parts(layer: Cache, cache_type: str) -> list[Part]:
     """In a page, each head's tokens lie together."""
     if layer.kind == "state":
         return [(torch.float32, layer.shape)]
+    if isinstance(layer, Indexer):
+        return [(torch.float32, (IndexPage.of(layer).bytes // 4,))]
     *heads, size = layer.shape
     latent = isinstance(layer, Attention) and layer.latent
     scales = [(torch.float32, (*heads, PAGE_TOKENS, 1))] if cache_type == "q8" else []

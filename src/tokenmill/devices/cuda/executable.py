@@ -14,6 +14,7 @@ from tokenmill.devices.cuda.kernels import (
     attention,
     experts,
     formula,
+    indexer,
     matmul,
     pages,
     records,
@@ -27,11 +28,12 @@ from tokenmill.devices.cuda.step import TABLE_FIELDS, CardRows, RoutedRows, Step
 from tokenmill.devices.cuda.weights import CHUNK, CardWeights, padded
 from tokenmill.graph import ops
 from tokenmill.graph.graph import ALL, PerHead, Routed, Rows, RowSet, Unfolded
-from tokenmill.graph.ops import Attention, Bias, Cache, Rope, Rotary, Term
+from tokenmill.graph.ops import Attention, Bias, Cache, Indexer, Rope, Rotary, Term
 from tokenmill.graph.tensor import Floats, Tensor
 from tokenmill.runtime.batch import PAGE_TOKENS
 from tokenmill.runtime.cache import CacheStorage
 from tokenmill.runtime.device import Executable, Shard
+from tokenmill.runtime.index_page import IndexPage
 from tokenmill.runtime.step import Step, StepLimits, TableKind
 
 Arguments = dict[str, Any]
@@ -60,6 +62,7 @@ _FLOAT_TILE = MatMulTile(1, _ANY, 16, 64, 4, 2)
 _BUSY, _MOST_SEGMENTS = 256, 8
 """Programs that keep a large card reading at full speed."""
 _FORMULA_TILE = 1024
+_EVERY_BLOCK = {"chosen": None, "CHOSEN_STRIDE": 0, "CHOSEN_TOKENS": 1}
 _EMBED_FIELDS = {"token": records.SOURCE, "type": records.TYPE, "position": records.AXES}
 
 
@@ -71,6 +74,8 @@ class FormulaChain(NamedTuple):
     norm: tuple[float | None, bool, int] = (None, False, 0)
     steps: tuple[tuple[Term, Term | None], ...] = ()
     """Each with its second operand, which is in memory."""
+    tiled: int = 0
+    stretch: int = 1
 
 
 def chain_of(term: Term) -> FormulaChain | None:
@@ -85,6 +90,9 @@ def chain_of(term: Term) -> FormulaChain | None:
     plain = chain.norm[0] is None and not chain.steps
     if term.operation == "pick":
         return chain._replace(picks=True) if plain and not chain.picks else None
+    if term.operation in ("tile", "stretch"):
+        spread = {"tiled" if term.operation == "tile" else "stretch": term.constants[0]}
+        return chain._replace(**spread) if first.operation == "input" else None
     if term.operation == "normalize":
         return chain._replace(norm=term.constants) if plain else None
     if term.operation == "repeat":
@@ -274,6 +282,26 @@ class CudaExecutable(Executable[torch.Tensor]):
         )
         self._attend(q, out, op.layer, paging, key_count, op.rope, op.bias, op.sinks)
 
+    def cache_blocks(self, op: ops.CacheBlocks, k: Rows) -> None:
+        rows, shared = self._step.rows(k.rows), self._index(k.rows, op.layer, op.rope)
+        shared |= self._named(k=k)
+        for only in True, False:
+            self._program.add(indexer.store_block, lambda: (rows.rows,), ONLY_ANGLES=only, **shared)
+
+    def attend_sparsely(self, op: ops.AttendSparsely, q: Rows, index: Rows, out: Rows) -> None:
+        rows, block = self._step.rows(q.rows), op.indexer.block
+        chosen = self._buffer(rows.capacity, self.limits.context // block + 1, torch.int32)
+        shared = {"chosen": chosen, "CHOSEN_STRIDE": chosen.stride(0)}
+        self._program.add(
+            indexer.choose_blocks,
+            lambda: (rows.rows,),
+            HEADS=op.indexer.heads,
+            BUDGET=op.indexer.budget,
+            **self._named(q=index) | self._index(q.rows, op.indexer, op.rope) | shared,
+        )
+        paging = self._pages(op.layer) | shared | {"CHOSEN_TOKENS": block}
+        self._attend(q, out, op.layer, paging, None, op.rope, None)
+
     def attend_all(self, op: ops.AttendAll, q: Rows, k: Rows, v: Rows, out: Rows) -> None:
         """The keys are cached for the moment, with each row as a page."""
         keys = self._step.rows(k.rows)
@@ -386,6 +414,8 @@ class CudaExecutable(Executable[torch.Tensor]):
             X_STRIDE=inputs[chain.source].stride(0),
             WIDTH=width,
             PICKS=chain.picks,
+            TILED=chain.tiled,
+            STRETCH=chain.stretch,
             EPS=eps,
             CENTERED=centered,
             STEPS=tuple(steps),
@@ -527,7 +557,7 @@ class CudaExecutable(Executable[torch.Tensor]):
             KEYS=min(max(2**14 // head_bytes, 16), 64),
             DTYPE=tl.float32 if exact else tl.float16,
             num_stages=3 if head_bytes <= 512 else 1,
-            **self._named(q=q) | heads | paging | shared,
+            **self._named(q=q) | heads | _EVERY_BLOCK | paging | shared,
         )
         self._program.add(
             attention.merge,
@@ -605,11 +635,23 @@ class CudaExecutable(Executable[torch.Tensor]):
             "PAIRS": len(rotary.frequencies) if rotary else 0,
         }
 
-    def _pages(self, layer: Attention, cross: bool = False) -> Arguments:
+    def _index(self, rows: RowSet, layer: Indexer, rope: Rope) -> Arguments:
+        paging = {name: value for name, value in self._pages(layer).items() if value is not None}
+        return paging | {
+            "rows": self._step.rows(rows).records,
+            "angles": self._angles_of(rows, rope.rotary(self.limits.context)),
+            "SIZE": layer.head_size,
+            "TILE": next_power_of_2(layer.head_size),
+            "PAIRS": layer.turned // 2,
+            "BLOCK": layer.block,
+            "STRIDE": IndexPage.of(layer).stride,
+        }
+
+    def _pages(self, layer: Attention | Indexer, cross: bool = False) -> Arguments:
         views = cache.views(layer, self._cache_type, self._caches.of(layer))
         values, names = views[0], ["cache", "scales", "latents", "latent_scales"]
         present = names if self._cache_type == "q8" else names[::2]
-        kind: TableKind = "cross" if cross else "window_page" if layer.window else "page"
+        kind = cast(TableKind, "cross" if cross else layer.kind)
         return {
             **dict.fromkeys(names) | dict(zip(present, views, strict=False)),
             "PAGE": PAGE_TOKENS,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokenmill.graph.ops import MAX_TOP_K, TOP_K_WIDTH, Attention, Bias, Rotary, Routing
+from tokenmill.graph.ops import MAX_TOP_K, TOP_K_WIDTH, Attention, Bias, Indexer, Rotary, Routing
 from tokenmill.graph.tensor import Floats, Tensor
 
 
@@ -37,6 +37,7 @@ FUNCTIONS: dict[str, Callable[..., Floats]] = {
     "tanh": np.tanh,
     "softplus": _softplus,
     "exp": np.exp,
+    "signed_sqrt": lambda x: np.sign(x) * np.sqrt(np.maximum(np.abs(x), np.float32(1e-6))),
 }
 """By a `Term`'s operation. Each takes its operands, and then its constants."""
 
@@ -71,10 +72,13 @@ def rotated(heads: Floats, angles: Floats) -> Floats:
 
 def with_rope(heads: Floats, rotary: Rotary | None, position: list[int]) -> Floats:
     """`position` has a number for each axis."""
-    if rotary is None:
-        return heads
+    return heads if rotary is None else rotated(heads, angles_at(rotary, position))
+
+
+def angles_at(rotary: Rotary, position: list[int]) -> Floats:
     axes = (rotary.axes or (0,) * len(rotary.frequencies)) * 2
-    return rotated(heads, rotary.table(position)[list(axes), np.arange(len(axes))])
+    angles: Floats = rotary.table(position)[list(axes), np.arange(len(axes))]
+    return angles
 
 
 def attention(
@@ -97,6 +101,14 @@ def attention(
         logits = np.dstack([logits, sinks.floats().reshape(layer.kv_heads, -1)])
     weights = softmax(logits)[..., : len(keys)]
     return np.ravel(np.einsum("hgp,phd->hgd", weights, values))
+
+
+def chosen_places(queries: Floats, keys: Floats, layer: Indexer, place: int) -> list[int]:
+    """What a token attends to, given its indexer's queries and the keys of the whole blocks."""
+    scores = np.maximum(np.einsum("hd,bd->bh", queries, keys), 0).sum(axis=1)
+    best = np.sort(np.argsort(-scores, kind="stable")[: layer.budget])
+    places = best[:, None] * layer.block + np.arange(layer.block)
+    return [*places.ravel().tolist(), *range(len(keys) * layer.block, place + 1)]
 
 
 def top_k(logits: Floats, count: int, temperature: float) -> Floats:

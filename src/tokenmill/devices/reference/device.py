@@ -1,6 +1,7 @@
 """Holds weights and caches as plain arrays of floats."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from tokenmill.devices.reference.executable import FloatMatrix, ReferenceExecuta
 from tokenmill.graph import mixing
 from tokenmill.graph.formats import FORMATS
 from tokenmill.graph.graph import Node
-from tokenmill.graph.ops import Attention, Cache, Kind, Rotary
+from tokenmill.graph.ops import Attention, Cache, Indexer, Kind, Rotary
 from tokenmill.graph.tensor import FLOAT_FORMATS, Bytes, Floats, Tensor
 from tokenmill.runtime.batch import PAGE_TOKENS, Move
 from tokenmill.runtime.device import Device, Shard
@@ -28,6 +29,8 @@ class ReferenceDevice(Device[Bytes]):
         self.formats = {matrix: options.format_of(matrix, shard) for matrix in shard.matrices}
         self.weight_bytes = sum(map(self.matrix_bytes, shard.matrices))
         self._matrices: dict[Tensor, FloatMatrix] = {}
+        if not shard.matrices:  # It only looks up n-grams for another device, which sizes a step.
+            self.name, self.max_rows = "n-grams from the file", sys.maxsize
 
     def matrix_bytes(self, matrix: Tensor) -> int:
         return 4 * math.prod(matrix.shape)
@@ -56,8 +59,10 @@ class ReferenceDevice(Device[Bytes]):
     def write_slot(self, kind: Kind, slot: int, data: Bytes) -> None:
         self.caches.slots[kind][slot] = data
 
-    def clear_tokens(self, layer: Attention, page: Bytes, first: int) -> None:
+    def clear_tokens(self, layer: Attention | Indexer, page: Bytes, first: int) -> None:
         page.reshape(PAGE_TOKENS, -1)[first:] = 0
+
+    clear_blocks = clear_tokens
 
     def move_keys(self, moves: Sequence[Move], rotaries: Mapping[Attention, Rotary | None]) -> None:
         for layer in self.caches.attention_layers("page"):

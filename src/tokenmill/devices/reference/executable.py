@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from tokenmill.devices.reference import arithmetic
+from tokenmill.devices.reference import arithmetic, ngrams
 from tokenmill.devices.reference.arithmetic import as_cached, through_int8
 from tokenmill.graph import mixing, ops
 from tokenmill.graph.graph import ALL, Node, PerHead, Routed, Rows, RowSet, Unfolded
@@ -80,6 +80,14 @@ class ReferenceExecutable(Executable[Bytes]):
             ids = step.positions(out.rows)[:, 0].tolist()
         self._values[out] = self._matrices[op.table].values[ids]
 
+    def embed_ngrams(self, op: ops.EmbedNgrams, out: Rows) -> None:
+        tokens = iter(self._step.runs(ALL).sources)
+        each = self._recur(
+            op.layer, lambda state: ngrams.advance(op.layer, state, next(tokens)), []
+        )
+        rows = ngrams.hashed(op.layer, np.array(list(each)))
+        self._values[out] = ngrams.look_up(op.shards, rows.ravel()).reshape(-1, out.width)
+
     def columns(self, op: ops.Columns, x: Rows, out: Rows) -> None:
         self._values[out] = self._get(x)[:, op.start : op.stop]
 
@@ -89,6 +97,10 @@ class ReferenceExecutable(Executable[Bytes]):
             self._values[out] = np.repeat(x, out.rows.top_k, axis=0)
         elif operation == "pick":
             self._values[out] = x[self._step.runs(out.rows).sources]
+        elif operation == "tile":
+            self._values[out] = np.tile(x, out.width // x.shape[1])
+        elif operation == "stretch":
+            self._values[out] = np.repeat(x, constants[0], axis=1)
         elif operation == "substitute":
             self._values[out] = y = x.copy()
             for first, values in self._step.given:
@@ -155,6 +167,30 @@ class ReferenceExecutable(Executable[Bytes]):
                 pages, seen = entry.cross.pages, range(entry.cross.rows)
             pairs, distance = cache[_in_pages(pages, seen)], seen.start - place
             rows.append(arithmetic.attention(query, pairs, layer, op.bias, distance, op.sinks))
+        self._set(out, rows)
+
+    def cache_blocks(self, op: ops.CacheBlocks, k: Rows) -> None:
+        """Every token keeps its angles, and its key as if it ended a block."""
+        keys, angles = np.split(cache_view(self._caches, op.layer), [op.layer.head_size], axis=-1)
+        rotary, positions = op.rope.rotary(self.limits.context), self._step.positions(ALL).tolist()
+        for (entry, place), key, at in zip(self._tokens(ALL), self._get(k), positions, strict=True):
+            own = _in_pages(entry.pages, [place])
+            angles[own] = arithmetic.angles_at(rotary, at)
+            first = _in_pages(entry.pages, [max(place + 1 - op.layer.block, 0)])
+            keys[own] = arithmetic.rotated(key[None], angles[first])
+
+    def attend_sparsely(self, op: ops.AttendSparsely, q: Rows, index: Rows, out: Rows) -> None:
+        layer, indexer, rows = op.layer, op.indexer, []
+        cache, blocks = cache_view(self._caches, layer), cache_view(self._caches, indexer)
+        queries = (
+            self._heads(q, layer.head_size, op.rope),
+            self._heads(index, indexer.head_size, op.rope),
+        )
+        for (entry, place), query, heads in zip(self._tokens(q.rows), *queries, strict=True):
+            ends = range(indexer.block - 1, place + 1, indexer.block)
+            keys = blocks[_in_pages(entry.pages, ends)][:, : indexer.head_size]
+            seen = _in_pages(entry.pages, arithmetic.chosen_places(heads, keys, indexer, place))
+            rows.append(arithmetic.attention(query, cache[seen], layer, None, 0))
         self._set(out, rows)
 
     def attend_all(self, op: ops.AttendAll, q: Rows, k: Rows, v: Rows, out: Rows) -> None:

@@ -37,6 +37,13 @@ def zero_centered_rms_norm(loader: Loader, name: str, head_size: int = 0) -> Nor
     return Norm(loader.eps, layouts.derived(weight, lambda values: values + 1), head_size)
 
 
+def stream_norm(loader: Loader, name: str, streams: int) -> Norm:
+    """A zero-centered norm of each of several residual streams, which have gains of their own."""
+    return zero_centered_rms_norm(loader, name, streams * loader.width)._replace(
+        head_size=loader.width
+    )
+
+
 def layer_norm(loader: Loader, name: str) -> Norm:
     gain, bias = (loader.weights.take(f"{name}.{end}", loader.width) for end in ("weight", "bias"))
     return Norm(loader.eps, gain, centered=True, bias=bias)

@@ -14,6 +14,7 @@ from tokenmill.devices.cpu.kernels import latent
 from tokenmill.devices.cpu.kernels.arithmetic import LOG2_E
 from tokenmill.devices.cpu.kernels.attention_tile import (
     PAGES,
+    Mask,
     Scratch,
     Tile,
     merge_weights,
@@ -33,6 +34,7 @@ def attend(
     pairs: Pairs,
     scale: float,
     reach: int | None,
+    sparse: bool,
     *,
     header: Pointer,
     rows: Pointer,
@@ -45,9 +47,13 @@ def attend(
     cache: Pointer,
     page_bytes: Integer,
     bias: Pointer,
+    mask: Pointer,
     partials: Pointer,
 ) -> None:
-    """A task is one key-value head, one block of tokens, and all its segments or one."""
+    """A task is one key-value head, one block of tokens, and all its segments or one.
+
+    If `sparse`, `mask` holds the address and the stride of rows with a bit for each position.
+    """
     splits, block_count = HEADER.read(k, header, 0, "splits"), HEADER.read(k, header, 0, "blocks")
     tile = latent.LatentTile if heads.latent else Tile
 
@@ -86,6 +92,7 @@ def attend(
                 _clear(k, heads, partial + row * partial_bytes(heads))
 
             for segment in k.range(start, stop):
+                chosen = Mask.of(k, mask, first, segment) if sparse else None
                 together = k.select(segment < shared, tokens, 1)
                 for token in k.range(0, tokens, together):
                     position = ROW.read(k, rows, first + token, "position")
@@ -98,7 +105,7 @@ def attend(
                         readers = token * heads.queries, together * heads.queries
                         for row, size in tile_sizes(k, heads, *readers):
                             own = partial + row * partial_bytes(heads)
-                            tile(k, heads, row, size, seen, own, added, readers).run()
+                            tile(k, heads, row, size, seen, own, added, readers, chosen).run()
 
 
 def merge(

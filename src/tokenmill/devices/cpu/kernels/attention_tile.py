@@ -9,9 +9,10 @@ under a scale of its own, and both products are exact sums of integers.
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
-from tokenmill.devices.cpu.ir import F32, I16, I32, Type, Value, Variable, vector
+from tokenmill.devices.cpu.ir import F32, I16, I32, I64, PTR, Type, Value, Variable, vector
 from tokenmill.devices.cpu.jit import Kernel
 from tokenmill.devices.cpu.kernels import bias as biases
 from tokenmill.devices.cpu.kernels.arithmetic import (
@@ -161,6 +162,29 @@ class _InOrderPrefetcher(_Prefetcher):
             self._offset.value += self._fetch_share(page, offset, size, locality=3)
 
 
+class Mask(NamedTuple):
+    """The positions of a segment that each token of a block may see: a word for each page."""
+
+    words: Value
+    stride: Value
+
+    @classmethod
+    def of(cls, k: Kernel, mask: Value, first: Value, segment: Value) -> "Mask":
+        stride = k.load(I64, mask + 8)
+        return cls(k.load(PTR, mask) + first * stride + segment * (4 * PAGES), stride)
+
+    def word(self, token: Value, page: Value) -> Value:
+        return page.k.load(I32, self.words + token * self.stride + page * 4)
+
+    def pages_seen(self, first: Value, last: Value) -> Value:
+        """For each page, a word that is 0 if none of these tokens sees any of it."""
+        k, words = first.k, vector(I32, PAGES)
+        seen = Variable(k.value(0, words))
+        for token in k.range(first, last + 1):
+            seen.value |= k.load(words, self.words + token * self.stride)
+        return seen.value
+
+
 class Tile(NamedTuple):
     """Some queries against one segment."""
 
@@ -175,8 +199,25 @@ class Tile(NamedTuple):
     """Its table, its reach, and the first of these queries' heads."""
     readers: tuple[Value, Value]
     """The first of all the queries that read the segment together, and their number."""
+    mask: Mask | None = None
+    pages_seen: Value | None = None
 
     def run(self) -> None:
+        """Leaving out what a mask hides changes no bit, since its weights would be exactly 0."""
+        if self.mask is None:
+            return self.compute()
+        tokens = ((self.first + row) // self.heads.queries for row in (0, self.size - 1))
+        seen = self.mask.pages_seen(*tokens)
+        with self.k.when(self.k.intrinsic("vector.reduce.or", seen).equals(0) ^ 1):
+            self._replace(pages_seen=seen).compute()
+
+    def each_page(self, pages: Range) -> Iterator[Value]:
+        for index in self.k.range(*pages):
+            seen = self.pages_seen
+            with nullcontext() if seen is None else self.k.when(seen[index].equals(0) ^ 1):
+                yield index
+
+    def compute(self) -> None:
         visible = self.visible(self.k.value(self.size - 1))
         hidden = self.hidden(self.k.value(0))
         pages = hidden // PAGE_TOKENS, (visible + (PAGE_TOKENS - 1)) // PAGE_TOKENS
@@ -252,7 +293,7 @@ class Tile(NamedTuple):
         ahead, step_bytes = self.prefetcher(pages, values=False), PAGE_TOKENS * heads.lane_bytes
         first = k.scratch + Scratch.QUERIES + self.first * _query_bytes(heads)
         queries = [first + row * _query_bytes(heads) for row in range(self.size)]
-        for index in k.range(*pages):
+        for index in self.each_page(pages):
             page = self.page(index)
             ahead.enter(index)
             for slot in k.range(0, PAGE_TOKENS, width * lanes):
@@ -280,10 +321,17 @@ class Tile(NamedTuple):
         if self.bias:
             (table, reach, head), query = self.bias, self.first + row
             head, place = head + query % heads.queries, self.seen + query // heads.queries - 1
-            for index in k.range(*pages):
+            for index in self.each_page(pages):
                 at, distance = self.scores(row, index * PAGE_TOKENS), index * PAGE_TOKENS - place
                 added = biases.read(k, table, reach, head, distance, PAGE_TOKENS)
                 k.store(at, k.load(_PAGE_FLOATS, at) + added)
+        if self.mask:
+            for index in self.each_page(pages):
+                at = self.scores(row, index * PAGE_TOKENS)
+                scores = k.load(_PAGE_FLOATS, at)
+                word = self.mask.word((self.first + row) // heads.queries, index)
+                bits = (word >> lane_numbers(k, scores)) & 1
+                k.store(at, k.select(bits > 0, scores, -math.inf))
         edges = [(visible // PAGE_TOKENS, pages[1])]
         if heads.window:
             edges.append((pages[0], (hidden + (PAGE_TOKENS - 1)) // PAGE_TOKENS))
@@ -299,12 +347,12 @@ class Tile(NamedTuple):
         """Scores into weights, which take in the values' scales if those have any."""
         k, heads = self.k, self.heads
         peaks = Variable(k.value(-math.inf, _PAGE_FLOATS))
-        for index in k.range(*pages):
+        for index in self.each_page(pages):
             scores = k.load(_PAGE_FLOATS, self.scores(row, index * PAGE_TOKENS))
             peaks.value = k.max(scores, peaks.value)
         peak = fold(peaks.value, k.max)
         weights, largest, total = (Variable(k.value(0, _PAGE_FLOATS)) for _ in range(3))
-        for index in k.range(*pages):
+        for index in self.each_page(pages):
             at = self.scores(row, index * PAGE_TOKENS)
             weight = exp2(k, k.load(_PAGE_FLOATS, at) - peak, rough=heads.integers)
             weights.value += weight
@@ -326,7 +374,7 @@ class Tile(NamedTuple):
         scale = k.max(fold(largest, k.max) * (1 / _LARGEST_WEIGHT), 1e-36)
         scale = k.max(scale, fold(total, Value.__add__) * (1 / _LARGEST_TOTAL))  # keeps a NaN
         inverse, rounder = k.value(1, F32) / scale, k.value(ROUNDER, _PAGE_FLOATS)
-        for index in k.range(*pages):
+        for index in self.each_page(pages):
             weights = k.load(_PAGE_FLOATS, self.scores(row, index * PAGE_TOKENS))
             integers = k.isa.fma(weights, inverse, rounder).view(I32).to(I16)
             k.store(self.scores(row, index * (PAGE_TOKENS // 2)), integers)
@@ -339,7 +387,7 @@ class Tile(NamedTuple):
         ahead, step_bytes = self.prefetcher(pages, values=True), heads.padded * heads.lane_bytes
         for element in k.range(0, heads.padded, width * lanes):
             sums = self.zeros(width)
-            for index in k.range(*pages):
+            for index in self.each_page(pages):
                 values = self.page(index) + heads.values_at + element * heads.lane_bytes
                 base = index * PAGE_TOKENS
                 ahead.enter(index)

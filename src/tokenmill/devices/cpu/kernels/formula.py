@@ -12,6 +12,7 @@ from tokenmill.devices.cpu.kernels.records import ROW
 from tokenmill.graph.ops import Term
 
 GROUP = vector(F32, 32)
+SPANNED = "normalize", "tile", "stretch"
 _AHEAD = 4096
 
 Reader = Callable[[Value], Value]
@@ -19,8 +20,8 @@ Reader = Callable[[Value], Value]
 
 
 def span_of(term: Term) -> int:
-    """The columns that its norms are taken over, or 0 if it has none."""
-    return max((t.constants[2] for t in term.walk() if t.operation == "normalize"), default=0)
+    """The columns that its norms are taken over or that it repeats in, or 0 if it does neither."""
+    return max((t.constants[-1] for t in term.walk() if t.operation in SPANNED), default=0)
 
 
 def operand_row(k: Kernel, operands: Value, index: int, row: Value) -> Value:
@@ -56,6 +57,12 @@ class Span(NamedTuple):
         if operation == "repeat":
             one = k.load(F32, operand_row(k, self.operands, terms[0].constants[0], self.row))
             return lambda column: k.value(one, GROUP)
+        if operation == "tile":
+            return self._replace(start=k.value(0)).reader(terms[0])
+        if operation == "stretch":
+            own = operand_row(k, self.operands, terms[0].constants[0], self.row)
+            filling = k.load(F32, own + self.start // self.size * 4)
+            return lambda column: k.value(filling, GROUP)
         if operation == "pick":
             return self._replace(row=ROW.read(k, self.rows, self.row, "source")).reader(terms[0])
         if operation == "normalize":
@@ -113,6 +120,11 @@ def _softplus(k: Kernel, x: Value) -> Value:
     return k.max(x, 0.0) + s * polynomial(k, s * s, [2 / n for n in range(13, 0, -2)])
 
 
+def _signed_sqrt(k: Kernel, x: Value) -> Value:
+    root = k.intrinsic("sqrt", k.max(k.intrinsic("fabs", x), 1e-6))
+    return k.select(x > 0, root, k.select(x < 0, root * -1.0, x))
+
+
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": lambda k, x, y: x + y,
     "multiply": lambda k, x, y: x * y,
@@ -126,4 +138,5 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "tanh": lambda k, x: _sigmoid(k, x, 2.0) * 2.0 - 1.0,
     "softplus": _softplus,
     "exp": _exp,
+    "signed_sqrt": _signed_sqrt,
 }

@@ -1,5 +1,6 @@
 """Layers that carry a state from token to token. Prompts take the same steps as answers."""
 
+import math
 from collections.abc import Iterator
 
 from tokenmill.devices.cpu.ir import F32, I64, Integer, Pointer, Value, Variable, vector
@@ -7,13 +8,13 @@ from tokenmill.devices.cpu.jit import Kernel
 from tokenmill.devices.cpu.kernels.formula import GROUP, operand_row
 from tokenmill.devices.cpu.kernels.records import RUN
 from tokenmill.devices.cpu.panels import CHUNK, round_up
-from tokenmill.graph.ops import Convolution, DeltaRule
+from tokenmill.graph.ops import Cache, Convolution, DeltaRule
 
 
-def state_bytes(layer: Convolution | DeltaRule) -> int:
+def state_bytes(layer: Cache) -> int:
     if isinstance(layer, Convolution):
         return 4 * round_up(layer.channels, 32) * (layer.taps - 1)
-    return round_up(4 * layer.value_heads * layer.key_size * layer.value_size, 64)
+    return round_up(4 * math.prod(layer.shape), 64)
 
 
 def _tokens(k: Kernel, runs: Value, run: Value, saves: Value) -> Iterator[tuple[Value, Value]]:

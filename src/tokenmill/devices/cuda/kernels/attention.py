@@ -40,6 +40,7 @@ def attend(
     latents: tl.tensor,
     latent_scales: tl.tensor,
     bias: tl.tensor,
+    chosen: tl.tensor,
     partials: tl.tensor,
     statistics: tl.tensor,
     Q_STRIDE: tl.constexpr,
@@ -57,6 +58,8 @@ def attend(
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     REACH: tl.constexpr,
+    CHOSEN_STRIDE: tl.constexpr,
+    CHOSEN_TOKENS: tl.constexpr,
     LANE_COUNT: tl.constexpr,
     TOGETHER: tl.constexpr,
     KEYS: tl.constexpr,
@@ -66,6 +69,7 @@ def attend(
 
     `KEY_COUNT` is the field with the number of an entry's keys, or None if attention is causal.
     With `latents`, which all heads share, a block is a single row.
+    `chosen` is None, or says for each row whether it sees each run of `CHOSEN_TOKENS` positions.
     """
     block, lane = tl.program_id(0), tl.program_id(2)
     tokens: tl.constexpr = BLOCK if latents is None else 1
@@ -131,6 +135,9 @@ def attend(
                 seen &= distance <= 0
             if WINDOW > 0:
                 seen &= distance > -WINDOW
+            if chosen is not None:
+                flags = chosen + row * CHOSEN_STRIDE + position[None, :] // CHOSEN_TOKENS
+                seen &= tl.load(flags, seen, 0) > 0
             if bias is not None:
                 bucket = tl.minimum(tl.maximum(distance, -REACH), REACH) + REACH
                 scores += tl.load(bias + head * (2 * REACH + 1) + bucket, seen, 0.0) * _LOG2_E

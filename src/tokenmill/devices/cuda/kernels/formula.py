@@ -8,6 +8,7 @@ from tokenmill.devices.cuda.kernels.records import IS_GIVEN, ROWS, SOURCE, at, n
 # The names of steps, as numbers: Triton 3.6 takes no text within a tuple.
 ADD, MULTIPLY, SUBSTITUTE, CLAMP = map(tl.constexpr, range(4))
 RELU, SIGMOID, SILU, GELU, GELU_TANH, TANH, SOFTPLUS, EXP = map(tl.constexpr, range(4, 12))
+SIGNED_SQRT = tl.constexpr(12)
 
 
 @triton.jit
@@ -19,6 +20,8 @@ def evaluate(
     X_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     PICKS: tl.constexpr,
+    TILED: tl.constexpr,
+    STRETCH: tl.constexpr,
     EPS: tl.constexpr,
     CENTERED: tl.constexpr,
     STEPS: tl.constexpr,
@@ -29,7 +32,8 @@ def evaluate(
     """A program takes `SPAN` columns, and normalizes over them unless `EPS` is None.
 
     A step is a name and two numbers: the limits of a clamp, or else the strides of its operand
-    along the rows and the columns. A source of -1 picks zeros.
+    along the rows and the columns. A source of -1 picks zeros. Each column of x fills `STRETCH`
+    columns, and x starts again after `TILED` of them, unless that is 0.
     """
     first, count = tl.program_id(0) * TILE_ROWS, tl.load(rows + ROWS)
     if first < count:
@@ -40,7 +44,8 @@ def evaluate(
         source = row
         if PICKS:
             source = tl.load(at(rows, row, SOURCE), row < count, -1).to(tl.int64)
-        y = tl.load(x + source * X_STRIDE + column, live & (source >= 0), 0.0).to(tl.float32)
+        read = column % TILED if TILED > 0 else column // STRETCH
+        y = tl.load(x + source * X_STRIDE + read, live & (source >= 0), 0.0).to(tl.float32)
         if EPS is not None:
             if CENTERED:
                 y = tl.where(live, y - tl.sum(y, 1, keep_dims=True) / SPAN, 0.0)
@@ -87,6 +92,9 @@ def _step(
         y = 2.0 * _sigmoid(2.0 * y) - 1.0
     elif NAME == SOFTPLUS:
         y = tl.maximum(y, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(y)))
+    elif NAME == SIGNED_SQRT:
+        root = tl.sqrt(tl.maximum(tl.abs(y), 1e-6))
+        y = tl.where(y > 0, root, tl.where(y < 0, -root, y))
     else:
         tl.static_assert(NAME == EXP)
         y = tl.exp(tl.minimum(y, 88.0))
