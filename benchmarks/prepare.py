@@ -21,6 +21,7 @@ THREADS = len(os.sched_getaffinity(0))
 IK_PACKAGE, IK_VERSION = "ik-llama-cpp-python", "0.1.5"
 SLICES = ("dense-8b", "moe-30b")
 RANDOM_MODELS = (*SLICES, "qwen3.5-0.8b", "gemma3-1b", "moe-3gb")
+IQ_FORMATS = ("IQ2_XS", "IQ3_XXS")
 MODEL_HELP = (
     "SIZE:FORMAT of SmolLM2, such as 360M:Q4_0 or 1.7B:Q4_K_M, "
     f"or SHAPE:FORMAT for random weights in the shape {', '.join(RANDOM_MODELS)}"
@@ -113,6 +114,10 @@ def gguf(model: str) -> Path:
             _write_random(name, format, partial)
         elif format == "F16":
             _convert(repository(model), partial)
+        elif format in IQ_FORMATS:
+            # In the smaller models, only these matrices have rows of whole blocks of 256.
+            flags = ["--imatrix", _importance(name), "--tensor-type", f"ffn_down={format.lower()}"]
+            _quantize(gguf(f"{name}:F16"), partial, "Q8_0", *flags)
         else:
             _quantize(gguf(f"{name}:F16"), partial, format)
         partial.replace(path)
@@ -120,7 +125,7 @@ def gguf(model: str) -> Path:
 
 
 def _write_random(name: str, format: str, out: Path) -> None:
-    if format in ("Q4_0", "Q8_0"):
+    if format in ("Q4_0", "Q8_0", *IQ_FORMATS):
         subprocess.run([sys.executable, HERE / "random_gguf.py", name, format, out], check=True)
         return
     # llama-quantize chooses each tensor's type in a mix such as Q4_K_M.
@@ -130,9 +135,21 @@ def _write_random(name: str, format: str, out: Path) -> None:
         _quantize(source, out, format)
 
 
-def _quantize(source: Path, out: Path, format: str) -> None:
+def _importance(name: str) -> Path:
+    """An importance matrix, from a text that `quality` does not score."""
+    from pydoc_data.topics import topics
+
+    source = gguf(f"{name}:F16")
+    if not (path := source.with_suffix(".imatrix.gguf")).exists():
+        program = Path(llama_quantize()).with_name("llama-imatrix")
+        flags = ["--prompt", topics["types"], "--chunks", "2", "--no-ppl", "--output", path]
+        subprocess.run([program, "--model", source, *flags], check=True, capture_output=True)
+    return path
+
+
+def _quantize(source: Path, out: Path, format: str, *flags: str | Path) -> None:
     print(f"Quantizing {out.stem}.", file=sys.stderr)
-    command = [llama_quantize(), "--allow-requantize", source, out, format]
+    command = [llama_quantize(), "--allow-requantize", *flags, source, out, format]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         sys.exit(f"llama-quantize failed:\n{done.stderr[-2000:]}")

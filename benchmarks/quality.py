@@ -53,6 +53,7 @@ RUNS = {
     "Q8_0": Run("Q8_0"),
     "q8": Run("Q8_0", weights="q8"),
     "Q4_K_M": Run("Q4_K_M"),
+    **{format: Run(format) for format in prepare.IQ_FORMATS},
 }
 # Only the largest model has rows that divide into K-quants' blocks of 256.
 DEFAULT_RUNS = dict.fromkeys(("135M", "360M"), ("Q4_0", "q4", "Q8_0", "q8")) | {"1.7B": ("Q4_K_M",)}
@@ -180,7 +181,12 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add, places, most = parser.add_argument, ("start", "deep"), len(PROSE + CODE)
     add("--size", choices=DEFAULT_RUNS, default="360M")
-    add("--runs", nargs="+", choices=RUNS, help="by default Q4_K_M for 1.7B, else the others")
+    add(
+        "--runs",
+        nargs="+",
+        choices=RUNS,
+        help="by default Q4_K_M for 1.7B, else those of 4 and 8 bits",
+    )
     caches = "tokenmill's caches; the limit holds for auto"
     add("--kv-types", nargs="+", choices=("auto", "f16", "q8"), default=["auto"], help=caches)
     add("--places", nargs="+", choices=places, default=places)

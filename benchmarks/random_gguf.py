@@ -106,7 +106,26 @@ CONFIGS = {
     },
 }
 # Where a block keeps its half-precision scale, and the spread of the random codes that it scales.
-_BLOCKS = {Type.Q4_0: (0, 4.6), Type.Q8_0: (0, 74.0), Type.Q6_K: (208, 18.5 * 74.0)}
+_BLOCKS = {
+    Type.Q4_0: (0, 4.6),
+    Type.Q8_0: (0, 74.0),
+    Type.Q2_K: (80, 16.5),
+    Type.Q4_K: (0, 320.0),
+    Type.Q5_K: (0, 660.0),
+    Type.Q6_K: (208, 18.5 * 74.0),
+    Type.IQ2_XS: (0, 55.0),
+    Type.IQ2_S: (0, 55.0),
+    Type.IQ3_XXS: (0, 150.0),
+    Type.IQ3_S: (0, 140.0),
+}
+_MINIMUMS = (Type.Q2_K, Type.Q4_K, Type.Q5_K)  # lie behind the scale
+# Real quantizing to these takes hours. So their blocks are random too, in the types that
+# llama-quantize gives a dense model of under 8 layers and grouped queries, with an imatrix.
+_MIXES = {
+    "IQ2_XS": {"token_embd": "Q2_K", "output": "Q5_K", "attn_v": "Q4_K"},
+    "IQ3_XXS": {"token_embd": "IQ3_S", "output": "Q5_K", "attn_v": "Q4_K", "attn_output": "IQ3_S"}
+    | dict.fromkeys(("attn_q", "attn_k"), "IQ2_S"),
+}
 # Each layer adds little to the token's embedding. So tokens stay unlike each other, and spread
 # over the experts, where attention's averages would send them all to the same few.
 _RESIDUAL_WRITERS = ("attn_output", "ssm_out", "ffn_down", "post_ffw_norm")
@@ -178,7 +197,7 @@ def stored_type(config: Json, name: str, shape: Shape, format: str) -> Type:
     head = "token_embd.weight" if config["tie_word_embeddings"] else "output.weight"
     if name == head and format == "Q4_0":
         return Type.Q8_0 if shape[-1] % 256 else Type.Q6_K
-    return Type[format]
+    return Type[_MIXES.get(format, {}).get(name.split(".")[-2], format)]
 
 
 def values(
@@ -205,6 +224,8 @@ def values(
     blocks = words.view(np.uint16)[: count * size // 2].reshape(count, -1)
     blocks[:, at // 2] &= 0x8000  # The sign stays random, since the codes' mean is not zero.
     blocks[:, at // 2] |= np.float16(spread / codes).view(np.uint16)
+    if kind in _MINIMUMS:
+        blocks[:, at // 2 + 1] = 0
     return blocks.view(np.uint8).reshape(*shape[:-1], -1)
 
 
@@ -250,8 +271,8 @@ def write(config: Json, format: str, path: Path) -> None:
 
 if __name__ == "__main__":
     model, format, out = sys.argv[1:]
-    if format not in ("Q4_0", "Q8_0"):
-        sys.exit(f"random weights come as Q4_0 or Q8_0, not {format}")
+    if format not in (formats := ("Q4_0", "Q8_0", *_MIXES)):
+        sys.exit(f"random weights come as {', '.join(formats)}, not {format}")
     partial = Path(out).with_suffix(".partial")  # An interrupted run must not look whole.
     partial.parent.mkdir(parents=True, exist_ok=True)
     write(CONFIGS[model], format, partial)

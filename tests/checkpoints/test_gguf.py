@@ -14,6 +14,7 @@ from tokenmill.checkpoints import open_checkpoint
 from tokenmill.checkpoints.gguf.header import Metadata, read_header
 from tokenmill.checkpoints.gguf.tokenizer import end_tokens, read_vocabulary
 from tokenmill.errors import ModelError, RequestError
+from tokenmill.graph.tensor import dequantize
 
 Type = gguf.GGMLQuantizationType
 
@@ -167,7 +168,7 @@ def test_a_folder_stands_for_its_only_gguf_model(write, tmp_path):
 
 
 @pytest.mark.parametrize("type", Type, ids=lambda type: type.name)
-def test_a_type_is_read_if_the_gguf_package_can_dequantize_it(tmp_path, type):
+def test_a_type_is_read_if_it_is_for_weights(tmp_path, type):
     raw = np.zeros((3, 2 * gguf.GGML_QUANT_SIZES[type][1]), np.uint8)
     writer = gguf.GGUFWriter(tmp_path / "t.gguf", "llama")
     writer.add_custom_alignment(256)
@@ -177,7 +178,7 @@ def test_a_type_is_read_if_the_gguf_package_can_dequantize_it(tmp_path, type):
     writer.write_tensors_to_file()
     writer.close()
     try:
-        shape = gguf.dequantize(raw, type).shape
+        shape = dequantize(raw, type.name).shape
     except NotImplementedError:
         with pytest.raises(ModelError, match=f"type {type.name}, which is not supported"):
             read_header(tmp_path / "t.gguf")

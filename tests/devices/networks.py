@@ -6,13 +6,15 @@ import numpy as np
 from tokenmill import devices
 from tokenmill.devices.reference.arithmetic import top_k
 from tokenmill.graph import Attention, Linear, Rotary, Routing
+from tokenmill.graph.formats import FORMATS
 from tokenmill.graph.ops import MAX_TOP_K
 from tokenmill.graph.tensor import Tensor
 from tokenmill.runtime.batch import PAGE_TOKENS, Batch, Entry, Want
 
 # Where a block has its half-precision scales: random bytes there could be NaN.
 HALVES = {
-    "Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": (), "TQ2_0": (64,),
+    "Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,),
+    **dict.fromkeys(("MXFP4", "NVFP4", "IQ1_M"), ()),
     **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
 }  # fmt: skip
 
@@ -31,12 +33,18 @@ def random_tensor(rng, format, *shape):
     """Quantized blocks are random bytes, which reach every code that a file could hold."""
     if format in ("F32", "F16", "BF16"):
         return floats(rng.normal(size=shape) / np.sqrt(shape[-1] if shape[1:] else 1), format)
-    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    if format == "NVFP4_SCALED":
+        blocks = (plain := random_tensor(rng, "NVFP4", *shape)).read(0, plain.rows)
+        scales = rng.normal(0, 1e-4, (plain.rows, 1)).astype(np.float32)
+        return stored(format, shape, np.hstack([blocks, scales.view(np.uint8)]))
+    block, size = FORMATS[format].block, FORMATS[format].block_bytes
     data = rng.integers(0, 256, (np.prod(shape) // block, size), np.uint8)
     for at in HALVES.get(format, (0,)):
         data[:, at : at + 2] = rng.normal(0, 1e-3, (len(data), 1)).astype(np.float16).view(np.uint8)
     if format == "MXFP4":
         data[:, 0] = rng.integers(118, 124, len(data))
+    if format == "IQ1_M":  # the top of its scale: the sign stays random, and the exponent is small
+        data[:, 55] = data[:, 55] & 0x8F | 0x10
     return stored(format, shape, data)
 
 

@@ -35,17 +35,18 @@ from tokenmill.graph.graph import ALL
 from tokenmill.runtime.batch import Batch, Entry, Want
 from tokenmill.runtime.step import Step, StepLimits
 
-ALL_FORMATS = ["F32", "F16", "BF16", *FORMATS]
+# These differ only in their numbers from a format that runs by default on every instruction set.
+VARIANTS = ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "TQ2_0", "Q1_0", "Q2_0_G128", "NVFP4")
+QUANTIZED = [pytest.param(f, marks=[pytest.mark.large] * (f in VARIANTS)) for f in FORMATS]
+LARGE_ON_STAND_INS = [
+    pytest.param(f, marks=pytest.mark.large) for f in ("IQ2_XS", "TQ1_0", "NVFP4")
+]
+ALL_FORMATS = ["F32", "F16", "BF16", *QUANTIZED]
 
 
 def awkward_width(format):
-    return (
-        512
-        if format in FORMATS and FORMATS[format].block == 256
-        else 352
-        if format in FORMATS
-        else 301
-    )
+    """With a last chunk that is not whole, if the format's blocks allow one."""
+    return 352 + -352 % FORMATS[format].block if format in FORMATS else 301
 
 
 def assert_matches_reference(network, tokens, tolerance=1e-5, **options):
@@ -65,12 +66,19 @@ def test_embeddings_come_back_from_the_panels(isa, rng, format):
     assert_matches_reference(network, list(range(45)), tolerance=1e-6)
 
 
+@pytest.mark.parametrize("format", VARIANTS)
+def test_embeddings_of_the_variants_on_the_best_set(rng, format):
+    table = random_tensor(rng, format, 50, awkward_width(format))
+    got = outputs(start(Network(table, lambda ops, x: x)), list(range(50)))
+    np.testing.assert_array_equal(got, table.floats())
+
+
 @pytest.mark.parametrize("format", ALL_FORMATS)
 def test_matmul_with_bias_and_residual(isa, rng, format):
     check_matmul(rng, format)
 
 
-@pytest.mark.parametrize("format", ["Q4_K", "Q6_K", "IQ4_XS"])
+@pytest.mark.parametrize("format", ["Q4_K", "Q6_K", "IQ4_XS", *LARGE_ON_STAND_INS])
 def test_matmul_on_stand_in_instructions(emulated_isa, rng, format):
     check_matmul(rng, format)
 
@@ -83,20 +91,20 @@ def check_matmul(rng, format):
     assert_matches_reference(network, list(range(141)))
 
 
-@pytest.mark.parametrize("format", list(FORMATS))
+@pytest.mark.parametrize("format", QUANTIZED)
 def test_the_largest_products_do_not_saturate(isa, rng, format):
-    blocks = (
-        random_tensor(rng, format, 4, 256).read(0, 4).reshape(4, -1, FORMATS[format].block_bytes)
-    )
-    parts = FORMATS[format].unpack
+    layout, rows = FORMATS[format], random_tensor(rng, format, 4, 256).read(0, 4)
+    blocks = rows[:, : 256 // layout.block * layout.block_bytes].reshape(4, -1, layout.block_bytes)
     for row, byte in zip(blocks, (0xFF, 0x00, 0x80, 0x77), strict=True):
-        scale = parts(row).scale.copy()
+        scale = layout.unpack(row).scale.copy()
         row[:] = byte
-        parts(row).scale[:] = scale
-        if FORMATS[format].minimum:
+        layout.unpack(row).scale[:] = scale
+        if layout.minimum:
             at = 82 if format == "Q2_K" else 2
             row[:, at : at + 2] = 0
-    layer = Linear(stored(format, (4, 256), blocks), floats(np.zeros(4)))
+        if format == "IQ1_M":  # its scale is spread over several bytes, and must not be NaN
+            row[:, 55] &= 0x1F
+    layer = Linear(stored(format, (4, 256), rows), floats(np.zeros(4)))
     table = floats([[1.0] * 256, [-1.0] * 256])
 
     def body(ops, x):  # with a bias and a residual, so that it needs no kernel of its own
@@ -202,6 +210,17 @@ def test_experts(isa, rng, format, count, top_k, among_chosen):
 @pytest.mark.parametrize("count", SIGMOID_ROUTINGS)
 def test_sigmoid_routing(isa, rng, count):
     assert_matches_reference(showing_weights(rng, count), list(range(50)))
+
+
+@pytest.mark.parametrize("format", ["IQ3_S", "NVFP4_SCALED"])
+def test_experts_in_formats_whose_strips_are_not_as_stored(rng, format):
+    layer = Linear(random_tensor(rng, format, 3, 50, awkward_width(format)))
+
+    def body(ops, x):
+        return ops.experts(x, ops.columns(x, 0, 3), Routing(2), lambda x: ops.linear(x, layer))
+
+    network = Network(random_tensor(rng, "F32", 50, awkward_width(format)), body, [layer.weight])
+    assert_matches_reference(network, list(range(50)))
 
 
 def test_scores_of_nan_choose_valid_experts(isa, rng):

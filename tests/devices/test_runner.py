@@ -79,14 +79,8 @@ def test_a_closed_runner_refuses_batches():
 @pytest.mark.parametrize("format", list(FORMATS))
 def test_weights_run_at_their_stored_size(format):
     table = random_tensor(np.random.default_rng(0), format, 96, 256)  # whole strips in every set
-    assert start(Network(table, lambda ops, x: x)).device.weight_bytes == table.read(0, 96).nbytes
-
-
-def test_a_format_without_a_kernel_is_widened_and_logged(caplog):
-    got = outputs(start(network("TQ2_0")), [1, 2])
-    assert "TQ2_0 has no kernel: 1 tensors are widened to 8 bits" in caplog.text
-    want = outputs(start(network("TQ2_0"), device="reference"), [1, 2])
-    np.testing.assert_allclose(got, want, atol=0.01 * np.abs(want).max())
+    ratio = start(Network(table, lambda ops, x: x)).device.weight_bytes / table.read(0, 96).nbytes
+    assert 1 <= ratio <= (1.08 if FORMATS[format].codebook else 1)
 
 
 def test_a_model_that_does_not_fit_is_refused_unread(monkeypatch):

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 # Raise the first number whenever the same files would give another model. It is part of the
 # fingerprint, so packed weights and saved caches are then dropped too. Raise the second when only
 # the stored form changes.
-VERSION = (12, 3, marshal.version)
+VERSION = (12, 4, marshal.version)
 
 
 class Contents(NamedTuple):

@@ -39,6 +39,8 @@ class TensorInfo(NamedTuple):
     """The bytes from one expert to the next, if they are parts of a larger tensor; else 0."""
     undo: str = ""
     """A change by the GGUF converter that reading must undo: "plus one", "minus exp" or none."""
+    scales: tuple[float, ...] = ()
+    """What multiplies an NVFP4 tensor: one number for all of it, or one for each expert."""
 
     @property
     def end(self) -> int:
@@ -130,7 +132,19 @@ def tensor_at(name: str, info: TensorInfo, stamp: Stamp) -> Tensor:
     if info.undo:
         return Tensor(name, "F32", info.shape, partial(_read_unconverted, info, stamp))
     read = _read_deinterleaved if info.interleaved_head else _read_strided if info.stride else _read
-    return Tensor(name, info.format, info.shape, partial(read, info, stamp))
+    tensor = Tensor(name, info.format, info.shape, partial(read, info, stamp))
+    return _with_row_scales(tensor, info.scales) if info.scales else tensor
+
+
+def _with_row_scales(tensor: Tensor, scales: tuple[float, ...]) -> Tensor:
+    """Each row carries its scale, which so stays with it when matrices are split or stacked."""
+
+    def read(start: int, stop: int) -> Bytes:
+        rows = tensor.read(start, stop)
+        own = np.array(scales, np.float32)[np.arange(start, stop) // (tensor.rows // len(scales))]
+        return np.hstack([rows, own[:, None].view(np.uint8)])
+
+    return Tensor(tensor.name, "NVFP4_SCALED", tensor.shape, read)
 
 
 def _read(info: TensorInfo, stamp: Stamp, start: int, stop: int) -> Bytes:

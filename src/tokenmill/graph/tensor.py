@@ -12,6 +12,12 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 FLOAT_FORMATS = ("F32", "F16", "BF16")
+_LOW_BIT = {
+    "Q1_0": (128, 1, (-1, 1)),
+    "Q2_0": (64, 2, (-1, 0, 1, 2)),
+    "Q2_0_G128": (128, 2, (-1, 0, 1, 2)),
+}
+"""The types that the `gguf` package cannot dequantize: a block's weights, their bits and values."""
 
 
 class Update(NamedTuple):
@@ -74,6 +80,19 @@ def dequantize(rows: Bytes, format: str) -> Floats:
         return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if format in ("F32", "F16"):
         return rows.view(np.float32 if format == "F32" else np.float16).astype(np.float32)
+    if format == "NVFP4_SCALED":
+        return dequantize(rows[:, :-4], "NVFP4") * rows[:, -4:].copy().view(np.float32)
+    if format in _LOW_BIT:
+        return _dequantize_low_bit(rows, *_LOW_BIT[format])
     import gguf
 
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[format]).astype(np.float32, copy=False)
+
+
+def _dequantize_low_bit(rows: Bytes, block: int, bits: int, values: tuple[int, ...]) -> Floats:
+    """A block is a half, which is its scale, and then its codes from the lowest bits up."""
+    blocks = rows.reshape(len(rows), -1, 2 + block * bits // 8)
+    codes = blocks[..., 2:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+    scales = blocks[..., :2].copy().view(np.float16)[..., None]
+    weights: Floats = np.array(values, np.float32)[codes] * scales
+    return weights.reshape(len(rows), -1)

@@ -1,10 +1,8 @@
 """How a model is to be run, and what follows from that for every device."""
 
-import logging
 import re
 import sys
-from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +10,6 @@ from tokenmill.errors import ModelError
 from tokenmill.graph import Matrices
 from tokenmill.graph.tensor import FLOAT_FORMATS, Tensor
 from tokenmill.options.loading import WEIGHT_FORMATS, resolve_load_options
-
-log = logging.getLogger(__name__)
 
 _FORMATS = {"q8": "Q8_0", "q4": "Q4_0", "f16": "F16", "f32": "F32"}
 _DEVICE = re.compile(r"auto|cpu|reference|cuda(:[0-9]{1,3})?")
@@ -76,16 +72,11 @@ class RunnerOptions:
         """What the replicas on a device have between them counts towards the first one's memory."""
         return 0 if self.replica[0] else shared_bytes
 
-    def formats(self, network: Matrices, kernels: Container[str]) -> dict[Tensor, str]:
-        """The format in which each matrix runs, given the quantized ones that have `kernels`."""
-        asked = {matrix: self.format_of(matrix, network) for matrix in network.matrices}
-        widened = {m: f for m, f in asked.items() if f not in kernels and f not in FLOAT_FORMATS}
-        for format, count in Counter(widened.values()).items():
-            log.warning("%s has no kernel: %d tensors are widened to 8 bits.", format, count)
-        return asked | dict.fromkeys(widened, "Q8_0")
+    def formats(self, network: Matrices) -> dict[Tensor, str]:
+        """The format in which each matrix runs."""
+        return {matrix: self.format_of(matrix, network) for matrix in network.matrices}
 
     def format_of(self, matrix: Tensor, network: Matrices) -> str:
-        """The format in which a matrix is asked to run."""
         if self.weights in ("auto", "q4", "q8") and matrix in network.exact_matrices:
             return matrix.format
         if self.weights == "auto" and matrix.format in FLOAT_FORMATS:

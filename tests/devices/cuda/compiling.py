@@ -68,6 +68,8 @@ def runners(every):
             ("Q2_K", 512, "f16"),
             ("Q5_K", 256, "q8"),
             ("MXFP4", 64, "q8"),
+            *((format, 128, "f16") for format in ("Q4_K", "Q6_K", "IQ1_M", "IQ2_XS", "IQ3_S")),
+            *((format, 128, "f16") for format in ("TQ1_0", "Q1_0", "NVFP4_SCALED")),
             ("F16", 256, "f16"),
             ("F32", 128, "f32"),
             ("F32", 256, "f32"),
@@ -96,7 +98,7 @@ def main(every):
         )
         triton.runtime.driver.set_active(driver)
         for kernel, _, arguments in launches:
-            name, bits = kernel.fn.__name__, arguments.get("BITS")
+            name, bits = kernel.fn.__name__, arguments.get("CODING", [None])[0]
             variant = name == "matmul" and (bits, bits == 8 and arguments["TOKENS"])
             if (arch, name, variant) in seen and not every:
                 continue

@@ -40,7 +40,7 @@ def rows_of(runner, tokens, chunks=(), want=1):
     return np.array(found)
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "F32", "F16", "BF16", "TQ2_0"])
+@pytest.mark.parametrize("format", [*FORMATS, "F32", "F16", "BF16"])
 def test_tables_and_matrices_of_every_format(rng, format):
     table, weight = (random_tensor(rng, format, rows, 256) for rows in (9, 20))
     x = table.floats()[[3, 8]]
@@ -50,7 +50,29 @@ def test_tables_and_matrices_of_every_format(rng, format):
         return ops.linear(ops.multiply(x, gain), Linear(weight))
 
     got = logits(start(Network(table, body, [weight]), device="cuda"), entry([3, 8], rows=2))
-    assert_close(got, x * gain @ weight.floats().T, {"F32": 1e-5, "TQ2_0": 1e-2}.get(format, 2e-3))
+    assert_close(got, x * gain @ weight.floats().T, 1e-5 if format == "F32" else 2e-3)
+
+
+@pytest.mark.parametrize("format", list(FORMATS))
+def test_weights_take_their_stored_size(rng, format):
+    table = random_tensor(rng, format, 128, 1024)
+    weights = start(Network(table, lambda ops, x: x), device="cuda").device.weights
+    parts = weights.place([table])["packed"][:-1]  # The last is a table of values, of a fixed size.
+    assert sum(part.nbytes for part in parts if part is not None) == weights.bytes
+    assert 1 <= weights.bytes / table.read(0, 128).nbytes <= 1.1
+
+
+@pytest.mark.parametrize("format", ["IQ2_XS", "NVFP4_SCALED"])
+def test_experts_whose_scales_span_several_chunks(rng, format):
+    layer = Linear(random_tensor(rng, format, 3, 20, 768))
+    table = floats(rng.normal(size=(1, 768)), "F16")
+
+    def body(ops, x):
+        return ops.experts(x, ops.columns(x, 0, 3), Routing(1), lambda x: ops.linear(x, layer))
+
+    [x] = table.floats()
+    got = logits(start(Network(table, body, [layer.weight]), device="cuda"), entry([0]))
+    assert_close(got[0], layer.weight.floats().reshape(3, 20, -1)[x[:3].argmax()] @ x, 2e-3)
 
 
 def test_every_tile_of_a_matmul_gives_the_same_bits(rng):

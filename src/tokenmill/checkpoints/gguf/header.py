@@ -12,11 +12,14 @@ from tokenmill.checkpoints.files import (
     refuse_lfs_pointer,
 )
 from tokenmill.errors import ModelError
+from tokenmill.graph.formats import FORMATS
+from tokenmill.graph.tensor import FLOAT_FORMATS
 
 T = TypeVar("T")
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_NEWER_TYPES = {41: "Q1_0", 42: "Q2_0"}  # than some releases of the gguf package
 _MAX_ITEMS = 1 << 22
 _BUFFER = 1 << 16
 _length_at = struct.Struct("<Q").unpack_from
@@ -67,8 +70,31 @@ def read_header(path: Path) -> tuple[Metadata, dict[str, TensorInfo]]:
         infos = {name: info._replace(offset=data + info.offset) for name, info in entries}
         if len(infos) < len(entries):
             raise ValueError("two tensors have the same name")
-        check_layout(path, infos.items())
+        check_layout(path, (infos := _with_bonsai_blocks(infos, path.stat().st_size)).items())
     return metadata, infos
+
+
+def _with_bonsai_blocks(infos: dict[str, TensorInfo], file_size: int) -> dict[str, TensorInfo]:
+    """Bonsai's first files have Q2_0's number, but a scale for 128 weights and not for 64.
+
+    Only the room that their tensors take tells them apart.
+    """
+    in_order = sorted(infos.values(), key=lambda info: info.offset)
+    limits = [*(info.offset for info in in_order[1:]), file_size]
+    ternary = [pair for pair in zip(in_order, limits, strict=False) if pair[0].format == "Q2_0"]
+    # A file that is only cut short lacks room for its last tensors, but not for its first.
+    if len(ternary) < 2 or any(
+        info.end <= limit or info.shape[-1] % 128 for info, limit in ternary
+    ):
+        return infos
+    layout = FORMATS["Q2_0_G128"]
+    return infos | {
+        name: info._replace(
+            format=layout.name, row_bytes=info.shape[-1] // layout.block * layout.block_bytes
+        )
+        for name, info in infos.items()
+        if info.format == "Q2_0"
+    }
 
 
 class _Reader:
@@ -140,13 +166,11 @@ class _Reader:
     def _format(self, tensor: str, number: int) -> tuple[str, int, int]:
         import gguf
 
-        format = {kind.value: kind for kind in gguf.GGMLQuantizationType}.get(number)
-        # The package has a class for each type that it can dequantize, except F32 and F16.
-        if format is None or not (
-            format.name in ("F32", "F16") or hasattr(gguf.quants, format.name)
-        ):
+        names = {kind.value: kind.name for kind in gguf.GGMLQuantizationType} | _NEWER_TYPES
+        if (name := names.get(number, f"number {number}")) in FORMATS:
+            return name, FORMATS[name].block, FORMATS[name].block_bytes
+        if name not in FLOAT_FORMATS:
             raise ModelError(
-                f"{self._path}: tensor {tensor!r} has the type "
-                f"{f'number {number}' if format is None else format.name}, which is not supported"
+                f"{self._path}: tensor {tensor!r} has the type {name}, which is not supported"
             )
-        return format.name, *gguf.GGML_QUANT_SIZES[format]
+        return name, *gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]

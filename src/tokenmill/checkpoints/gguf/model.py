@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tokenmill.checkpoints.contents import Contents, recommended_sampling, suppressed_tokens
 from tokenmill.checkpoints.files import TensorInfo, reading
-from tokenmill.checkpoints.gguf import ollama, tensors
+from tokenmill.checkpoints.gguf import nvfp4, ollama, tensors
 from tokenmill.checkpoints.gguf.architectures import ARCHITECTURES
 from tokenmill.checkpoints.gguf.header import Metadata, read_header
 from tokenmill.checkpoints.gguf.keys import ArchitectureKeys
@@ -33,6 +33,7 @@ def parse_gguf(shards: list[Path]) -> Contents:
                 f"(supported: {', '.join(ARCHITECTURES)})"
             )
         architecture = ARCHITECTURES[name]
+        infos = nvfp4.with_scales(path.parent, infos, architecture)
         keys = ArchitectureKeys(path, metadata, name, tensors.unfused(infos, architecture))
         config = {"model_type": architecture.model_type} | architecture.config(keys)
         keys.refuse_unread()

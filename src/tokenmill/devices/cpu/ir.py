@@ -80,6 +80,9 @@ class Value:
         """A pointer as an integer."""
         return Value(self.k, self.k.builder.ptrtoint(self.raw, I64))
 
+    def with_lane(self, lane: int, x: "Value") -> "Value":
+        return Value(self.k, self.k.builder.insert_element(self.raw, x.raw, I32(lane)))
+
     def pick(self, lanes: Iterable[int], other: "Value | None" = None) -> "Value":
         """The given lanes of this vector, with those of `other` numbered behind them."""
         mask = list(lanes)
@@ -135,6 +138,7 @@ class Code:
         function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.parameters = [Value(self, argument) for argument in function.args]
+        self._constants: dict[tuple[Any, ...], Any] = {}
 
     def finish(self) -> str:
         self.builder.ret_void()
@@ -149,6 +153,16 @@ class Code:
             one = self.builder.insert_element(vector(x.type, 1)(ir.Undefined), x.raw, I32(0))
             return Value(self, one).pick([0] * type.count)
         return x
+
+    def constant(self, numbers: list[int], element: Type) -> Value:
+        """The address of an array that lies with the code."""
+        key = element, *numbers
+        if key not in self._constants:
+            type, name = ir.ArrayType(element, len(numbers)), f"constant{len(self._constants)}"
+            array = self._constants[key] = ir.GlobalVariable(self.module, type, name)
+            array.initializer, array.global_constant = type(numbers), True
+            array.linkage, array.align, array.type = "private", 64, PTR
+        return Value(self, self._constants[key])
 
     def alike(self, *operands: Operand) -> list[Value]:
         types = [x.type for x in operands if isinstance(x, Value)]

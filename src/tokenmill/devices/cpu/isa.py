@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
-from tokenmill.devices.cpu.ir import F16, F32, I1, I8, I16, I32, VOID, Code, Value, vector
+from tokenmill.devices.cpu.ir import F16, F32, I1, I8, I16, I32, I64, VOID, Code, Value, vector
 from tokenmill.errors import ModelError
 from tokenmill.graph.formats import Format
 
@@ -78,6 +78,20 @@ class Isa:
     def lookup(self, table: Sequence[int], codes: Value) -> Value:
         """table[code] for each byte, from a table of 16."""
         raise NotImplementedError
+
+    def lookup_words(self, table: Sequence[int], indices: Value, scratch: Value) -> Value:
+        """table[index] for each 16-bit lane, from a long table whose length is a power of two.
+
+        Lane by lane, since gather instructions are slower than that on many CPUs.
+        """
+        k = indices.k
+        start, found = k.constant(list(table), I16), k.value(0, indices.type)
+        k.store(scratch, (indices & len(table) - 1) * 2)
+        k.asm("", "~{memory}", VOID)  # or LLVM would extract each index, which costs more
+        for lane in range(len(indices)):
+            offset = k.load(I16, scratch + 2 * lane).to(I64, signed=False)
+            found = found.with_lane(lane, k.load(I16, start + offset))
+        return found
 
     def offset(self, format: Format) -> int:
         """How much larger the integers that `dot` multiplies are than the weights' own."""
@@ -230,6 +244,21 @@ class AvxVnni(Avx2):
 class Avx512(AvxVnni):
     name, lanes, registers, panels, tokens = "avx512", 16, 32, 3, 8
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+
+    def lookup_words(self, table: Sequence[int], indices: Value, scratch: Value) -> Value:
+        """One permutation looks among 64 entries, and each higher bit chooses between two such."""
+        k = indices.k
+        start = k.constant(list(table), I16)
+
+        def among(first: int, count: int) -> Value:
+            if count == 64:
+                low, high = (k.load(indices.type, start + 2 * at) for at in (first, first + 32))
+                return k.call("llvm.x86.avx512.vpermi2var.hi.512", low.type, low, indices, high)
+            half = count // 2
+            is_low = (indices & half).equals(0)
+            return k.select(is_low, among(first, half), among(first + half, half))
+
+        return among(0, len(table))
 
 
 class Amx(Avx512):

@@ -8,9 +8,15 @@ A matrix is a list of strips of `Isa.strip` rows, and a strip is a list of chunk
   columns at a time. A *step* is four columns, as four bytes in each lane. Codes are cut into planes
   of 8, 4, 2 or 1 bits, and a plane of w bits holds 8 / w steps in each byte, the first in its
   lowest bits. The even subscales form one string of bits and the odd ones another, which run
-  through the two halves of a lane, so that one shift gives a pair of them.
+  through the two halves of a lane, so that one shift gives a pair of them;
+- with a codebook: behind the subscales, and in two strings like them, what each index has above its
+  low byte, topped by its sign if it has only one. Then for each 32 columns the low bytes, also in
+  two strings, and a plane of signs;
+- ternary: behind the scales, five steps in each byte, as a fraction of 256 with these digits.
 
-Nothing is added: a packed matrix is as large as the stored one, apart from whole strips.
+If rows have scales of their own, these follow the strip's last chunk.
+
+A packed matrix is as large as the stored one, apart from whole strips and from `block_bytes`.
 """
 
 from typing import Any
@@ -18,7 +24,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.graph.formats import FORMATS, Format
+from tokenmill.graph.formats import FORMATS, Codebook, Format, Parts
 from tokenmill.graph.tensor import Bytes
 
 VERSION = 3
@@ -34,12 +40,31 @@ def row_bytes(format: str, columns: int) -> int:
     columns = round_up(columns, 32)
     if format in FLOAT_BYTES:
         return columns * FLOAT_BYTES[format]
-    return columns // FORMATS[format].block * FORMATS[format].block_bytes
+    layout = FORMATS[format]
+    return columns // layout.block * block_bytes(layout) + row_scale_bytes(format)
+
+
+def row_scale_bytes(format: str) -> int:
+    return 4 if format in FORMATS and FORMATS[format].row_scale else 0
+
+
+def block_bytes(format: Format) -> int:
+    """As stored, but for up to 8% more with a codebook, where no sign is left to be worked out."""
+    if not (book := format.codebook):
+        return format.block_bytes
+    signs = CHUNK // book.width if book.shared_sign else CHUNK
+    subscales = CHUNK // format.group * format.subscale_bits
+    return 2 + (CHUNK // book.width * book.index_bits + signs + subscales) // 8
+
+
+def high_bits(book: Codebook) -> int:
+    """Of an index, with its sign if it has only one, above the low byte."""
+    return book.index_bits + book.shared_sign - 8
 
 
 def strip_group_bytes(format: str, strip: int) -> int:
     """What 32 columns of a strip take, with their share of the scales."""
-    return row_bytes(format, CHUNK) * strip // 8
+    return (row_bytes(format, CHUNK) - row_scale_bytes(format)) * strip // 8
 
 
 def planes(bits: int) -> list[tuple[int, int]]:
@@ -50,13 +75,16 @@ def planes(bits: int) -> list[tuple[int, int]]:
 
 def pack(rows: Bytes, format: str, columns: int, strip: int) -> Bytes:
     """Stored rows as strips. Zeros fill the last strip, and the last 32 columns."""
-    rows = np.pad(rows, [(0, -len(rows) % strip), (0, row_bytes(format, columns) - rows.shape[1])])
+    missing = row_bytes(format, columns) - rows.shape[1] if format in FLOAT_BYTES else 0
+    rows = np.pad(rows, [(0, -len(rows) % strip), (0, missing)])
     if format in FLOAT_BYTES:
         return _across(rows, strip, FLOAT_BYTES[format]).ravel()
     layout = FORMATS[format]
-    edge = columns // CHUNK * row_bytes(format, CHUNK)
-    pieces = [(rows[:, :edge], CHUNK), (rows[:, edge:], columns % CHUNK)]
+    edge = columns // CHUNK * (CHUNK // layout.block) * layout.block_bytes
+    whole, rest, row_scales = np.hsplit(rows, [edge, rows.shape[1] - row_scale_bytes(format)])
+    pieces = [(whole, CHUNK), (rest, columns % CHUNK)]
     strips = [_chunks(piece, layout, size, strip) for piece, size in pieces if piece.size]
+    strips.append(row_scales.reshape(len(rows) // strip, -1))
     return np.hstack(strips).ravel()
 
 
@@ -67,22 +95,45 @@ def _chunks(rows: Bytes, format: Format, chunk: int, strip: int) -> Bytes:
     if parts.minimum is not None:
         fields.append((parts.minimum, 2))
     if parts.subscales is not None:
-        fields += _subscale_words(parts.subscales, format.subscale_bits)
-    fields.append((_planes(parts.codes, format.bits), 4))
-    chunks = rows.shape[1] // row_bytes(format.name, chunk)
+        fields += _two_strings(parts.subscales, format.subscale_bits)
+    if format.codebook:
+        fields += _codebook_words(parts, format.codebook)
+    else:
+        codes = _fractions(parts.codes) if format.ternary else _planes(parts.codes, format.bits)
+        fields.append((codes, 4))
+    chunks = rows.shape[1] // (chunk // format.block * format.block_bytes)
     laid = [_across(field.reshape(len(rows), -1), strip, size) for field, size in fields]
     strips = len(rows) // strip
     return np.dstack([field.reshape(strips, chunks, -1) for field in laid]).reshape(strips, -1)
 
 
-def _subscale_words(subscales: Bytes, bits: int) -> list[tuple[Bytes, int]]:
+def _two_strings(values: Bytes, bits: int) -> list[tuple[Bytes, int]]:
     """Words with 16 bits of each string, then a byte of each if one is left; and their sizes."""
-    count = len(subscales)
-    fields = np.unpackbits(subscales.reshape(count, -1, 2, 1).swapaxes(1, 2), -1, bits, "little")
+    count = len(values)
+    fields = np.unpackbits(values.reshape(count, -1, 2, 1).swapaxes(1, 2), -1, bits, "little")
     strings = np.packbits(fields.reshape(count, 2, -1), -1, "little")
     whole, left = np.split(strings, [strings.shape[-1] & -2], -1)
     words = whole.reshape(count, 2, -1, 2).swapaxes(1, 2)
     return [(words, 4), (left, 2)] if left.size else [(words, 4)]
+
+
+def _codebook_words(parts: Parts, book: Codebook) -> list[tuple[Bytes, int]]:
+    assert parts.signs is not None
+    indices = parts.codes.astype(np.uint16)
+    low = indices.astype(np.uint8).reshape(-1, 2, 2).swapaxes(1, 2).reshape(-1, 32 // book.width)
+    if book.shared_sign:
+        indices |= parts.signs.astype(np.uint16) << np.uint16(book.index_bits)
+    groups = low if book.shared_sign else np.hstack([low, _planes(parts.signs, 1)])
+    if not high_bits(book):
+        return [(groups, 4)]
+    return [*_two_strings((indices >> 8).astype(np.uint8), high_bits(book)), (groups, 4)]
+
+
+def _fractions(codes: Bytes) -> Bytes:
+    """Rounding up keeps all five digits. The last word of a chunk has a digit to spare."""
+    steps = np.pad(codes, [(0, 0), (0, 4)]).reshape(len(codes), -1, 5, 4)
+    numbers = sum(steps[:, :, digit] * np.uint16(3 ** (4 - digit)) for digit in range(5))
+    return np.asarray((numbers * 256 + 242) // 243, np.uint8)
 
 
 def _planes(codes: Bytes, bits: int) -> Bytes:

@@ -19,7 +19,6 @@ from tokenmill.devices.cpu.isa import Isa
 from tokenmill.devices.cpu.kernels.prepare import InputFormat
 from tokenmill.devices.cpu.lora import AdapterWeights
 from tokenmill.graph import mixing
-from tokenmill.graph.formats import FORMATS
 from tokenmill.graph.graph import Node
 from tokenmill.graph.ops import MatMul
 from tokenmill.graph.tensor import Bytes, Tensor
@@ -38,7 +37,7 @@ class PackedWeights:
     def __init__(self, shard: Shard, options: RunnerOptions, isa: Isa) -> None:
         self._options, self._isa, self._strip = options, isa, isa.strip
         self.is_encoder = shard.is_encoder
-        self.formats = options.formats(shard, FORMATS)
+        self.formats = options.formats(shard)
         self.adapters = AdapterWeights(self.formats, shard.adapters, isa)
         self.bytes = sum(map(self.size_of, self.formats)) + self.adapters.bytes
         self._mixed = {

@@ -10,6 +10,7 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from tokenmill.devices.cuda import cache, lora
+from tokenmill.devices.cuda.coding import CHUNK
 from tokenmill.devices.cuda.kernels import (
     attention,
     experts,
@@ -25,7 +26,7 @@ from tokenmill.devices.cuda.kernels import heads as head_rows
 from tokenmill.devices.cuda.kernels import lora as adapters
 from tokenmill.devices.cuda.program import CardProgram, CardStream, Grid, send
 from tokenmill.devices.cuda.step import TABLE_FIELDS, CardRows, RoutedRows, StepRecords
-from tokenmill.devices.cuda.weights import CHUNK, CardWeights, padded
+from tokenmill.devices.cuda.weights import CardWeights, padded
 from tokenmill.graph import ops
 from tokenmill.graph.graph import ALL, PerHead, Routed, Rows, RowSet, Unfolded
 from tokenmill.graph.ops import Attention, Bias, Cache, Indexer, Rope, Rotary, Term
@@ -125,7 +126,7 @@ class CudaExecutable(Executable[torch.Tensor]):
         self._stored: dict[Rows, torch.Tensor] = {}
         """Each is (capacity, width), and may be some columns of a wider buffer."""
         self._angles: dict[tuple[RowSet, Rotary], torch.Tensor] = {}
-        self._exact = all(weights.coding(matrix).bits == 32 for matrix in weights.formats)
+        self._exact = all(format == "F32" for format in weights.formats.values())
 
     def cut(self) -> Callable[[], None]:
         self.programs.append(self._program)

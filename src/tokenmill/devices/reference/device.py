@@ -26,7 +26,7 @@ class ReferenceDevice(Device[Bytes]):
     def __init__(self, shard: Shard, options: RunnerOptions) -> None:
         super().__init__(shard, options)
         self.layout = f"reference {self.cache_type}"
-        self.formats = {matrix: options.format_of(matrix, shard) for matrix in shard.matrices}
+        self.formats = options.formats(shard)
         self.weight_bytes = sum(map(self.matrix_bytes, shard.matrices))
         self._matrices: dict[Tensor, FloatMatrix] = {}
         if not shard.matrices:  # It only looks up n-grams for another device, which sizes a step.
@@ -46,7 +46,7 @@ class ReferenceDevice(Device[Bytes]):
             mixed = None
             if self.shard.is_encoder and mixing.mixes(matrix, format):
                 mixed = _rounded(mixing.mixed_weight(matrix), format)
-            block = 0 if format in FLOAT_FORMATS else FORMATS.get(format, FORMATS["Q8_0"]).block
+            block = 0 if format in FLOAT_FORMATS else FORMATS[format].input_block
             self._matrices[matrix] = FloatMatrix(_rounded(matrix, format), block, mixed)
 
     def executable(self, limits: StepLimits) -> ReferenceExecutable:

@@ -22,19 +22,22 @@ def embed(
     group_bytes = strip_group_bytes(format, k.isa.strip)
     for row in k.tasks():
         token = k.load(I64, ids + row * ids_stride)
-        strip, place = table + token // k.isa.strip * groups * group_bytes, token % k.isa.strip
-        target = out + row * out_stride
+        strip = unpack.strip_at(k, format, table, token // k.isa.strip, groups)
+        place, target = token % k.isa.strip, out + row * out_stride
         if format in FLOAT_BYTES:
             for column in k.range(0, groups * 32):
                 source = strip + (column * k.isa.strip + place) * FLOAT_BYTES[format]
                 k.store(target + column * 4, unpack.floats(k, format, source, 1))
             continue
+        layout, row_scales = FORMATS[format], unpack.row_scales(k, format, strip, groups)
         for first in k.range(0, groups, 8):
-            count = k.min(groups - first, 8)
-            chunk = unpack.chunk(k, FORMATS[format], strip + first * group_bytes, count, k.scratch)
+            start, count = strip + first * group_bytes, k.min(groups - first, 8)
+            chunk = unpack.chunk_type(layout)(k, layout, start, count, k.scratch)
             for group in k.range(0, count):
                 for step in range(8):
                     four = _dequantize(k, chunk, group, step, place)
+                    if row_scales is not None:
+                        four *= k.load(F32, row_scales + place * 4)
                     k.store(target + (first + group) * 128 + 16 * step, four)
 
 

@@ -6,7 +6,7 @@ chunk, and `tiles` multiplies each.
 
 from tokenmill.devices.cpu.ir import I64, Integer, Pointer
 from tokenmill.devices.cpu.jit import Kernel
-from tokenmill.devices.cpu.kernels import lora
+from tokenmill.devices.cpu.kernels import lora, unpack
 from tokenmill.devices.cpu.kernels.prepare import InputFormat
 from tokenmill.devices.cpu.kernels.records import Record
 from tokenmill.devices.cpu.kernels.tiles import tiles_for
@@ -56,14 +56,19 @@ def matmul(
 
         places = [(out, out_stride), (residual, residual_stride)][: 1 + has_residual]
         tiles.outputs = [(at + first * step + strip * (4 * isa.strip), step) for at, step in places]
+        start = unpack.strip_at(k, format, weights, packed, groups)
         for group in k.range(0, groups, 8):
-            chunk = weights + (packed * groups + group) * tiles.group_bytes
+            chunk = start + group * tiles.group_bytes
             tiles.run(chunk, k.min(groups - group, 8), form.at(x, first, group), count)
 
         up = lora.Up(k, adapter_format, adapters, strip) if adapter_format else None
+        row_scales = unpack.row_scales(k, format, start, groups)
         for token in k.range(0, count):
             row = first + token
             totals = [k.load(k.floats, tiles.total(token, panel)) for panel in range(isa.panels)]
+            if row_scales is not None:
+                for panel in range(isa.panels):
+                    totals[panel] *= k.load(k.floats, row_scales + panel * 4 * isa.lanes)
             for panel, y in enumerate(up.added(row, totals) if up else totals):
                 column = (strip * isa.strip + panel * isa.lanes) * 4
                 if has_bias:

@@ -49,7 +49,7 @@ class InputFormat(NamedTuple):
         if weights.subscale_bits:
             return cls(rows, weights.group, mixed=mixed, one_scale=True)
         factor = 1 if weights.minimum else -isa.offset(weights)
-        return cls(rows, weights.group, factor, isa.accumulates, mixed)
+        return cls(rows, min(weights.group, 32), factor, isa.accumulates, mixed)
 
     @property
     def starts(self) -> bool:
@@ -60,7 +60,12 @@ class InputFormat(NamedTuple):
     def group_bytes(self) -> int:
         if not self.summed:
             return 128
-        return 32 if self.one_scale else 36 + 4 * bool(self.factor) + 4 * self.primed
+        sums = 32 // self.summed if self.factor else 0
+        return 32 if self.one_scale else 36 + 4 * sums + 4 * self.primed
+
+    def sum_at(self, column: int) -> int:
+        """Where in a group the sum is that includes a column."""
+        return 36 + 4 * (column // self.summed)
 
     @property
     def row_bytes(self) -> int:
@@ -143,10 +148,11 @@ def _write_group(k: Kernel, form: InputFormat, target: Value, values: Value) -> 
         k.store(target + (form.group_bytes - 4), scale * -ROUNDER)
     k.store(target, to_bytes(k, integers))
     k.store(target + 32, scale)
-    if form.factor:
-        total = k.intrinsic("vector.reduce.add", integers) * form.factor
+    for first in range(0, 32, form.summed) if form.factor else ():
+        summed = integers.pick(range(first, first + form.summed))
+        total = k.intrinsic("vector.reduce.add", summed) * form.factor
         word = total + k.value(ROUNDER, F32).view(I32) if form.starts else total.to(F32) * scale
-        k.store(target + 36, word)
+        k.store(target + form.sum_at(first), word)
 
 
 def _write_chunk(k: Kernel, form: InputFormat, target: Value, groups: list[Value]) -> None:

@@ -111,15 +111,17 @@ class _QuantizedTiles(Tiles):
         self.span = min(k.isa.span(self.format.peak), self.format.group // 4)
         self.bytes = vector(I8, 4 * k.isa.lanes)
         self.operands = len(k.isa.operands(k.value(0, self.bytes), self.format.peak))
-        self.factors = k.scratch + self.totals_bytes
-        self.sums = self.factors + unpack.Chunk.SCRATCH * k.isa.strip
-        self.kept = self.sums + k.isa.matrix_tokens * 4 * k.isa.strip
+        self.sums = k.scratch + self.totals_bytes
+        self.factors = self.sums + k.isa.matrix_tokens * 4 * k.isa.strip
+        self.kept = self.factors + unpack.Chunk.SCRATCH * k.isa.strip
+        """Also where a chunk expands its weights, if it does, and in the same order."""
         if isinstance(k.isa, Amx):
             k.isa.configure(self.sums, self.span)
 
     def run(self, chunk: Value, groups: Value, x: Value, count: Value) -> None:
         k, size = self.k, self.tokens
-        self.chunk = unpack.chunk(k, self.format, chunk, groups, self.factors)
+        kind = unpack.chunk_type(self.format)
+        self.chunk = kind(k, self.format, chunk, groups, self.factors, self.ahead)
 
         def tile(first: Value, size: int, weights: Weights = self._unpacked) -> None:
             with self._tile(x, first, size):
@@ -129,7 +131,7 @@ class _QuantizedTiles(Tiles):
                     self._group(x, group, first, size, weights)
 
         with k.when(count >= size):
-            tile(k.value(0), size, self._kept)
+            tile(k.value(0), size, self._unpacked if self.chunk.is_expanded else self._kept)
             rest = k.value(size)
             if isinstance(k.isa, Amx):
                 rest += (count - size) // k.isa.matrix_tokens * k.isa.matrix_tokens
@@ -143,7 +145,7 @@ class _QuantizedTiles(Tiles):
         """Surrounds the loop over a tile's groups."""
         yield
 
-    def _start(self, x: Value) -> Value | None:
+    def _start(self, x: Value, step: int) -> Value | None:
         """What a span's integer sums start from, if not from zero."""
         return None
 
@@ -167,13 +169,13 @@ class _QuantizedTiles(Tiles):
         k, isa = self.k, self.k.isa
         inputs = [self._input(x, first, group) + t * self.form.row_bytes for t in range(size)]
         reading = self.chunk.address + group * self.group_bytes
-        lines = self.ahead(reading, self.group_bytes)
+        lines = [] if self.chunk.is_expanded else self.ahead(reading, self.group_bytes)
         if weights == self._loaded:
             # Memory would be idle. Four tiles in a row fetch four lines each for the next chunk.
             later = reading + 8 * self.group_bytes + first // size % 4 * 256
             lines = self.ahead(later, 256)
         for start in range(0, 8, self.span):
-            starts = list(map(self._start, inputs))
+            starts = [self._start(own, start) for own in inputs]
             sums: dict[tuple[int, int], Value] = {}
             for step in range(start, start + self.span):
                 for line in lines[step * len(lines) // 8 : (step + 1) * len(lines) // 8]:
@@ -203,7 +205,7 @@ class _QuantizedTiles(Tiles):
             for t in range(isa.matrix_tokens):
                 row, own = self.sums + t * 4 * isa.strip, inputs + t * self.form.row_bytes
                 sums = [self.k.load(self.k.ints, row + 64 * p) for p in self.panels]
-                if (primer := self._start(own)) is not None:
+                if (primer := self._start(own, start)) is not None:
                     sums = [total + primer for total in sums]
                 self._add(first, t, own, start, sums, factors)
 
@@ -230,14 +232,15 @@ class _QuantizedTiles(Tiles):
 
 
 class _BlockTiles(_QuantizedTiles):
-    """Weights and activations have a scale for each 32 columns, so each span ends in floats."""
+    """The activations have a scale for each 32 columns, so each span ends in floats."""
 
-    def _start(self, x: Value) -> Value | None:
+    def _start(self, x: Value, step: int) -> Value | None:
         k = self.k
         if not self.form.primed:
             return None
-        start = k.load(I32, x + 36) if self.form.starts else k.value(ROUNDER, F32).view(I32)
-        return k.value(start, k.ints)
+        if self.form.starts:
+            return k.value(k.load(I32, x + self.form.sum_at(4 * step)), k.ints)
+        return k.value(k.value(ROUNDER, F32).view(I32), k.ints)
 
     def _factors(self, group: Value, step: int) -> list[list[Value]]:
         kinds = (False, True)[: 1 + self.format.minimum]
@@ -255,8 +258,8 @@ class _BlockTiles(_QuantizedTiles):
         k, fma = self.k, self.k.isa.fma
         x_scale = k.value(k.load(F32, x + 32), k.floats)
         x_sum = None
-        if self.form.factor and not step and not self.form.starts:
-            x_sum = k.value(k.load(F32, x + 36), k.floats)
+        if self.form.factor and not 4 * step % self.form.summed and not self.form.starts:
+            x_sum = k.value(k.load(F32, x + self.form.sum_at(4 * step)), k.floats)
         if self.form.primed:
             undo = k.value(k.load(F32, x + (self.form.group_bytes - 4)), k.floats)
         for panel, (scale, *minimum) in enumerate(factors):

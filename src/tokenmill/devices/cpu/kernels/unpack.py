@@ -6,7 +6,14 @@ from operator import or_
 
 from tokenmill.devices.cpu.ir import F32, I8, I16, I32, Operand, Value, vector
 from tokenmill.devices.cpu.jit import Kernel
-from tokenmill.devices.cpu.panels import FLOAT_BYTES, planes, strip_group_bytes
+from tokenmill.devices.cpu.kernels import expand
+from tokenmill.devices.cpu.panels import (
+    CHUNK,
+    FLOAT_BYTES,
+    planes,
+    row_scale_bytes,
+    strip_group_bytes,
+)
 from tokenmill.graph.formats import Format
 
 
@@ -25,33 +32,52 @@ def float_column(k: Kernel, format: str, chunk: Value, column: Value, panel: int
 
 
 class Chunk:
-    """Up to eight groups of 32 columns. Its scales are unpacked at once, into `scratch`."""
+    """Up to eight groups of 32 columns. Its scales are unpacked at once, into `scratch`.
+
+    So are its weights, behind the scales, if they are indices into a codebook or ternary digits.
+    """
 
     SCRATCH = 4 * 34
     """Bytes for each row of the strip."""
 
     def __init__(
-        self, k: Kernel, format: Format, address: Value, groups: Value, scratch: Value
+        self,
+        k: Kernel,
+        format: Format,
+        address: Value,
+        groups: Value,
+        scratch: Value,
+        ahead: expand.Ahead = lambda reading, size: [],
     ) -> None:
         self.k, self.format, self.address, self.scratch = k, format, address, scratch
-        header = strip_group_bytes(format.name, k.isa.strip) - self.code_bytes
-        self.codes = address + groups * header
         self._unpack_scales(groups)
+        self.is_expanded = bool(format.codebook or format.ternary)
+        if self.is_expanded:
+            self.codes = scratch + self.SCRATCH * k.isa.strip
+            expand.expand(k, format, address, self.codes, ahead)
+        else:
+            header = strip_group_bytes(format.name, k.isa.strip) - self.code_bytes
+            self.codes = address + groups * header
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.is_expanded else self.format.bits
 
     @property
     def code_bytes(self) -> int:
         """Of one group."""
-        return 4 * self.format.bits * self.k.isa.strip
+        return 4 * self.bits * self.k.isa.strip
 
     def factor(self, group: Value, step: int, panel: Operand, minimum: bool = False) -> Value:
         """The scales, or the minimums, that apply to a step."""
-        return self.k.load(self.k.floats, self._unpacked_at(group + 8 * minimum, panel))
+        index = self._index(group, step) + minimum * (CHUNK // self.format.group)
+        return self.k.load(self.k.floats, self._unpacked_at(index, panel))
 
     def integers(self, group: Value, step: int, panel: Operand) -> Value:
         """A step's weights as bytes, before the offset and the scales."""
         k, lanes, pieces = self.k, self.k.isa.lanes, []
         start = self.codes + group * self.code_bytes + panel * (4 * lanes)
-        for width, low in planes(self.format.bits):
+        for width, low in planes(self.bits):
             word, shift = divmod(step * width, 8)
             plane = k.load(vector(I16, 2 * lanes), start + (low + word) * 4 * k.isa.strip)
             if width < 8:
@@ -59,13 +85,21 @@ class Chunk:
                 plane = moved & (0x0101 * ((1 << width) - 1) << low)
             pieces.append(plane)
         codes: Value = reduce(or_, pieces).view(I8)
-        return k.isa.lookup(self.format.table, codes) if self.format.table else codes
+        is_final = self.is_expanded or not self.format.table
+        return codes if is_final else expand.values_of(k, self.format, codes)
+
+    def _index(self, group: Value, step: int) -> Value:
+        """Which of the chunk's scales, or subscales, applies to a step."""
+        if (size := self.format.group) > 32:
+            return group // (size // 32)
+        return group * (32 // size) + 4 * step // size
 
     def _unpack_scales(self, groups: Value) -> None:
-        for group in self.k.range(0, groups):
+        count, most = self._index(groups, 0), CHUNK // self.format.group
+        for index in self.k.range(0, count):
             for panel, kind in product(range(self.k.isa.panels), range(1 + self.format.minimum)):
-                scale = self._scale(groups * kind + group, panel)
-                self.k.store(self._unpacked_at(group + 8 * kind, panel), scale)
+                scale = self._scale(count * kind + index, panel)
+                self.k.store(self._unpacked_at(index + most * kind, panel), scale)
 
     def _unpacked_at(self, index: Value | int, panel: Operand) -> Value:
         isa = self.k.isa
@@ -76,7 +110,10 @@ class Chunk:
         start = self.address + (index * isa.panels + panel) * (size * isa.lanes)
         bits = self.k.load(vector(I16 if size == 2 else I8, isa.lanes), start)
         if size == 2:
-            return isa.from_half(bits)
+            scale = isa.from_half(bits)
+            return scale if self.format.gain == 1 else scale * self.format.gain
+        if self.format.scale_type == "e4m3":  # moved into a half, whose exponent's bias is 8 more
+            return isa.from_half(bits.to(I16, signed=False) << 7) * (2**8 * 0.5)
         return (bits.to(I32, signed=False) << 23).view(F32) * 0.5
 
 
@@ -109,9 +146,6 @@ class SuperBlock(Chunk):
         subscale = self.k.select((index % 2).equals(0), pair << 16, pair).shift_signed(16)
         return subscale.to(F32) * self.scale(panel, minimum)
 
-    def _index(self, group: Value, step: int) -> Value:
-        return group * (32 // self.format.group) + 4 * step // self.format.group
-
     def _unpack_scales(self, groups: Value) -> None:
         k, kinds = self.k, 1 + self.format.minimum
         self.multiplier_type = k.isa.multiplier(k.value(0, k.ints), 0).type
@@ -131,7 +165,10 @@ class SuperBlock(Chunk):
         field = self._word(word, panel) >> shift
         if shift + bits > 16:
             field |= self._word(word + 1, panel) << 16 - shift
-        return ((field & (1 << bits) - 1) - self.format.subscale_offset).view(I32)
+        field &= (1 << bits) - 1
+        if self.format.odd_subscales:
+            field = field << 1 | 1
+        return (field - self.format.subscale_offset).view(I32)
 
     def _word(self, word: int, panel: int) -> Value:
         k, lanes, kinds = self.k, self.k.isa.lanes, 1 + self.format.minimum
@@ -141,5 +178,18 @@ class SuperBlock(Chunk):
         return k.load(vector(I8, 2 * lanes), start + panel * 2 * lanes).to(I16, signed=False)
 
 
-def chunk(k: Kernel, format: Format, address: Value, groups: Value, scratch: Value) -> Chunk:
-    return (SuperBlock if format.subscale_bits else Chunk)(k, format, address, groups, scratch)
+def chunk_type(format: Format) -> type[Chunk]:
+    return SuperBlock if format.subscale_bits else Chunk
+
+
+def strip_at(k: Kernel, format: str, matrix: Value, strip: Value, groups: Value) -> Value:
+    """Where a strip of a packed matrix starts."""
+    group_bytes = strip_group_bytes(format, k.isa.strip)
+    return matrix + strip * (groups * group_bytes + row_scale_bytes(format) * k.isa.strip)
+
+
+def row_scales(k: Kernel, format: str, strip: Value, groups: Value) -> Value | None:
+    """Where a strip has a float for each of its rows, if its format has those."""
+    if not row_scale_bytes(format):
+        return None
+    return strip + groups * strip_group_bytes(format, k.isa.strip)

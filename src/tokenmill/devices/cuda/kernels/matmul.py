@@ -17,53 +17,7 @@ from tokenmill.devices.cuda.kernels.records import (
     at,
     product,
 )
-
-STRIP, CHUNK = tl.constexpr(128), tl.constexpr(64)
-"""Weights lie as [strip of outputs][chunk of inputs][output][input], and so do their scales."""
-
-
-@triton.jit
-def _weights(
-    packed: tl.tuple,
-    output: tl.tensor,
-    chunk: tl.tensor,
-    INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    OFFSET: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> tl.tensor:
-    """One chunk of some outputs: (code - offset) * scale + minimum, or table[code] * scale."""
-    codes, scales, minimums, table = packed
-    chunks: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
-    cell = (output // STRIP * (chunks * STRIP) + output % STRIP)[:, None] + chunk * STRIP
-    if BITS == 4:
-        pairs = tl.load(codes + cell * (CHUNK // 2) + tl.arange(0, CHUNK // 2)[None, :])
-        w = tl.interleave(pairs & 15, pairs >> 4)
-    else:
-        w = tl.load(codes + cell * CHUNK + tl.arange(0, CHUNK)[None, :])
-    if scales is not None:
-        if table is None:
-            # These are the bits of the half 1024 + code. A card's own conversion is far slower.
-            w = (w.to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True) - (1024.0 + OFFSET)
-        else:
-            w = tl.load(table + w.to(tl.int32))
-        w = tl.reshape(w.to(DTYPE), (output.shape[0], CHUNK // GROUP, GROUP))
-        w *= _factors(scales, cell, GROUP).to(DTYPE)
-        if minimums is not None:
-            w += _factors(minimums, cell, GROUP).to(DTYPE)
-        w = tl.reshape(w, (output.shape[0], CHUNK))
-    return w.to(DTYPE)
-
-
-@triton.jit
-def _factors(halves: tl.tensor, cell: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    """They are read in pairs, since Triton does not fetch ahead what has fewer than 32 bits."""
-    count: tl.constexpr = CHUNK // GROUP // 2
-    words = halves.to(tl.pointer_type(tl.uint32))
-    pairs = tl.load(words + cell * count + tl.arange(0, count)[None, :])
-    both = tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
-    return both.to(tl.float16, bitcast=True)[:, :, None]
+from tokenmill.devices.cuda.kernels.unpack import CHUNK, ROW_SCALES, weights
 
 
 @triton.jit
@@ -72,9 +26,7 @@ def embed(
     packed: tl.tuple,
     out: tl.tensor,
     INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    OFFSET: tl.constexpr,
+    CODING: tl.constexpr,
     FIELD: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
@@ -82,7 +34,9 @@ def embed(
     row, chunk = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
     live = row < tl.load(rows + ROWS)
     index = tl.load(at(rows, row, FIELD), live, 0).to(tl.int64)
-    values = _weights(packed, index, chunk, INPUTS, BITS, GROUP, OFFSET, tl.float32)
+    values = weights(packed, index, chunk, INPUTS, CODING, tl.float32)
+    if packed[ROW_SCALES] is not None:
+        values *= tl.load(packed[ROW_SCALES] + index)[:, None]
     column = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
     tl.store(
         out + row.to(tl.int64)[:, None] * INPUTS + column, values, live[:, None] & (column < INPUTS)
@@ -103,9 +57,7 @@ def matmul(
     WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    OFFSET: tl.constexpr,
+    CODING: tl.constexpr,
     SEGMENTS: tl.constexpr,
     HAS_EXPERTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -130,14 +82,10 @@ def matmul(
         if partials is None and SEGMENTS > 1:
             total = tl.zeros((TILE, TOKENS), tl.float32)
             for segment in range(SEGMENTS):
-                total += _segment(
-                    inputs, live, packed, stacked, segment, INPUTS, BITS, GROUP, OFFSET, SEGMENTS
-                )
+                total += _segment(inputs, live, packed, stacked, segment, INPUTS, CODING, SEGMENTS)
         else:
             own = tl.program_id(2)
-            total = _segment(
-                inputs, live, packed, stacked, own, INPUTS, BITS, GROUP, OFFSET, SEGMENTS
-            )
+            total = _segment(inputs, live, packed, stacked, own, INPUTS, CODING, SEGMENTS)
         if partials is None:
             _store(
                 total,
@@ -188,9 +136,7 @@ def _segment(
     output: tl.tensor,
     segment: tl.tensor,
     INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    OFFSET: tl.constexpr,
+    CODING: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ) -> tl.tensor:
     chunks: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
@@ -200,8 +146,10 @@ def _segment(
         x = tl.load(
             inputs + column, live if chunks * CHUNK == INPUTS else live & (column < INPUTS), 0.0
         )
-        w = _weights(packed, output, chunk, INPUTS, BITS, GROUP, OFFSET, x.dtype)
+        w = weights(packed, output, chunk, INPUTS, CODING, x.dtype)
         total = product(w, tl.trans(x), total)
+    if packed[ROW_SCALES] is not None:
+        total *= tl.load(packed[ROW_SCALES] + output)[:, None]
     return total
 
 
