@@ -212,7 +212,7 @@ def test_impossible_tensors_are_refused(folder, values, cause):
         ("config.json", b"[]", "config.json is damaged"),
         ("config.json", b'{"eos_token_id": "2"}', "eos_token_id"),
         ("config.json", b'{"quantization_config": {"quant_method": "awq"}}', "awq"),
-        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", None, "has no tokenizer.json, tekken.json or tokenizer.model"),
         ("tokenizer.json", b"{}", "tokenizer of .* lacks 'model'"),
         ("model.safetensors", None, "has no model.safetensors"),
         ("model.safetensors", b"", "truncated"),

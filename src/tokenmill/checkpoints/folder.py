@@ -1,6 +1,7 @@
 """Reads a model in transformers' layout: safetensors, and the JSON files beside them."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from tokenmill.checkpoints.contents import Contents, recommended_sampling, suppr
 from tokenmill.checkpoints.facts import fim_tokens_by_spelling
 from tokenmill.checkpoints.files import TensorInfo, read_json, reading
 from tokenmill.checkpoints.safetensors import read_tensor_infos
+from tokenmill.checkpoints.sentencepiece import read_sentencepiece
+from tokenmill.checkpoints.tekken import read_tekken
 from tokenmill.errors import ModelError
 from tokenmill.text.backend import Json
 from tokenmill.text.vocabulary import SPACE, Vocabulary, compile_vocabulary, ids_by_spelling
@@ -56,7 +59,7 @@ def parse_folder(weights: list[Path], others: Sequence[Path] = ()) -> Contents:
     if type(longest := settings.get("model_max_length")) is int:
         usage["tokenizer_config.json"] = {"model_max_length": longest}
     with reading(f"the tokenizer of {folder}"):
-        vocabulary = _vocabulary(read_json(folder / "tokenizer.json"), settings)
+        vocabulary, settings = _read_tokenizer(folder, settings)
 
     ends = [t["id"] for t in vocabulary.added if t["content"] == vocabulary.named.get("eos_token")]
     for source in (config, config.get("text_config"), generation):
@@ -105,6 +108,32 @@ def _chat_template(folder: Path, settings: Json, name: str, file: str) -> str | 
         if not isinstance(template, str | None):
             raise ValueError("chat_template is not text")
     return template or None
+
+
+def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> tuple[Vocabulary, dict[str, Any]]:
+    """Also returns `settings`, with the defaults of the tokenizer's own file."""
+    name = naming.tokenizer_file(os.listdir(folder))
+    if name == "tekken.json":
+        spec, defaults = read_tekken(folder / name)
+    elif name == "tokenizer.model":
+        spec, defaults = read_sentencepiece(folder / name)
+        known = {token["content"] for token in spec["added_tokens"]}
+        spec["added_tokens"] += [
+            {"id": id, "content": content, "special": False}
+            for content, id in _optional(folder / naming.ADDED_TOKENS).items()
+            if content not in known
+        ]
+    else:
+        return _vocabulary(read_json(folder / "tokenizer.json"), settings), settings
+    if (folder / "chat_template.json").exists():
+        defaults.pop("chat_template", None)
+    settings = defaults | {key: value for key, value in settings.items() if value is not None}
+    vocabulary = _vocabulary(spec, settings)
+    if settings.get("add_eos_token"):
+        eos = vocabulary.named["eos_token"]
+        ends = [token["id"] for token in vocabulary.added if token["content"] == eos]
+        vocabulary = vocabulary._replace(suffix=ends)
+    return vocabulary, settings
 
 
 def _vocabulary(spec: dict[str, Any], settings: Json) -> Vocabulary:

@@ -148,7 +148,7 @@ class _Snapshot(NamedTuple):
         # Older releases stored listings with no checksum, so those only rule files out.
         with suppress(*_NOT_CACHED):
             listed = read_json(storage.cache_path("listings", 1, self.repo, self.commit))["files"]
-            if {*naming.REQUIRED} <= {*listed}:
+            if "config.json" in listed and naming.tokenizer_file(listed):
                 return [name for name in missing if name in listed]
         return missing
 
@@ -201,9 +201,7 @@ def _gather(
         first = None
         names = naming.choose_gguf(repo, files, quant or naming.default_gguf(files))
     else:
-        settings = [name for name in naming.SETTINGS_FILES if name in files] + naming.module_files(
-            files
-        )
+        settings = naming.settings_files(files) + naming.module_files(files)
         first, *_ = (get(name).parent for name in settings)
         whole = naming.WEIGHTS in files
         names = [naming.WEIGHTS] if whole else naming.indexed_shards(get(naming.INDEX))

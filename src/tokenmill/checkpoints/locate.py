@@ -57,7 +57,8 @@ def _local(path: Path) -> ModelFiles:
         return _local(path / naming.choose_gguf(str(path), files, None)[0])
     whole = naming.WEIGHTS in files
     weights = [naming.WEIGHTS] if whole else naming.indexed_shards(path / naming.INDEX)
-    settings = [path / name for name in naming.SETTINGS_FILES if os.path.lexists(path / name)]
+    present = [name for name in naming.SETTINGS_FILES if os.path.lexists(path / name)]
+    settings = [path / name for name in naming.settings_files(present)]
     nested = [file.relative_to(path).as_posix() for file in path.glob("[0-9]*_*/*")]
     settings += [path / name for name in naming.module_files(nested)]
     return ModelFiles(path.name, False, [path / name for name in weights], settings)

@@ -10,7 +10,10 @@ from tokenmill.errors import ModelError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-REQUIRED = ("config.json", "tokenizer.json")
+TOKENIZERS = ("tokenizer.json", "tekken.json", "tokenizer.model")
+"""Only the first that a model has is read."""
+ADDED_TOKENS = "added_tokens.json"
+"""The tokens that a fine-tune has added to its tokenizer.model."""
 USAGE_FILES = (
     "generation_config.json",
     "preprocessor_config.json",
@@ -21,7 +24,9 @@ USAGE_FILES = (
 )
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SETTINGS_FILES = (
-    *REQUIRED,
+    "config.json",
+    *TOKENIZERS,
+    ADDED_TOKENS,
     *USAGE_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -51,15 +56,30 @@ def has_safetensors(model: str, files: Collection[str]) -> bool:
                 "name the model that it was converted from, which needs no conversion"
             )
         return False
-    for name in REQUIRED:
-        if name not in files:
-            raise ModelError(f"{model} has no {name}")
+    if "config.json" not in files:
+        raise ModelError(f"{model} has no config.json")
+    if not tokenizer_file(files):
+        raise ModelError(f"{model} has no tokenizer.json, tekken.json or tokenizer.model")
     return True
+
+
+def tokenizer_file(files: Collection[str]) -> str | None:
+    return next((name for name in TOKENIZERS if name in files), None)
+
+
+def settings_files(files: Collection[str]) -> list[str]:
+    """Those of `files` that are read, apart from the weights."""
+    tokenizer = tokenizer_file(files)
+    read = {tokenizer, ADDED_TOKENS} if tokenizer == "tokenizer.model" else {tokenizer}
+    spare = {*TOKENIZERS, ADDED_TOKENS} - read
+    return [name for name in SETTINGS_FILES if name in files and name not in spare]
 
 
 def expected_files(folder: Path) -> list[str]:
     """The optional files that a model of this kind usually has, and that affect its results."""
     config, expected = read_json(folder / "config.json"), ["tokenizer_config.json"]
+    if not (folder / "tokenizer.json").exists():
+        expected += ["tokenizer.json", ADDED_TOKENS]
     with reading(folder):
         head = "".join(config.get("architectures") or [])
         if (path := folder / "modules.json").exists():

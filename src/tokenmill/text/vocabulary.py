@@ -22,6 +22,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 
+_SPELLING_OF = {byte: character for character, byte in _BYTE_OF.items()}
+
 
 class Vocabulary(NamedTuple):
     """All that a `Tokenizer` is made from, as plain values that `marshal` can store."""
@@ -65,6 +67,10 @@ def spelled_bytes(spelling: str, byte_level: bool) -> bytes:
         return bytes(map(_BYTE_OF.__getitem__, spelling))
     except KeyError:  # as the library decodes it
         return spelling.encode()
+
+
+def byte_level_spelling(data: bytes) -> str:
+    return data.decode("latin-1").translate(_SPELLING_OF)
 
 
 def is_bracketed(added: Json) -> bool:

@@ -1,17 +1,14 @@
 """Builds a tokenizer from GGUF metadata, by converting it to a tokenizer.json."""
 
-from base64 import b64encode
 from typing import Any
 
 from tokenmill.checkpoints.facts import fim_tokens_by_spelling
 from tokenmill.checkpoints.gguf.header import Metadata
 from tokenmill.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
+from tokenmill.checkpoints.sentencepiece import CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from tokenmill.errors import ModelError
-from tokenmill.text.backend import Json
-from tokenmill.text.vocabulary import SPACE, Vocabulary, check_piece_lengths, compile_vocabulary
-
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
-
+from tokenmill.text import specs
+from tokenmill.text.vocabulary import SPACE, Vocabulary, compile_vocabulary
 
 # A file names one EOS, and most name no EOT or EOM, so the other ends are known by their spelling.
 _END_SPELLINGS = {
@@ -43,7 +40,7 @@ def end_tokens(metadata: Metadata) -> frozenset[int]:
     ends |= {
         id
         for id, (token, kind) in enumerate(zip(tokens, _token_types(metadata), strict=True))
-        if token in spellings or (token == "</s>" and kind == _CONTROL)
+        if token in spellings or (token == "</s>" and kind == CONTROL)
     }
     return frozenset(id for id in ends if id is not None)
 
@@ -74,8 +71,8 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     # Some files mark these as normal text, which would let a user's text produce them.
     for id in (bos, eos, *end_tokens(metadata)):
         if id is not None and len(tokens[id]) > 1:
-            kinds[id] = _CONTROL
-    vocab = {token: id for id, token in enumerate(tokens) if kinds[id] != _UNUSED}
+            kinds[id] = CONTROL
+    vocab = {token: id for id, token in enumerate(tokens) if kinds[id] != UNUSED}
 
     if model == "gpt2":
         spec, adds_bos = _byte_level(metadata)
@@ -97,9 +94,9 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     if model != "gpt2" and unknown is not None:
         spec["model"]["unk_token"] = tokens[unknown]
     spec["added_tokens"] = [
-        {"id": id, "content": tokens[id], "special": kind != _USER_DEFINED}
+        {"id": id, "content": tokens[id], "special": kind != USER_DEFINED}
         for id, kind in enumerate(kinds)
-        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        if kind in (UNKNOWN, CONTROL, USER_DEFINED)
     ]
     if model == "llama" and metadata.get("general.architecture") == "phi3":
         # Phi-3's chat tokens swallow the spaces after them, for which GGUF has no key.
@@ -126,7 +123,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
 
 def _token_types(metadata: Metadata) -> list[int]:
     count = len(metadata["tokenizer.ggml.tokens"])
-    kinds = list(metadata.values_of("tokenizer.ggml.token_type", int, [_NORMAL] * count))
+    kinds = list(metadata.values_of("tokenizer.ggml.token_type", int, [NORMAL] * count))
     if len(kinds) != count:
         raise ValueError(f"it has {count} tokens but {len(kinds)} token types")
     return kinds
@@ -152,42 +149,21 @@ def _byte_level(metadata: Metadata) -> tuple[dict[str, Any], bool]:
     pre = PRE_TOKENIZERS[name]
     # SmolLM3 has Llama 3's tokenizer, but gets another pre-tokenizer name as it adds no BOS.
     whole_words = pre.whole_words or metadata.get("general.architecture") == "smollm3"
-    splits = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in pre.patterns
-    ]
-    to_bytes = {"type": "ByteLevel"} | dict.fromkeys(
-        ("add_prefix_space", "trim_offsets", "use_regex"), False
-    )
     merges = metadata.values_of("tokenizer.ggml.merges", str)
-    return {
-        "normalizer": pre.normalizer,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
-        "model": {"merges": merges, "ignore_merges": whole_words},
-        "decoder": to_bytes,
-    }, pre.adds_bos
+    spec = specs.byte_level_bpe(pre.patterns, merges, whole_words)
+    return spec | {"normalizer": pre.normalizer}, pre.adds_bos
 
 
 def _sentencepiece(metadata: Metadata, vocab: dict[str, int]) -> dict[str, Any]:
-    """Derive merges from scores: any two pieces that spell a third merge, best score first."""
     scores = _scores(metadata)
     normal = [
-        score for score, kind in zip(scores, _token_types(metadata), strict=True) if kind == _NORMAL
+        score for score, kind in zip(scores, _token_types(metadata), strict=True) if kind == NORMAL
     ]
     if normal == sorted(normal):
         # Without a tokenizer.model, converters give every piece one score, or its id. Pieces are
         # numbered in the order in which they were learnt, so the lowest id is the best.
         scores = [-float(id) for id in range(len(scores))]
-    check_piece_lengths(vocab)
-    merges = [
-        (token[:cut], token[cut:])
-        for token in vocab
-        for cut in range(1, len(token))
-        if token[:cut] in vocab and token[cut:] in vocab
-    ]
-    # SentencePiece breaks ties from the left, which a list of merges cannot express. Preferring
-    # the longer left piece gives the same result for runs of spaces, which is where ties occur.
-    merges.sort(key=lambda pair: (-scores[vocab["".join(pair)]], -len(pair[0]), -len(pair[1])))
+    merges = specs.derived_merges(vocab, lambda piece: -scores[vocab[piece]])
     dummy_space = metadata.get("general.architecture") != "gemma3"
     return _with_byte_fallback(metadata, merges, dummy_space)
 
@@ -202,7 +178,7 @@ def _scores(metadata: Metadata) -> list[float]:
 
 def _to_wordpiece_spelling(token: str, kind: int) -> str:
     """GGUF marks the pieces that start a word, where WordPiece marks the others."""
-    if token.startswith(SPACE) or kind != _NORMAL or token in ("[CLS]", "[SEP]", "[UNK]"):
+    if token.startswith(SPACE) or kind != NORMAL or token in ("[CLS]", "[SEP]", "[UNK]"):
         return token.removeprefix(SPACE)
     return f"##{token}"
 
@@ -225,18 +201,13 @@ def _wordpiece(metadata: Metadata) -> dict[str, Any]:
 
 def _unigram(metadata: Metadata, vocab: dict[str, int], unknown: int | None) -> dict[str, Any]:
     table = metadata.values_of("tokenizer.ggml.precompiled_charsmap", int, [])
-    charsmap = b64encode(bytes(byte & 0xFF for byte in table)).decode()
+    charsmap = bytes(byte & 0xFF for byte in table)
     dummy_space = metadata.value("tokenizer.ggml.add_space_prefix", bool, True)
     scheme = "always" if dummy_space else "never"
     metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme}
-    normalizers: list[Json] = [{"type": "Precompiled", "precompiled_charsmap": charsmap}] * bool(
-        table
-    )
     strips = metadata.value("tokenizer.ggml.remove_extra_whitespaces", bool, False)
     splitters = [{"type": "WhitespaceSplit"}, metaspace] if strips and dummy_space else [metaspace]
-    if strips and not dummy_space:
-        extra = {"Regex": r"\A +| +\z| +(?= )"}
-        normalizers.append({"type": "Replace", "pattern": extra, "content": ""})
+    normalizers = specs.sentencepiece_normalizers(charsmap, strips and not dummy_space)
     pieces = zip(metadata["tokenizer.ggml.tokens"], _scores(metadata), strict=True)
     listed = [(token, score) if token in vocab else ("", 0.0) for token, score in pieces]
     return {
@@ -248,11 +219,5 @@ def _unigram(metadata: Metadata, vocab: dict[str, int], unknown: int | None) -> 
 
 
 def _with_byte_fallback(metadata: Metadata, merges: list[Any], dummy_space: bool) -> dict[str, Any]:
-    normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
-    if dummy_space := metadata.value("tokenizer.ggml.add_space_prefix", bool, dummy_space):
-        normalizers.append({"type": "Prepend", "prepend": SPACE})
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "model": {"merges": merges, "byte_fallback": True, "fuse_unk": True},
-        "decoder": {"type": "Metaspace", "prepend_scheme": "always" if dummy_space else "never"},
-    }
+    dummy_space = metadata.value("tokenizer.ggml.add_space_prefix", bool, dummy_space)
+    return specs.sentencepiece_bpe(merges, dummy_space)
