@@ -35,6 +35,7 @@ _VOCABULARIES = {
         ("gpt2", "gpt_oss", "qwen3_5_text", "qwen3_moe", "smollm3", "starcoder2"),
         vocabularies.smollm,
     ),
+    **dict.fromkeys(("muse_glimmer", "muse_glimmer_text"), vocabularies.smollm),
 }
 _SMOLVLM = {"architectures": ["VLlama3ForCausalLM"]}  # as published
 _NO_WINDOW = {"sliding_window": 512}  # the converter stores none, or llama.cpp ignores it
@@ -43,6 +44,13 @@ _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_fac
 # llama.cpp knows how GLM routes only by its published size, and gives the latents' norms this eps.
 _GLM = {"first_k_dense_replace": 1, "scoring_func": "sigmoid", "rms_norm_eps": 1e-6}
 _OTHER_LATENT = {"kv_lora_rank": 41, "qk_nope_head_dim": 7, "v_head_dim": 9, "n_shared_experts": 2}
+_OTHER_SIZES = {"num_hidden_layers": 5, "head_dim": 16, "num_key_value_heads": 1}
+_MINISTRAL3 = _OTHER_SIZES | {
+    "model_type": "ministral3",
+    "sliding_window": None,
+    "tie_word_embeddings": True,
+    "rope_parameters": families.MINISTRAL3_ROPE | {"mscale_all_dim": 0.5},
+}
 _PHI4 = {
     **_NO_WINDOW,
     "original_max_position_embeddings": 64,
@@ -84,6 +92,8 @@ CASES |= {
     "idefics3 with a tower": Case("llama", _SMOLVLM, wrapper="idefics3"),
     "smolvlm with a tower": Case("llama", _SMOLVLM, wrapper="smolvlm"),
     "mistral3 with a tower": Case("mistral", _NO_WINDOW, wrapper="mistral3"),
+    "ministral3 with a tower": Case("ministral3", _MINISTRAL3, wrapper="mistral3"),
+    "muse_glimmer in other sizes": Case("muse_glimmer", _OTHER_SIZES),
     "gpt2": Case("gpt2", {"n_inner": None, "n_ctx": 512}),  # as published
     "mistral": Case("mistral", _NO_WINDOW),
     "starcoder2": Case("starcoder2", _NO_WINDOW),

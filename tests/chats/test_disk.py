@@ -52,7 +52,17 @@ def test_a_prompt_from_disk_has_the_same_bits(run, family, length):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma3", "deepseek_v3", "qwen3_5", "qwen3_next", "qwen4_exp"]
+    "family",
+    [
+        "llama",
+        "gemma3",
+        "deepseek_v3",
+        "qwen3_5",
+        "qwen3_next",
+        "qwen4_exp",
+        "ministral3",
+        "muse_glimmer",
+    ],
 )
 def test_a_shared_system_prompt_comes_from_disk(run, family):
     system = [*tokens(1, 589), 2]

@@ -22,6 +22,15 @@ COMMON = {
 }
 _WIDE_HEADS = {"head_dim": 32}  # so that the heads together are wider than the model
 _GEMMA4 = {**WINDOW, **_WIDE_HEADS, "global_head_dim": 64, "final_logit_softcapping": 3.0}
+MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.5,
+}
 _QWEN3_5 = {
     **_WIDE_HEADS,
     "num_hidden_layers": 4,
@@ -75,6 +84,8 @@ FAMILIES = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", _WIDE_HEADS),
     "mistral": ("mistral", WINDOW),
+    "ministral3": ("ministral3", {**_WIDE_HEADS, "rope_parameters": MINISTRAL3_ROPE}),
+    "muse_glimmer": ("muse_glimmer_text", {**WINDOW, **_WIDE_HEADS, "output_multiplier": 4.0}),
     "phi3": ("phi3", WINDOW),
     "granite": (
         "granite",
@@ -183,6 +194,7 @@ WRAPPERS = {
     "idefics3": ("llama", {}, _SIGLIP),
     "smolvlm": ("llama", {}, _SIGLIP),
     "mistral3": ("mistral", {}, {**_SIGLIP, "model_type": "pixtral"}),
+    "muse_glimmer": ("muse_glimmer", {}, {**_TOWER, "num_hidden_layers": 1}),
     "qwen2_audio": ("qwen2", {}, _WHISPER),
     "qwen3_5": ("qwen3_5", {}, {**_QWEN_TOWER, "out_hidden_size": 64}),
     "qwen3_5_moe": ("qwen3_5_moe", {}, {**_QWEN_TOWER, "out_hidden_size": 64}),
@@ -247,11 +259,15 @@ def model(family, **overrides):
     import torch
     import transformers
 
+    if family == "muse_glimmer":  # transformers has its head only in the multimodal model
+        made = wrapper(family, **overrides)
+        del made.model.vision_tower, made.model.vision_adapter, made.model.vision_projection
+        return made
     torch.manual_seed(0)
     return randomize(transformers.AutoModelForCausalLM.from_config(config(family, **overrides)))
 
 
-def wrapper(model_type, **overrides):
+def wrapper(model_type, /, **overrides):
     """A multimodal model. `overrides` are for its text config."""
     import torch
     import transformers
@@ -260,6 +276,8 @@ def wrapper(model_type, **overrides):
     hears = model_type == "qwen2_audio"
     parts = {"text_config": given(family, **changes | overrides), "pad_token_id": 0}
     parts["audio_config" if hears else "vision_config"] = dict(tower)
+    if model_type == "muse_glimmer":
+        parts |= {"out_hidden_size": 128, "projector_hidden_size": 32}
     kind = transformers.AutoModelForSeq2SeqLM if hears else transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
     return randomize(
@@ -275,7 +293,11 @@ def transformers_logits(folder, tokens):
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    wrapped = transformers.AutoConfig.from_pretrained(folder).model_type == "muse_glimmer"
+    kind = (
+        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    )
+    model = kind.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():

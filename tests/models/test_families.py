@@ -21,6 +21,9 @@ VARIANTS = [
     ("qwen2", {**CHOSEN_WINDOW, "max_window_layers": 1}),
     ("qwen3", {**CHOSEN_WINDOW, "layer_types": [SLIDING, FULL], "attention_bias": True}),
     ("mistral", {"layer_types": [FULL, SLIDING], "head_dim": 32}),
+    ("ministral3", {"rope_parameters": None, "num_key_value_heads": 1, **WINDOW}),
+    ("muse_glimmer", {"layer_rope_theta": [0, 1e4], "post_norm_eps": 0.1, "attention_bias": True}),
+    ("muse_glimmer", {**ODD_SIZES, "num_hidden_layers": 5, "qk_scale_factor": 2.0}),
     ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 262144}),  # as Phi-4-mini
     ("granite", {"attention_bias": True, "mlp_bias": True}),
     ("smollm3", {**CHOSEN_WINDOW, "no_rope_layer_interval": 2}),

@@ -39,6 +39,7 @@ CASES = [
     ("llama", {"num_key_value_heads": 3}, "cannot share"),
     ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps"),
     ("mistral", {"sliding_window": -1}, "sliding_window must be"),
+    ("ministral3", {"rope_parameters": {"llama_4_scaling_beta": "x"}}, "llama_4_scaling_beta must"),
     ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention' is not supported"),
     ("qwen3", {"layer_types": ["full_attention"]}, "layer_types must be a list of at least 2"),
     ("smollm3", {"no_rope_layers": 1}, "no_rope_layers must be a list"),

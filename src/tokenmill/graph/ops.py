@@ -1,12 +1,12 @@
 """The ops that a graph is made of, and the descriptions of layers that they carry."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from tokenmill.graph.tensor import Floats, Tensor
+from tokenmill.graph.tensor import Floats, Integers, Tensor
 
 Activation = Literal[
     "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "softplus", "exp", "signed_sqrt"
@@ -270,7 +270,9 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Placeholder:
-    """Rows that the runner writes: an input of the graph."""
+    """Rows that the runner writes: an input of the graph, or a function of their positions."""
+
+    of_positions: Callable[[Integers], Floats] | None = None
 
 
 @dataclass(frozen=True)

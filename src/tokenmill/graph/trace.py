@@ -39,7 +39,7 @@ from tokenmill.graph.ops import (
     Term,
     Unfolding,
 )
-from tokenmill.graph.tensor import Tensor
+from tokenmill.graph.tensor import Floats, Integers, Tensor
 
 Block = TypeVar("Block")
 _X, _Y = Term.input(0), Term.input(1)
@@ -80,6 +80,13 @@ class Ops:
             self.graph.nodes.insert(0, Node(op.Placeholder(), (), (x,)))
         _require(self.graph.inputs["floats"].width == width, "the inputs have two widths")
         return self.graph.inputs["floats"]
+
+    def by_position(self, function: Callable[[Integers], Floats]) -> Rows:
+        """One column: a function of each token's position, which the host computes in each step."""
+        source = op.Placeholder(function)
+        if all(node.op != source for node in self.graph.nodes):  # first, like the inputs
+            self.graph.nodes.insert(0, Node(source, (), (Rows(ALL, 1),)))
+        return next(node.outputs[0] for node in self.graph.nodes if node.op == source)
 
     def normalize(self, x: Rows, eps: float, size: int = 0, centered: bool = False) -> Rows:
         """x / sqrt(mean(x * x) + eps), over each `size` columns or else the whole row.

@@ -9,7 +9,19 @@ from tokenmill.checkpoints import Checkpoint
 from tokenmill.errors import ModelError
 from tokenmill.graph import EncoderNetwork, Network
 from tokenmill.graph.tensor import Tensor
-from tokenmill.models import bart, bert, deepseek, gemma, gpt2, llama, qwen3_5, qwen4, t5, whisper
+from tokenmill.models import (
+    bart,
+    bert,
+    deepseek,
+    gemma,
+    gpt2,
+    llama,
+    muse,
+    qwen3_5,
+    qwen4,
+    t5,
+    whisper,
+)
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family
 from tokenmill.models.generation import GenerationLimits, read_generation
@@ -29,6 +41,7 @@ DECODERS: dict[str, Family[Decoder]] = {
     **qwen3_5.FAMILIES,
     **qwen4.FAMILIES,
     "gpt2": gpt2.GPT2,
+    "muse_glimmer_text": muse.GLIMMER,
 }
 ENCODERS = bert.FAMILIES
 ENCODER_DECODERS: dict[str, tuple[Family[TextEncoder], Family[CrossDecoder]]] = {
@@ -44,6 +57,7 @@ WRAPPERS = {
     "smolvlm": "llama",
     "qwen2_audio": "qwen2",
     "mistral3": "mistral",
+    "muse_glimmer": "muse_glimmer_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen4": "qwen4_text",
@@ -69,7 +83,7 @@ _FAMILY_OPTIONS = {
     "logits_scaling": ("granite", 1),
     "norm_topk_prob": ("qwen3_moe|deepseek_v3|glm4_moe_lite|qwen3_next|qwen4", 1),
     "partial_rotary_factor": ("phi3|qwen3_5|qwen3_next|qwen4|gemma4|nomic_bert", 1),
-    "final_logit_softcapping": ("gemma", None),
+    "final_logit_softcapping": ("gemma|muse_glimmer", None),
     "global_head_dim": ("gemma4", 0),
     "attention_k_eq_v": ("gemma4", 0),
     "num_kv_shared_layers": ("gemma4", 0),

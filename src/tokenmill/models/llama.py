@@ -2,9 +2,14 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from tokenmill.graph import Ops, Rows
+from tokenmill.graph.tensor import Floats, Integers
 from tokenmill.models.config import FULL, SLIDING, Config
 from tokenmill.models.family import Family
 from tokenmill.models.layers.attention import SelfAttention, TokenMixer
@@ -75,10 +80,45 @@ class GptOssMoe(Moe):
         return ops.linear(x, self.mlp.down)
 
 
+@dataclass(frozen=True)
+class AttentionTemperature:
+    """Llama 4's factor for queries, which grows after each `period` positions."""
+
+    beta: float
+    period: int
+
+    def __call__(self, positions: Integers) -> Floats:
+        return np.asarray(1 + self.beta * np.log(1 + positions // self.period), np.float32)
+
+
+class Ministral3Attention(SelfAttention):
+    def __init__(self, loader: Loader, layer: int) -> None:
+        super().__init__(loader, layer)
+        settings = loader.rope(loader.layer_type(layer), self.shape.head_size).settings
+        key, period = "llama_4_scaling_beta", settings.size("original_max_position_embeddings")
+        beta = settings.number(key) if settings.get(key) else 0.0
+        self.temperature = AttentionTemperature(beta, period)
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        q, k, v = ops.linears(x, *self.qkv)
+        ops.cache(k, v, self.shape, self.rope)
+        q = ops.multiply(q, ops.by_position(self.temperature))
+        return ops.linear(ops.attend(q, self.shape, self.rope), self.out)
+
+
 def _attention_with_sinks(loader: Loader, layer: int) -> SelfAttention:
     attention, name = SelfAttention(loader, layer), f"model.layers.{layer}.self_attn.sinks"
     attention.sinks = loader.weights.take(name, attention.shape.heads)
     return attention
+
+
+def _ministral3_rope(config: Config) -> dict[str, Any]:
+    """The published models' RoPE, if the config has none of its own."""
+    if "rope_parameters" in config or "rope_scaling" in config:
+        return {}
+    yarn = {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 16384}
+    rest = {"rope_theta": 1e6, "attention_factor": 1, "llama_4_scaling_beta": 0.1}
+    return {"rope_parameters": yarn | rest}
 
 
 def _smollm3_attention(loader: Loader, layer: int) -> SelfAttention:
@@ -130,6 +170,17 @@ FAMILIES: dict[str, Family[Decoder]] = {
     ),
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
+    "ministral3": Family(
+        partial(Llama, attention=Ministral3Attention),
+        {
+            "max_position_embeddings": 262144,
+            "num_key_value_heads": 8,
+            "head_dim": 128,
+            "rms_norm_eps": 1e-5,
+        },
+        derive=_ministral3_rope,
+        layer_type=_window_if_sized,
+    ),
     "phi3": Family(
         Llama,
         {

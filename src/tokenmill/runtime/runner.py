@@ -11,7 +11,7 @@ from tokenmill.graph import lora
 from tokenmill.graph.fusion import fuse
 from tokenmill.graph.graph import Graph, Rows
 from tokenmill.graph.liveness import last_uses
-from tokenmill.graph.ops import DeviceCopy, Kind
+from tokenmill.graph.ops import DeviceCopy, Kind, Placeholder
 from tokenmill.graph.placement import Placement, place
 from tokenmill.graph.prune import prune
 from tokenmill.graph.tensor import Floats
@@ -35,6 +35,11 @@ class GraphRunner:
         self._devices = [devices[name] for name in names]
         self._home: dict[Rows, Executable[Any]] = {}
         self._actions: list[Callable[[Step], None]] = []
+        self._by_position = [
+            (node.outputs[0], node.op.of_positions)
+            for node in graph.nodes
+            if isinstance(node.op, Placeholder) and node.op.of_positions
+        ]
         self._lower()
         self.kernel_seconds = 0.0
 
@@ -44,6 +49,8 @@ class GraphRunner:
         for x in self.graph.inputs.values():
             for first, values in step.given:
                 self._home[x].write(x, first, values)
+        for x, function in self._by_position:
+            self._home[x].write(x, 0, function(step.positions(x.rows)[:, :1]))
         started = perf_counter()
         for action in self._actions:
             action(step)

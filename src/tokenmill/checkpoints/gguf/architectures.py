@@ -19,6 +19,8 @@ class Architecture(NamedTuple):
     """Whether Q and K were reordered for a RoPE that rotates adjacent pairs."""
     shifted_norms: bool = False
     """Whether the converter has already added 1 to the norms' weights, as the model would."""
+    plain_norms: tuple[str, ...] = ("ssm_norm",)
+    """The exceptions to that."""
     gated_queries: bool = False
     """Whether the Q projection also outputs a gate, and so has twice the rows."""
 
@@ -171,7 +173,15 @@ _NOMIC_BERT = _ENCODER | _layers(
 
 ARCHITECTURES = {
     "llama": Architecture("llama", configs.llama, _LLAMA | _EXPERTS, interleaved_qk=True),
-    "mistral3": Architecture("llama", configs.llama, _LLAMA, interleaved_qk=True),
+    "mistral3": Architecture("llama", configs.mistral3, _LLAMA, interleaved_qk=True),
+    "muse-glimmer": Architecture(
+        "muse_glimmer_text",
+        configs.muse_glimmer,
+        _GEMMA3 | _layers({"attn_gate": "self_attn.gate_proj"}),
+        interleaved_qk=True,
+        shifted_norms=True,
+        plain_norms=("output_norm",),
+    ),
     "qwen2": Architecture("qwen2", configs.qwen2, _LLAMA),
     "qwen3": Architecture("qwen3", configs.qwen3, _LLAMA | _QK_NORMS | _CLASSIFIER),
     "qwen3moe": Architecture("qwen3_moe", configs.qwen3_moe, _LLAMA | _QK_NORMS | _EXPERTS),

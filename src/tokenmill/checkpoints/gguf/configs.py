@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tokenmill.checkpoints.gguf.keys import ArchitectureKeys
+from tokenmill.errors import ModelError
 
 Config = dict[str, Any]
 
@@ -30,6 +31,42 @@ def _is_first_mistral(config: Config) -> bool:
     sizes = [config.get(key) for key in ("num_hidden_layers", "hidden_size", "intermediate_size")]
     plain_rope = config["rope_parameters"] == {"rope_theta": 1e4, "rope_type": "default"}
     return sizes == [32, 4096, 14336] and plain_rope
+
+
+def mistral3(keys: ArchitectureKeys) -> Config:
+    """Mistral Small 3 is a plain Mistral. Ministral 3 also scales its queries by position."""
+    config = llama(keys)
+    rope = config["rope_parameters"]
+    if rope["rope_type"] == "yarn":
+        divisor = keys.value("rope.scaling.yarn_log_multiplier", float, 0.0)  # mscale_all_dim
+        if keys.value("rope.scaling.yarn_attn_factor", float, 1.0) <= 1:
+            rope["attention_factor"] /= 1 + 0.1 * divisor * math.log(max(rope["factor"], 1))
+    if not (beta := keys.value("attention.temperature_scale", float, 0.0)):
+        return config
+    period = keys.count("rope.scaling.original_context_length", config["max_position_embeddings"])
+    rope |= {"llama_4_scaling_beta": beta, "original_max_position_embeddings": period}
+    return config | {"model_type": "ministral3"}
+
+
+def muse_glimmer(keys: ArchitectureKeys) -> Config:
+    config = _decoder(keys) | _windowed_layers(keys, 4)
+    theta = config["rope_parameters"]["rope_theta"]
+    keys.require("rope.freq_base_swa", theta)
+    # The model's Q and K norms have no weights. The converter adds some, to hold one factor.
+    factors = {
+        q * k
+        for at in (f"blk.{layer}" for layer in range(keys.layers))
+        for q in set(keys.take_vector(f"{at}.attn_q_norm.weight", config["head_dim"]))
+        for k in set(keys.take_vector(f"{at}.attn_k_norm.weight", config["head_dim"]))
+    }
+    if len(factors) != 1:
+        raise ModelError(f"{keys.path}: Muse-Glimmer with learned Q and K norms is not supported")
+    return config | {
+        "layer_rope_theta": [theta * (kind == _SLIDING) for kind in config["layer_types"]],
+        "qk_scale_factor": factors.pop(),
+        "output_multiplier": keys.value("logit_scale", float),
+        "final_logit_softcapping": keys.value("final_logit_softcapping", float),
+    }
 
 
 def qwen2(keys: ArchitectureKeys) -> Config:

@@ -96,12 +96,13 @@ def to_transformers(
     else:
         raise ModelError(f"{path}: the tensor {name!r} is not supported")
 
+    is_norm = "_norm" in stem
     if architecture.interleaved_qk and stem.endswith((".attn_q", ".attn_k")):
         head = config["head_dim"]
         if head % 2 or info.shape[0] % head or not _output_bytes(name, info):
             raise ValueError(f"tensor {name} does not divide into heads of {head}")
         info = info._replace(interleaved_head=head)
-    elif architecture.shifted_norms and "_norm" in stem and not stem.endswith("ssm_norm"):
+    elif architecture.shifted_norms and is_norm and not stem.endswith(architecture.plain_norms):
         info = info._replace(undo="plus one")
     elif pattern.endswith(".ssm_a"):
         info = info._replace(undo="minus exp")

@@ -10,7 +10,7 @@ from tokenmill.graph.tensor import Tensor
 from tokenmill.models import layouts
 from tokenmill.models.layers.block import CrossBlock
 from tokenmill.models.layers.loader import Loader
-from tokenmill.models.layers.norms import scaled
+from tokenmill.models.layers.norms import scaled, softcap
 
 
 class LmHead:
@@ -34,9 +34,7 @@ class LmHead:
         if not self.linear:
             return x
         x = scaled(ops, ops.linear(x, self.linear), self.scale)
-        if cap := self.softcap:
-            x = ops.multiply(ops.activate(ops.multiply(x, 1 / cap), "tanh"), cap)
-        return x
+        return softcap(ops, x, self.softcap) if self.softcap else x
 
 
 class Decoder(ABC):

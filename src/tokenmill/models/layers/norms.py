@@ -49,5 +49,9 @@ def layer_norm(loader: Loader, name: str) -> Norm:
     return Norm(loader.eps, gain, centered=True, bias=bias)
 
 
+def softcap(ops: Ops, x: Rows, cap: float) -> Rows:
+    return ops.multiply(ops.activate(ops.multiply(x, 1 / cap), "tanh"), cap)
+
+
 def scaled(ops: Ops, x: Rows, factor: float) -> Rows:
     return x if factor == 1 else ops.multiply(x, factor)
