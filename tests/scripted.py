@@ -75,6 +75,7 @@ class ScriptedRunner:
 
     max_rows = 32
     window = window_pages = states = adapters = cross_context = embedding_width = 0
+    head = None
     memory_bytes = 10**6
     movable = False
     layout = summary = "scripted"

@@ -39,3 +39,6 @@ def _run(script: Path, arguments: list[str]) -> None:
     logging.basicConfig(level=logging.ERROR)
     with contextlib.redirect_stderr(io.StringIO()):  # progress bars
         runpy.run_path(str(script), run_name="__main__")
+    if {"--mtp", "--no-mtp"} & {*arguments}:  # These flags stay set on the converter's classes.
+        for name in [name for name in sys.modules if name.partition(".")[0] == "conversion"]:
+            del sys.modules[name]

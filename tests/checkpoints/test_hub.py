@@ -13,7 +13,7 @@ import huggingface_hub
 import pytest
 
 from tests import tiny
-from tests.models import encoders
+from tests.models import encoders, heads
 from tokenmill import storage
 from tokenmill.checkpoints import hub as hub_module
 from tokenmill.checkpoints import open_checkpoint
@@ -272,6 +272,25 @@ def test_a_draft_is_never_taken_for_the_model(hub, original, tmp_path):
         open_checkpoint("org/m:Q4_0")
     open_checkpoint("org/m")
     assert hub.downloads == ["Qwen3.6-35B-A3B-Q4_K_M.gguf"]
+
+
+def test_the_head_of_a_model_is_downloaded_once_it_is_asked_for(hub, tmp_path, monkeypatch):
+    heads.write_folder(folder := tmp_path / "qwen3", "qwen3")
+    model = heads.write_gguf(folder, tmp_path / "m.gguf", head=False).read_bytes()
+    head = heads.write_gguf(folder, tmp_path / "h.gguf", model=False).read_bytes()
+    hub.files = {"m-Q4_K_M.gguf": model, "mtp-m-Q4_0.gguf": head, "mtp-m-BF16.gguf": b"x"}
+    assert "model.layers.2.eh_proj.weight" in open_checkpoint("org/m").with_head_beside().tensors
+    assert hub.downloads == ["m-Q4_K_M.gguf", "mtp-m-Q4_0.gguf"]
+    go_offline(monkeypatch)
+    assert "model.layers.2.eh_proj.weight" in open_checkpoint("org/m").with_head_beside().tensors
+
+
+@pytest.mark.parametrize(("repo", "found"), [("google/gemma-4-E2B-it", True), ("org/tuned", False)])
+def test_only_googles_gemma_4_is_asked_for_an_assistant(tmp_path, monkeypatch, repo, found):
+    heads.write_folder(tmp_path / "model", "gemma4")
+    folders = {repo: tmp_path / "model", f"{repo}-assistant": tmp_path / "model-assistant"}
+    monkeypatch.setattr(hub_module, "fetch", lambda name, *_: folders[name])
+    assert ("assistant" in open_checkpoint(repo).with_head_beside().config) == found
 
 
 def test_an_unsupported_family_is_refused_before_its_weights(hub):

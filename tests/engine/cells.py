@@ -89,6 +89,7 @@ class CellEncoder:
 
 
 class CellRunner:
+    head = None
     vocab_size, adapters, layout, movable = VOCAB, len(ADAPTERS), "cells", True
     embedding_width = hidden_width = cross_width = WIDTH
 

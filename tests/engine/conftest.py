@@ -8,7 +8,8 @@ from tests.engine.fakes import Clock, FakeRunner, Rig, noise
 def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr("tokenmill.engine.loop.perf_counter", clock)
-    monkeypatch.setattr("tokenmill.engine.scheduling.draft_model.perf_counter", clock)
+    for module in ("drafter", "draft_head", "draft_model"):
+        monkeypatch.setattr(f"tokenmill.engine.scheduling.{module}.perf_counter", clock)
     monkeypatch.setattr("tokenmill.engine.generation.constraints.perf_counter", clock)
     return clock
 

@@ -147,7 +147,7 @@ class Storage:
 class FakeRunner:
     """With `full` false, no layer uses the full pages."""
 
-    vocab_size, summary, cross_context = VOCAB, "fake", 0
+    vocab_size, summary, cross_context, head = VOCAB, "fake", 0, None
 
     def __init__(
         self,

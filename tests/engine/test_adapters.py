@@ -13,7 +13,7 @@ TEXT = [token + 10 for token in words(0, 100, 100)]  # It invokes nothing.
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cache_is_never_reused_across_adapters_or_scales(cells, kind):
-    engine = cells(**KINDS[kind])
+    engine = cells(speculate=False, **KINDS[kind])
     choices = [{0: 1.0}, {1: 1.0}, {}, {0: 0.5}, {0: 1.0, 1: 1.0}]
     requests = [ask(TEXT, 8, WARM, lora=lora) for lora in choices]
     cold = [engine.one(request) for request in requests]

@@ -158,7 +158,7 @@ def random_schedule(rig, clock, rng, kind):
 
     assert_nothing_is_lost(engine._scheduler.cache)
     if draft:
-        assert_nothing_is_lost(engine._scheduler._speculator._model._cache)
+        assert_nothing_is_lost(engine._scheduler._speculator._drafter._cache)
     engine.close()
     seen["preempted"] = engine.stats().preemptions
     seen["guessed by the draft model"] = len(draft.steps) if draft else 0

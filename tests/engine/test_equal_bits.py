@@ -37,7 +37,7 @@ class Witness:
         self.pages = CONTEXT // PAGE_TOKENS if tight else runner.pages
         self.window_pages = min(runner.window_pages, 7) if tight else runner.window_pages
         self.states = min(runner.states, 4) if tight else runner.states
-        self.storage = Storage(self)
+        self.head, self.storage = runner.head, Storage(self)
         self.rows = []  # (prefix, bits)
         self.widest = 0
 
@@ -79,10 +79,13 @@ def test_windows_and_states_are_bit_equal_however_a_prompt_is_scheduled(tmp_path
     check_schedules(open_checkpoint(folder), clock, "q8", "f16")
 
 
-def check_schedules(checkpoint, clock, weights, kv_type):
+def check_schedules(checkpoint, clock, weights, kv_type, head=False):
+    """With `head`, all runners but the one that gives the true logits have the draft head."""
+
     def start(threads):
         options = devices.RunnerOptions(weights, kv_type, CONTEXT, threads, DEVICE, 8 * CONTEXT)
-        return devices.start(models.build(checkpoint.config, checkpoint.tensors), options)
+        network = models.assemble(checkpoint, drafts=head and threads > 1).decoder
+        return devices.start(network, options)
 
     rng = random.Random(f"{weights} {kv_type}")
     text = words(rng.randrange(1000), 300)
@@ -92,6 +95,7 @@ def check_schedules(checkpoint, clock, weights, kv_type):
     requests = [ask(p, 60 if len(p) < 50 else 30, SAMPLINGS[n % 4]) for n, p in enumerate(prompts)]
     requests.append(ask(text[100:120], 150))  # A random model repeats itself in the end.
     runners = [start(threads) for threads in (1, 2, 3)]
+    assert bool(runners[1].head) == head
 
     truth, answers = {}, {}
     for request in requests:  # each alone and cold, on one thread, with no drafts

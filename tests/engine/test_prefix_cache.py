@@ -83,7 +83,7 @@ def test_eviction_takes_the_leaves_of_the_least_recently_used(rig):
 
 
 def test_freed_pages_are_used_before_fresh_ones(rig):
-    engine, request = rig(), ask(words(0, 40), 40)
+    engine, request = rig(speculate=False), ask(words(0, 40), 40)
     for _ in range(10):
         engine.one(request)
     assert len(engine.runner.storage.pages) <= 4

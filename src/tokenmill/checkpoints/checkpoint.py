@@ -1,5 +1,6 @@
 """Opens a checkpoint. Its parsed form is cached, so a later start needs only a few small reads."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -14,6 +15,7 @@ from tokenmill import storage
 from tokenmill.checkpoints.contents import VERSION, Contents
 from tokenmill.checkpoints.facts import Facts, describe
 from tokenmill.checkpoints.files import Stamp, reading, tensor_at, verified_hash
+from tokenmill.checkpoints.heads import read_head
 from tokenmill.checkpoints.locate import ModelFiles, locate
 from tokenmill.checkpoints.tables import find_tables, hash_around, mapped_tables
 from tokenmill.errors import ModelError
@@ -69,6 +71,30 @@ class Checkpoint:
         except ModelError as error:
             log.warning("%s: going without a projector, since %s.", self.name, error)
             return None
+
+    def with_head(self, source: ModelFiles) -> "Checkpoint | None":
+        """A copy that includes the draft head in these files. None if they hold a whole model."""
+        if not (head := read_head(source, self.config, self.metadata.get("general.architecture"))):
+            return None
+        stamps = {path.name: stamp for path, stamp in head.stamps.items()}
+        added = {name: tensor_at(name, i, stamps[i.file]) for name, i in head.infos.items()}
+        both = copy.copy(self)
+        both.config, both.tensors = {**self.config, **head.config}, {**self.tensors, **added}
+        both.weight_files = (*self.weight_files, *head.stamps)
+        both._weights = [*self._weights, *head.stamps.values()]
+        vars(both).pop("fingerprint", None)
+        return both
+
+    def with_head_beside(self) -> "Checkpoint":
+        """With the draft head that lies beside it, if any. One on the hub is downloaded now."""
+        if self.is_gguf and any(".eh_proj." in name for name in self.tensors):  # It has its own.
+            return self
+        try:
+            source = self._source.head(str(self.config.get("model_type")))
+            return (source and self.with_head(source)) or self
+        except ModelError as error:
+            log.warning("%s: going without a draft head, since %s.", self.name, error)
+            return self
 
     @cached_property
     def fingerprint(self) -> str:

@@ -63,6 +63,17 @@ def fetch_projector(repo: str, model: str) -> Path | None:
     return _fetch(repo, gather, ())
 
 
+def fetch_head(repo: str, model: str) -> Path | None:
+    """The `mtp-` file for the GGUF file named `model`, if the repository has one."""
+
+    def gather(files: Collection[str], get: Callable[[str], Path]) -> Path | None:
+        name = naming.choose_head(model, files)
+        paths = [get(shard) for shard in naming.gguf_shards(name)] if name else []
+        return paths[0] if paths else None
+
+    return _fetch(repo, gather, ())
+
+
 def _fetch(repo: str, gather: Gather[T], families: Collection[str]) -> T:
     """Run `gather` on a complete cached snapshot if there is one, and otherwise download."""
     from huggingface_hub import constants

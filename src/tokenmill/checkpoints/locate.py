@@ -11,6 +11,8 @@ from tokenmill.checkpoints.files import reading
 from tokenmill.errors import ModelError
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w./-]*))?", re.ASCII)
+_HAS_ASSISTANT = re.compile(r"google/gemma-4-[\w.-]+-it", re.ASCII | re.IGNORECASE)
+"""Asking about any other repository would take the network at each start."""
 
 
 class ModelFiles(NamedTuple):
@@ -28,6 +30,26 @@ class ModelFiles(NamedTuple):
         with reading(model.parent):
             name = naming.choose_projector(model.name, os.listdir(model.parent))
         return model.with_name(name) if name else None
+
+    def head(self, model_type: str) -> "ModelFiles | None":
+        """The `mtp-` file of a GGUF model, or the folder of Gemma 4's assistant."""
+        model, folder = self.weights[0], self.weights[0].parent
+        if self.is_gguf and self.repo:
+            found = hub.fetch_head(self.repo, model.name)
+        elif self.is_gguf:
+            with reading(folder):
+                nested = (path.relative_to(folder) for path in folder.glob("[Mm][Tt][Pp]/*"))
+                files = [*os.listdir(folder), *(path.as_posix() for path in nested)]
+            name = naming.choose_head(model.name, files)
+            found = folder / name if name else None
+        elif not model_type.startswith("gemma4"):
+            found = None
+        elif self.repo:
+            published = _HAS_ASSISTANT.fullmatch(self.repo)
+            found = hub.fetch(f"{self.repo}-assistant", None, ()) if published else None
+        else:
+            found = beside if (beside := Path(f"{folder}-assistant")).is_dir() else None
+        return _local(found) if found else None
 
 
 def locate(model: str | os.PathLike[str], families: Collection[str]) -> ModelFiles:

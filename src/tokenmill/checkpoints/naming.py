@@ -124,6 +124,31 @@ def choose_projector(model: str, files: Collection[str]) -> str | None:
     return min(ranked)[-1] if ranked else None
 
 
+def choose_head(model: str, files: Collection[str]) -> str | None:
+    """The `mtp-` file that is named after the GGUF file `model`, in the nearest number of bits."""
+
+    def words(name: str) -> set[str]:
+        return set(re.split(r"[-. ]", gguf_stem(name).lower())) - {
+            "mtp",
+            "model",
+            "assistant",
+            "ud",
+        }
+
+    def bits(name: str) -> int:
+        quants = [found[0] for word in words(name) if (found := _QUANT.search(word))]
+        return max((int(re.sub(r"\D", "", quant)) for quant in quants), default=16)
+
+    ranked, models = [], gguf_models(files)
+    for name in files:
+        named = "mtp-" in PurePosixPath(name).name or "mtp/" in name.lower()
+        if named and name.lower().endswith(".gguf") and gguf_shards(name)[0] not in models:
+            own = {word for word in words(name) if not _QUANT.match(word)}
+            if own <= words(model) and PurePosixPath(name).name != model:
+                ranked.append((-len(own), abs(bits(name) - bits(model)), name))
+    return min(ranked)[-1] if ranked else None
+
+
 def indexed_shards(index: Path) -> list[str]:
     with reading(index):
         names = sorted(set(read_json(index)["weight_map"].values()))

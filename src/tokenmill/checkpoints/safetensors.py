@@ -16,7 +16,13 @@ _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _MXFP4_PARTS = ("_blocks", "_scales")
 _HASH_CONSTANTS = (".layer_multipliers", ".ngram_heads_vocab_sizes", ".ngram_heads_offsets")
 # Older checkpoints saved these constants, in any type.
-_BUFFERS = (".attn.bias", ".attn.masked_bias", ".position_ids", ".rotary_emb.inv_freq")
+_BUFFERS: tuple[str, ...] = (
+    ".attn.bias",
+    ".attn.masked_bias",
+    ".position_ids",
+    ".rotary_emb.inv_freq",
+)
+_BUFFERS += (".token_ordering",)  # of the centroids in Gemma 4's assistants, which are not used
 
 
 def read_tensor_infos(path: Path) -> dict[str, TensorInfo]:

@@ -24,7 +24,10 @@ from tokenmill.engine.generation.task import GenerationTask
 from tokenmill.engine.loop import EngineLoop, EngineTask
 from tokenmill.engine.request import Client, Request, RowsRequest
 from tokenmill.engine.sampling import Sampler
+from tokenmill.engine.scheduling.draft_cost import DraftCost
+from tokenmill.engine.scheduling.draft_head import HeadDrafter
 from tokenmill.engine.scheduling.draft_model import DraftModel
+from tokenmill.engine.scheduling.drafter import Drafter
 from tokenmill.engine.scheduling.scheduler import Scheduler
 from tokenmill.engine.scheduling.sequence import Sequence
 from tokenmill.engine.scheduling.speculation import Speculator
@@ -74,11 +77,15 @@ class Engine:
         self.context = self._cache.context
         self.tier: CacheTier | None = None
 
-        step_time, draft_model = StepTimeModel(), None
+        step_time = StepTimeModel()
+        cost = DraftCost(step_time)
+        drafter: Drafter | None = None
         if draft:
             _check_draft(draft, runner, tokenizer)
-            draft_model = DraftModel(draft, ends, step_time, runner.vocab_size)
-        speculator = Speculator(step_time, draft_model) if speculate else None
+            drafter = DraftModel(draft, ends, cost, runner.vocab_size)
+        elif runner.head:
+            drafter = HeadDrafter(runner.head, self._cache, cost)
+        speculator = Speculator(step_time, cost, drafter) if speculate else None
         self._scheduler = Scheduler(self._cache, runner.max_rows, step_time, speculator, parallel)
 
         media, totals = MediaEncoder(runner, encoder), Stats()
@@ -304,6 +311,7 @@ class _EmptyRunner(Runner):
     adapters = embedding_width = hidden_width = cross_context = cross_width = 0
     summary = layout = ""
     movable = False
+    head = None
 
     def run(self, batch: Batch) -> list[list[Scores]]:
         raise ValueError("this model has no decoder")

@@ -205,6 +205,11 @@ Cache = Attention | Convolution | DeltaRule | Indexer | Ngrams
 and else for each sequence."""
 
 
+def storage_of(layer: Cache) -> Cache:
+    """Equal for layers that share a cache. They may read it with different numbers of heads."""
+    return layer._replace(heads=layer.kv_heads) if isinstance(layer, Attention) else layer
+
+
 class Routing(NamedTuple):
     """How a token chooses experts by their scores, and weighs them.
 

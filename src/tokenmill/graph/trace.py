@@ -51,8 +51,11 @@ class Ops:
 
     def __init__(self, vocab_size: int = 0, type_count: int = 1, caches: Iterable[Cache] = ()):
         self.graph = Graph([], {}, {})
-        self._vocab_size, self._type_count, self._caches = vocab_size, type_count, set(caches)
+        self._vocab_size, self._type_count = vocab_size, type_count
+        self._caches = set(map(op.storage_of, caches))
         self._layer: int | None = None
+        self.head_input: Rows | None = None
+        """What a draft head starts from: the hidden states, unless the forward pass sets others."""
 
     # For every network.
 
@@ -268,6 +271,7 @@ class Ops:
     def hidden(self, x: Rows) -> Rows:
         """Offer x as the hidden states. What is computed from the result is only for logits."""
         _expect(ALL, x.width, x)
+        self.head_input = self.head_input or x
         self.graph.outputs["hidden"] = wanted = self._pick(x, WANTED)
         return self._pick(wanted, SCORED)
 
@@ -339,7 +343,9 @@ class Ops:
         return self._formula(Term(operation, (_X, other)), x)
 
     def _expect_cache(self, layer: Cache) -> None:
-        _require(layer in self._caches, f"the model does not declare the cache {layer}")
+        _require(
+            op.storage_of(layer) in self._caches, f"the model does not declare the cache {layer}"
+        )
 
 
 class Matrices(Protocol):

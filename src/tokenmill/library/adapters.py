@@ -32,16 +32,21 @@ class Adapter:
 
 
 def assemble(
-    checkpoint: Checkpoint, lora: Lora | None, pooling: str | None, context: int | None = None
+    checkpoint: Checkpoint,
+    lora: Lora | None,
+    pooling: str | None,
+    context: int | None = None,
+    *,
+    drafts: bool = False,
 ) -> tuple[models.Networks, tuple[Adapter, ...]]:
     """Build a model's networks with its adapters attached. One that does not fit is refused."""
     if not lora:
-        return models.assemble(checkpoint, pooling=pooling, context=context), ()
+        return models.assemble(checkpoint, pooling=pooling, context=context, drafts=drafts), ()
     from tokenmill.checkpoints.adapters import attached, check_fit
 
     opened, shown = _open(lora, checkpoint)
     tensors = attached(checkpoint, opened)
-    networks = models.assemble(checkpoint, tensors, pooling=pooling, context=context)
+    networks = models.assemble(checkpoint, tensors, pooling=pooling, context=context, drafts=drafts)
     check_fit(checkpoint, opened, networks.decoder)
     return networks, shown
 

@@ -11,9 +11,12 @@ from tokenmill import devices, models
 from tokenmill.chat import check_template
 from tokenmill.chat.whisper import WhisperFormat
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
+from tokenmill.checkpoints.heads import ASSISTANT_TYPES
+from tokenmill.checkpoints.locate import locate
 from tokenmill.engine import disk
 from tokenmill.errors import ModelError, RequestError
-from tokenmill.library.adapters import assemble
+from tokenmill.graph.draft_head import draft_head_of
+from tokenmill.library.adapters import Name, assemble
 from tokenmill.library.base import ReplicaRunners
 from tokenmill.library.describing import weights_for
 from tokenmill.library.model import Model
@@ -40,14 +43,25 @@ def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Model
         devices.check(place)
 
     target = open_checkpoint(model, families=models.FAMILIES)
-    networks, adapters = assemble(target, given["lora"], given["pooling"], given["ctx_size"])
+    target, draft = (
+        _with_head(target, given["draft"]) if given["speculate"] else (target, given["draft"])
+    )
+    networks, adapters = assemble(
+        target,
+        given["lora"],
+        given["pooling"],
+        given["ctx_size"],
+        drafts=given["speculate"] and draft is None,
+    )
+    if draft is None and given["draft"] is not None and not draft_head_of(networks.decoder):
+        raise ModelError(f"{given['draft']} is a draft head that does not fit {target.name}")
     tower = find_tower(target, networks, given["mmproj"])
     if isinstance(networks.encoder, SpeechEncoder):
         # Report damaged settings now, and not at each request.
         WhisperFormat(target, networks.vocab_size)
     format = weights_for(target, networks, given["weights"])
     places = [replace(place, weights=format) for place in places]
-    drafter = None if given["draft"] is None else _open_draft(given["draft"], target, networks)
+    drafter = None if draft is None else _open_draft(draft, target, networks)
     draft_network = drafter and models.build(drafter.config, drafter.tensors)
 
     with ExitStack() as on_failure:
@@ -159,9 +173,15 @@ def _as_model_error() -> Iterator[None]:
         raise ModelError(f"a default is not valid: {error}") from None
 
 
-def _open_draft(
-    name: str | os.PathLike[str], target: Checkpoint, networks: models.Networks
-) -> Checkpoint:
+def _with_head(target: Checkpoint, draft: Name | None) -> tuple[Checkpoint, Name | None]:
+    """Add the head that `draft` names, or else one that lies beside. Also returns a draft model."""
+    if draft is None:
+        return target.with_head_beside(), None
+    with_head = target.with_head(locate(draft, (*models.FAMILIES, *ASSISTANT_TYPES)))
+    return (with_head, None) if with_head else (target, draft)
+
+
+def _open_draft(name: Name, target: Checkpoint, networks: models.Networks) -> Checkpoint:
     """Open a draft model, and check that it can propose tokens for `target`."""
     drafter = open_checkpoint(name, families=models.FAMILIES)
     if networks.encoder or not networks.generates:

@@ -23,6 +23,7 @@ from tokenmill.models import (
     whisper,
 )
 from tokenmill.models.config import Config
+from tokenmill.models.drafting import add_head
 from tokenmill.models.family import Family
 from tokenmill.models.generation import GenerationLimits, read_generation
 from tokenmill.models.layers.decoder import CrossDecoder, Decoder
@@ -136,10 +137,12 @@ def assemble(
     *,
     pooling: str | None = None,
     context: int | None = None,
+    drafts: bool = False,
 ) -> Networks:
     """All the networks of a checkpoint, over its own tensors unless others are given.
 
     `pooling` and `context` are the user's. With a `pooling`, T5 and BART are their encoders alone.
+    With `drafts`, a decoder gets the draft head that the checkpoint has.
     """
     config, name = checkpoint.config, str(checkpoint.config.get("model_type"))
     tensors = checkpoint.tensors if tensors is None else tensors
@@ -179,10 +182,11 @@ def assemble(
     readout.max_seq_length = context or readout.max_seq_length
     loader.needs_head = not readout.dedicated
     decoder = family.network(loader)
+    generates = decoder.head.linear is not None
+    add_head(checkpoint, loader, decoder, wanted=drafts and generates and not readout.dedicated)
     _check_unused(loader)
     # An embedding is a single row, so nothing averages out the rounding of a decoder's outliers.
     embeds = readout.dedicated and not readout.ranks
-    generates = decoder.head.linear is not None
     return Networks(decoder, readout=readout, generates=generates, quantizes_badly=embeds)
 
 

@@ -67,10 +67,8 @@ class Gemma4(Decoder):
         size = loader.config.size("hidden_size_per_layer_input", 0, least=0)
         self.per_layer = PerLayerEmbeddings(loader, size, self.vocab_size) if size else None
         caches: dict[str, Attention] = {}
-        self.blocks = [
-            Gemma4Block(loader, i, Gemma4Attention(loader, i, caches), size)
-            for i in range(loader.layers)
-        ]
+        self.attentions = [Gemma4Attention(loader, i, caches) for i in range(loader.layers)]
+        self.blocks = [Gemma4Block(loader, i, own, size) for i, own in enumerate(self.attentions)]
         self.norm = rms_norm(loader, "model.norm")
         self.head = LmHead(loader, self.embeddings)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenmill.errors import ModelError
 from tokenmill.graph import Linear
+from tokenmill.graph.formats import FORMATS
 from tokenmill.graph.tensor import FLOAT_FORMATS, Bytes, Floats, Tensor
 
 
@@ -107,6 +108,26 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     )
     name, shape = " ".join(part.name for part in parts), (ends[-1], parts[0].shape[-1])
     return Tensor(name, parts[0].format, shape, read, updates)
+
+
+def input_halves(layer: Linear) -> list[Linear]:
+    """A layer over two inputs side by side, as a layer for each. Their outputs add up to its."""
+    weight, bias = layer
+    outputs, inputs = weight.shape
+    known = FORMATS.get(weight.format)
+    whole_blocks = weight.format in FLOAT_FORMATS or (known and inputs // 2 % known.block == 0)
+    source = weight if whole_blocks else as_floats(weight)
+    tail = 4 if whole_blocks and known and known.row_scale else 0
+
+    def half(index: int) -> Tensor:
+        def read(start: int, stop: int) -> Bytes:
+            rows = source.read(start, stop)
+            blocks, row_scales = np.hsplit(rows, [rows.shape[1] - tail])
+            return np.hstack([np.hsplit(blocks, 2)[index], row_scales])
+
+        return Tensor(f"{weight.name}[half {index}]", source.format, (outputs, inputs // 2), read)
+
+    return [Linear(half(0), bias), Linear(half(1))]
 
 
 def rows_from(table: Tensor, first: int) -> Tensor:

@@ -29,9 +29,12 @@ class Llama(Decoder):
         norm: LoadNorm = rms_norm,
     ) -> None:
         super().__init__(loader)
-        self.blocks = [
-            Block(loader, i, norm, attention(loader, i), mlp) for i in range(loader.layers)
-        ]
+
+        def load_block(layer: int) -> Block:
+            return Block(loader, layer, norm, attention(loader, layer), mlp)
+
+        self.load_block, self.load_norm = load_block, norm  # for a multi-token head
+        self.blocks = [load_block(i) for i in range(loader.layers)]
         self.norm = norm(loader, "model.norm")
         self.head = LmHead(loader, self.embeddings)
 

@@ -101,7 +101,7 @@ class LoadOptions(TypedDict, total=False):
     ]
     draft: Annotated[
         str | PathLike[str] | None,
-        Option("A smaller model with the same vocabulary, which proposes tokens."),
+        Option("A smaller model with the same vocabulary, or a draft head, which proposes tokens."),
     ]
     speculate: Annotated[
         bool | None, Option("Guess tokens ahead and verify them. It never changes an answer.", True)

@@ -1,6 +1,6 @@
 """What one step computes, and what comes back: the contract between the engine and a runner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -41,6 +41,20 @@ class Cross(NamedTuple):
     rows: int
 
 
+class HiddenRows:
+    """The hidden states of a sequence's latest rows, from which a draft head goes on."""
+
+    def __init__(self) -> None:
+        self.start = 0
+        """The position of the first, as `Entry.start`."""
+        self.rows: Floats | tuple[()] = ()
+
+    def before(self, position: int) -> Floats | None:
+        """The one that precedes a position, if it is here."""
+        index = position - 1 - self.start
+        return self.rows[index] if 0 <= index < len(self.rows) else None
+
+
 class Entry(NamedTuple):
     """Consecutive tokens of one sequence."""
 
@@ -75,6 +89,8 @@ class Entry(NamedTuple):
     """Every entry has one, if the model attends to an encoder's output."""
     types: Sequence[int] = ()
     """Only an encoder's tokens have types. All 0 if not given."""
+    hidden_rows: HiddenRows | None = None
+    """A runner with a draft head reads the state before `start` here, and leaves the new ones."""
 
 
 class Move(NamedTuple):
@@ -133,6 +149,27 @@ class Scores(NamedTuple):
     """Fetches a copy of the whole row. Valid until the next step."""
 
 
+class HeadRunner(Protocol):
+    """A model's draft head, which runs in the model's own pages."""
+
+    has_cache: bool
+    """If so, each drafted token takes the next position. If not, all stay at the first one's."""
+    max_rows: int
+
+    @property
+    def common_tokens(self) -> Collection[int]:
+        """The reduced vocabulary. Empty if there is none."""
+
+    def draft(
+        self, entries: Sequence[Entry], hidden: Sequence[Floats], *, reduced: bool
+    ) -> tuple[list[Scores], Floats]:
+        """Each entry has one token that the model has not computed, and the hidden state before it.
+
+        Returns the scores of the token after each, and the hidden states to go on with.
+        """
+        ...
+
+
 class Runner(Protocol):
     """A model that is ready to run, with the storage of its cache. One thread at a time uses it."""
 
@@ -166,6 +203,9 @@ class Runner(Protocol):
     """Attention knows positions through RoPE alone, so keys can be moved and turned."""
     layout: str
     """Runners of one model with equal layouts compute equal bits, and can read each other's."""
+
+    @property
+    def head(self) -> HeadRunner | None: ...
 
     def run(self, batch: Batch) -> list[list[Scores]]:
         """For each entry, the scores of its wanted rows. An invalid batch is a ValueError."""

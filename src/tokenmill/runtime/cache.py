@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from tokenmill.graph.ops import Attention, Cache, Kind
+from tokenmill.graph.ops import Attention, Cache, Kind, storage_of
 from tokenmill.runtime.batch import KINDS
 
 
@@ -31,13 +31,14 @@ class CacheStorage(Generic[Array]):
             start = self.slot_bytes[layer.kind]
             self.slot_bytes[layer.kind] += size_of(layer)
             self.spans[layer] = slice(start, self.slot_bytes[layer.kind])
+        self._shared_spans = {storage_of(layer): span for layer, span in self.spans.items()}
 
     def allocate(self, counts: Mapping[Kind, int], zeros: Callable[[int, int], Array]) -> None:
         self.slots = {kind: zeros(counts[kind], self.slot_bytes[kind]) for kind in KINDS}
 
     def of(self, layer: Cache) -> Array:
         """A view of the layer's bytes in every slot."""
-        return self.slots[layer.kind][:, self.spans[layer]]
+        return self.slots[layer.kind][:, self._shared_spans[storage_of(layer)]]
 
     def attention_layers(self, kind: Kind) -> list[Attention]:
         return [c for c in self.spans if isinstance(c, Attention) and c.kind == kind]

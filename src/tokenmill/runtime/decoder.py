@@ -3,23 +3,29 @@
 import hashlib
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from tokenmill.graph import lora, ops
+from tokenmill.graph.draft_head import draft_head_of, trace_with_head
 from tokenmill.graph.graph import WANTED, Graph, Rows
-from tokenmill.graph.ops import MAX_TOP_K, Kind
+from tokenmill.graph.ops import Kind
 from tokenmill.graph.placement import Placement
 from tokenmill.graph.tensor import Bytes, Floats
 from tokenmill.graph.trace import CrossNetwork, Network, trace_decoder, trace_projection
 from tokenmill.runtime.batch import KINDS, PAGE_TOKENS, Batch, Entry, Scores
 from tokenmill.runtime.bounds import check, check_slot
 from tokenmill.runtime.device import Device
+from tokenmill.runtime.draft_head import DraftHeadRunner
 from tokenmill.runtime.options import RunnerOptions
 from tokenmill.runtime.runner import OpenDevice, PlacedNetwork
+from tokenmill.runtime.scores import read_scores
 from tokenmill.runtime.sizing import CacheSize, Footprint, size_cache
 from tokenmill.runtime.step import Step, StepLimits
+
+_DRAFTS_ON_A_CARD = 64
+"""The most sequences that a head drafts for. On a card, even unused rows of logits take memory."""
 
 
 class DecoderRunner:
@@ -32,8 +38,10 @@ class DecoderRunner:
         placement: Placement,
         open_device: OpenDevice,
     ) -> None:
-        graph = trace_decoder(network)
-        graphs, self.cross_context, self.cross_width = [graph], 0, 0
+        head = draft_head_of(network)
+        traced = trace_with_head(network, head) if head else {"decoder": trace_decoder(network)}
+        graph, graphs = traced["decoder"], list(traced.values())
+        self.cross_context = self.cross_width = 0
         if isinstance(network, CrossNetwork):
             graphs.append(trace_projection(network))
             self.cross_context = network.cross_context
@@ -52,16 +60,24 @@ class DecoderRunner:
         self.summary = f"{placed.summary}, context {self.context}, {self.device.cache_type} cache"
 
         rows = self.max_rows
-        limits = [StepLimits(rows, rows, self.context, self.cross_context)]
+        drafts = min(rows, _DRAFTS_ON_A_CARD) if options.on_card else rows
+        most = (rows if name in ("decoder", "keys") else drafts for name in traced)
+        limits = [StepLimits(n, n, self.context, self.cross_context) for n in most]
         if self.cross_context:
             limits.append(StepLimits(rows, 1, self.cross_context))
         slots = dict(zip(KINDS, (self.pages, self.window_pages, self.states), strict=True))
         self.graphs = placed.load(limits, slots)
-        """The decoder's, and then the projection's if it attends to an encoder."""
+        """The decoder's, and then its head's, or the projection's if it attends to an encoder."""
+        self.head: DraftHeadRunner | None = None
+        if head:
+            named = dict(zip(traced, self.graphs, strict=True))
+            self.head = DraftHeadRunner(head, named, partial(check, runner=self))
+            self.summary += ", with a draft head"
 
         self._rotaries = {
             op.layer: op.rope.rotary(self.context) if op.rope else None
-            for op in graph.ops
+            for each in traced.values()
+            for op in each.ops
             if isinstance(op, ops.CacheKeys)
         }
         self.movable = any(self._rotaries.values()) and not _has_absolute_positions(graph)
@@ -88,7 +104,9 @@ class DecoderRunner:
         if not batch.entries:
             return []
         self.graphs[0].run(self._step)
-        return self._scores(self._step)
+        if self.head:
+            self.head.follow(self._step)
+        return read_scores(self.graphs[0], self._step)
 
     def hidden(self, entry: int) -> Floats:
         counts = self._step.runs(WANTED).counts
@@ -118,6 +136,8 @@ class DecoderRunner:
     def close(self) -> None:
         """Gives back the memory. With no pages left, any later batch is refused."""
         self.pages, self.graphs = 0, []
+        if self.head:
+            self.head.close()
         while self.devices:
             self.devices.popitem()[1].close()
 
@@ -125,31 +145,6 @@ class DecoderRunner:
         for start in range(0, len(values), self.max_rows):
             rows = values[start : start + self.max_rows]
             self.graphs[1].run(Step([Entry([0] * len(rows), start, pages, embeddings=[(0, rows)])]))
-
-    def _scores(self, step: Step) -> list[list[Scores]]:
-        counts = [0 if want.hidden else want.rows for _, want in step.shape]
-        vocab_size = self.graphs[0].graph.outputs["logits"].width
-        found = self.graphs[0].read("top_k", 0, sum(counts))
-        # Faster than slicing in NumPy, whose code the kernels have pushed out of the CPU's caches.
-        words, width = memoryview(found.tobytes()), found.shape[1]
-        ids, floats = words.cast("i"), words.cast("f")
-        results: list[list[Scores]] = []
-        first = 0
-        for entry, count in zip(step.entries, counts, strict=True):
-            top_k = min(entry.want.top_k, vocab_size)
-            results.append(own := [])
-            for row in range(first, first + count):
-                at = row * width
-                best = ids[at : at + top_k].tolist()
-                top = floats[at + MAX_TOP_K : at + MAX_TOP_K + top_k].tolist()
-                mass = floats[at + 2 * MAX_TOP_K]
-                own.append(Scores(best, cast("list[float]", top), mass, partial(self._logits, row)))
-            first += count
-        return results
-
-    def _logits(self, row: int) -> Floats:
-        logits: Floats = self.graphs[0].read("logits", row, 1)[0]
-        return logits
 
     def _layout(self, graphs: Sequence[Graph]) -> str:
         """Covers all that decides a cache's bits, apart from the weights: the ops, where they run,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tokenmill.errors import ModelError
 from tokenmill.graph import Attention, CrossNetwork, Network
+from tokenmill.graph.draft_head import draft_head_of
 from tokenmill.runtime import host
 from tokenmill.runtime.batch import pages_for
 from tokenmill.runtime.options import RunnerOptions
@@ -84,6 +85,8 @@ def size_cache(
     trained, cost = network.trained_context, footprint.caches
     cross = network.cross_context if isinstance(network, CrossNetwork) else 0
     window = max((c.window for c in network.caches if isinstance(c, Attention)), default=0)
+    if window and (head := draft_head_of(network)) and not head.has_cache:
+        window += 1  # Such a head attends from one position before the decoder's next row.
     span = pages_for(window - 1) + 1  # the most pages that one token sees
 
     def one_sequence(tokens: int) -> CacheSize:

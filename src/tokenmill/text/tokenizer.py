@@ -28,8 +28,9 @@ def require_unicode(text: str) -> None:
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._token_starts = memoryview(vocabulary.token_starts).cast("I")
-        self.vocab_size = len(self._token_starts) - 1
+        self.token_starts = memoryview(vocabulary.token_starts).cast("I")
+        """Where each token starts among the bytes of all tokens, and where the last one ends."""
+        self.vocab_size = len(self.token_starts) - 1
         self.dummy_space = vocabulary.dummy_space
         self.named = vocabulary.named
         self.prefix, self.suffix = vocabulary.prefix, vocabulary.suffix
@@ -79,7 +80,7 @@ class Tokenizer:
         """A token's decoded bytes. Empty for a control token, or an id beyond the vocabulary."""
         if not 0 <= token < self.vocab_size:
             return b""
-        starts = self._token_starts
+        starts = self.token_starts
         return self._vocabulary.token_bytes[starts[token] : starts[token + 1]]
 
     def spelling(self, token: int) -> bytes:

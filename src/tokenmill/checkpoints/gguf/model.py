@@ -22,7 +22,7 @@ _SAMPLING = {
 
 def parse_gguf(shards: list[Path]) -> Contents:
     path = shards[0]
-    metadata, infos = _read_shards(shards)
+    metadata, infos = read_shards(shards)
     with reading(path):
         if (kind := metadata.value("general.type", str, "model")) != "model":
             raise ModelError(f"{path} is not a model: its type is {kind!r}")
@@ -39,13 +39,16 @@ def parse_gguf(shards: list[Path]) -> Contents:
         keys.refuse_unread()
         unused = tensors.unused(keys.infos, range(keys.layers, keys.blocks))
         dropped = set().union(*unused.values())
+        if head := tensors.multi_token_layer(path, architecture, config, keys.infos, keys.layers):
+            del unused[tensors.MULTI_TOKEN]
         return Contents(
             config=config,
             infos=dict(
                 tensors.to_transformers(path, architecture, config, name, info)
                 for name, info in keys.infos.items()
                 if name not in dropped
-            ),
+            )
+            | head,
             vocabulary=read_vocabulary(metadata),
             chat_template=metadata.value("tokenizer.chat_template", str, "") or None,
             tool_template=metadata.value("tokenizer.chat_template.tool_use", str, "") or None,
@@ -63,7 +66,7 @@ def parse_gguf(shards: list[Path]) -> Contents:
         )
 
 
-def _read_shards(shards: list[Path]) -> tuple[Metadata, dict[str, TensorInfo]]:
+def read_shards(shards: list[Path]) -> tuple[Metadata, dict[str, TensorInfo]]:
     headers = [read_header(path) for path in shards]
     infos: dict[str, TensorInfo] = {}
     for index, (path, (metadata, found)) in enumerate(zip(shards, headers, strict=True)):

@@ -14,6 +14,18 @@ _BLOCK = re.compile(r"blk\.(\d+)\.")
 _MEDIA = ("v.", "a.", "mm.", "model.vision_tower.")
 # Matrices that may have one row, and then lose that axis.
 _ONE_ROW = (".ffn_gate_inp_shexp.weight", "token_types.weight", "cls.output.weight")
+MULTI_TOKEN = "multi-token layers"
+_NEXTN = {
+    f"blk.{{}}.nextn.{name.replace('.', '_')}": f"model.layers.{{}}.{name}"
+    for name in (
+        "eh_proj",
+        "enorm",
+        "hnorm",
+        "embed_tokens",
+        "shared_head.head",
+        "shared_head.norm",
+    )
+}
 
 
 def unfused(infos: Mapping[str, TensorInfo], architecture: Architecture) -> dict[str, TensorInfo]:
@@ -73,10 +85,28 @@ def unused(infos: Mapping[str, TensorInfo], layers: range) -> dict[str, list[str
     if beyond := [name for name in infos if _layer(name) >= layers.stop]:
         raise ValueError(f"it claims {layers.stop} layers, but has the tensor {beyond[0]}")
     parts = {
-        "multi-token layers": [name for name in infos if _layer(name) in layers],
+        MULTI_TOKEN: [name for name in infos if _layer(name) in layers],
         "image or audio encoder": [name for name in infos if name.startswith(_MEDIA)],
     }
     return {part: names for part, names in parts.items() if names}
+
+
+def multi_token_layer(
+    path: Path,
+    architecture: Architecture,
+    config: Mapping[str, Any],
+    infos: Mapping[str, TensorInfo],
+    layer: int,
+) -> dict[str, TensorInfo]:
+    """Its tensors under transformers' names. Empty if it is missing, or any is unknown."""
+    if f"blk.{layer}.nextn.eh_proj.weight" not in infos:
+        return {}
+    architecture = architecture._replace(names={**_NEXTN, **architecture.names})
+    own = (item for item in infos.items() if _layer(item[0]) == layer)
+    try:
+        return dict(to_transformers(path, architecture, config, *item) for item in own)
+    except ModelError:
+        return {}
 
 
 def _layer(name: str) -> int:
@@ -96,7 +126,7 @@ def to_transformers(
     else:
         raise ModelError(f"{path}: the tensor {name!r} is not supported")
 
-    is_norm = "_norm" in stem
+    is_norm = "norm" in stem
     if architecture.interleaved_qk and stem.endswith((".attn_q", ".attn_k")):
         head = config["head_dim"]
         if head % 2 or info.shape[0] % head or not _output_bytes(name, info):

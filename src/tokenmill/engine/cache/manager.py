@@ -196,15 +196,22 @@ class CacheManager:
 
         Rows past the known tokens are for drafts.
         """
+        return self._reserve(table, end, self.layer_caches)
+
+    def reserve_pages(self, table: PageTable, end: int) -> int:
+        """As `extend`, for rows that have no recurrent state: those of a draft head."""
+        return self._reserve(table, end, [self.windows] if self.windows else [])
+
+    def _reserve(self, table: PageTable, end: int, layer_caches: list[LayerCache]) -> int:
         dropped = table.computed - table.cache_position
         end = min(end, (len(table.pages) + self.pool.available) * PAGE_TOKENS + dropped)
         if table.layout:
             end = min(end, table.layout.next_move(table.computed))
-        for layers in self.layer_caches:
+        for layers in layer_caches:
             end = min(end, layers.reach(table))
         if end > table.computed:
             self._grow(table, end - dropped)
-            for layers in self.layer_caches:
+            for layers in layer_caches:
                 layers.reserve(table, end)
         return end
 

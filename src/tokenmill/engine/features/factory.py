@@ -14,6 +14,7 @@ from tokenmill.engine.features.media import MediaEncoder, MediaHook
 from tokenmill.engine.features.moved_keys import MovedKeysHook
 from tokenmill.engine.request import EncoderSource, MediaSpan, Request, Scales
 from tokenmill.engine.sampling import Sampler
+from tokenmill.engine.scheduling.draft_head import HiddenRowsHook
 from tokenmill.engine.scheduling.scheduler import Scheduler
 from tokenmill.engine.scheduling.sequence import Sequence
 from tokenmill.errors import ContextLengthError, RequestError
@@ -91,6 +92,8 @@ class SequenceFactory:
         """A sequence with the hooks that it needs. `tokens` is its own copy of the spec's."""
         sequence = Sequence(tokens, sampler, spec.max_length, spec.salts)
         sequence.scope = spec.scope
+        if self._runner.head:
+            sequence.hooks += (HiddenRowsHook(),)
         if spec.adapters:
             sequence.hooks += (AdapterHook(spec.adapters),)
         if spec.spans or spec.source:

@@ -11,7 +11,8 @@ from time import perf_counter
 import numpy as np
 
 from tokenmill.engine.cache import CacheManager, PageTable
-from tokenmill.engine.scheduling.prompt_lookup import Guess
+from tokenmill.engine.scheduling.draft_cost import DraftCost
+from tokenmill.engine.scheduling.drafter import MAX_DRAFT, Drafter
 from tokenmill.engine.scheduling.sequence import Sequence
 from tokenmill.engine.scheduling.step_time import (
     DECODE_STEP_SECONDS,
@@ -22,92 +23,34 @@ from tokenmill.engine.scheduling.step_time import (
 from tokenmill.graph.tensor import Floats
 from tokenmill.runtime.batch import Batch, Entry, Runner, Scores, Want
 
-_MAX_DRAFT = 8
-_PROBE_SHARE = 0.015  # While drafts do not pay, this share of time tests whether they would now.
-_HORIZON = 256  # An answer is expected to last this many more tokens, or to double if longer.
 
-
-class DraftModel:
+class DraftModel(Drafter):
     def __init__(
-        self, runner: Runner, end_tokens: frozenset[int], target: StepTimeModel, vocab_size: int
+        self, runner: Runner, end_tokens: frozenset[int], cost: DraftCost, vocab_size: int
     ) -> None:
-        """`target` and `vocab_size` are the main model's."""
+        """`cost` and `vocab_size` are the main model's."""
+        super().__init__(cost)
         self._vocab_size = vocab_size
-        self._runner, self._target, self._step_time = runner, target, StepTimeModel(row=0.0001)
+        self._runner, self._step_time = runner, StepTimeModel(row=0.0001)
         self._cache = CacheManager(runner, end_tokens)
         self._tables: dict[Sequence, PageTable] = {}
         self._found: dict[Sequence, int] = {}  # the cached tokens when each was first seen
-        self._unchecked: dict[Sequence, tuple[int, list[int]]] = {}  # each draft, and its start
-        self._chance, self._trials = 0.7, 4  # the acceptance rate, as a running mean
-        self._credit = 0.0  # the seconds that may be spent on probes
         self._has_run = False
-
-    def improve(
-        self, guesses: dict[Sequence, Guess], sequences: list[Sequence], spare: int
-    ) -> None:
-        """Replace prompt lookup's `guesses` where this model is more likely to be right.
-
-        The step has `spare` rows for drafts.
-        """
-        for sequence in list(self._unchecked):
-            if not self._undecided(sequence):
-                self._check(sequence)
-        weak = [
-            sequence
-            for sequence in sequences
-            if sequence.speculates
-            and (sequence not in guesses or guesses[sequence][0][1] < self._chance)
-            and len(sequence.tokens)
-            < min(sequence.max_length - 1, self._cache.context - _MAX_DRAFT)
-        ]
-        if not weak:
-            return
-        rows, depth = len(sequences), sum(sequence.cache_position for sequence in sequences)
-        length, saving = self._best_length(len(weak), rows, depth, spare)
-        if length:
-            chosen = [
-                s for s in weak if self._catch_up_seconds(s) <= saving * _expected_remaining(s)
-            ]
-        else:
-            self._credit += _PROBE_SHARE * self._target.seconds(rows, depth)
-            probe = min(weak, key=self._catch_up_seconds)
-            cost = self._catch_up_seconds(probe) + self._step_time.seconds(1, probe.computed)
-            if cost > self._credit:
-                return
-            chosen, length = [probe], 1
-        started = perf_counter()
-        for sequence, draft in self._guess(chosen, length).items():
-            self._unchecked[sequence] = len(sequence.tokens), draft
-            guesses[sequence] = [(token, self._chance**n) for n, token in enumerate(draft, 1)]
-        if not saving:
-            self._credit -= perf_counter() - started
 
     def forget(self, sequence: Sequence, *, failed: bool) -> None:
         failed = failed or self._undecided(sequence)
-        if failed:
-            self._unchecked.pop(sequence, None)
-        self._check(sequence)
+        super().forget(sequence, failed=failed)
         if table := self._tables.pop(sequence, None):
             del self._found[sequence]
             self._cache.release(table, failed=failed)
 
-    def _best_length(self, drafting: int, rows: int, depth: int, spare: int) -> tuple[int, float]:
-        """The draft length that gives most tokens a second, and the seconds saved per token."""
-        longest = min(-(-spare // drafting), _MAX_DRAFT)
-        plain = best = self._target.seconds(rows, depth) / rows
-        guessing = self._step_time.seconds(drafting, depth * drafting // rows)
-        expected = float(rows)
-        for length in range(1, longest + 1):
-            expected += drafting * self._chance**length
-            wider = rows + drafting * length
-            seconds = length * guessing + self._target.seconds(wider, depth * wider // rows)
-            if seconds / expected >= best:
-                return length - 1, plain - best
-            best = seconds / expected
-        return longest, plain - best
+    def _can_draft(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) < self._cache.context - MAX_DRAFT
+
+    def _pass_seconds(self, sequences: list[Sequence]) -> float:
+        return self._step_time.seconds(len(sequences), sum(s.computed for s in sequences))
 
     def _catch_up_seconds(self, sequence: Sequence) -> float:
-        """How long it would take to compute the tokens of a sequence that this model lacks."""
         if sequence not in self._tables:
             self._tables[sequence] = PageTable(
                 sequence.tokens, {0: sequence.scope} if sequence.scope else {}
@@ -179,25 +122,16 @@ class DraftModel:
                 seconds -= self._extra_seconds(start, len(tokens))
         return entries, ends
 
-    def _undecided(self, sequence: Sequence) -> bool:
-        """Whether the token at the start of the latest draft has yet to be sampled."""
-        return sequence in self._unchecked and self._unchecked[sequence][0] == len(sequence.tokens)
-
-    def _check(self, sequence: Sequence) -> None:
-        """Update the acceptance rate from the latest draft, and commit its correct rows."""
-        start, draft = self._unchecked.pop(sequence, (0, []))
-        right = 0
-        for guess, token in zip(draft, sequence.tokens[start : start + len(draft)], strict=False):
-            self._trials = min(self._trials + 1, 64)
-            self._chance += ((guess == token) - self._chance) / self._trials
-            if guess != token:
-                break
-            right += 1
+    def _check(self, sequence: Sequence) -> int:
+        """Also commits the draft's correct rows."""
+        start, draft = self._unchecked.get(sequence, (0, []))
+        right = super()._check(sequence)
         if draft:
             # The last guess was never computed. The sequence's last token is left uncomputed too,
             # since its logits will be needed.
             computed = min(start + min(right, len(draft) - 1), len(sequence.tokens) - 1)
             self._cache.commit(self._tables[sequence], computed)
+        return right
 
 
 def _clamped(ids: Iterable[int], vocab_size: int) -> list[int]:
@@ -210,7 +144,3 @@ def _resized(scores: Scores, vocab_size: int) -> Scores:
         return np.pad(logits, (0, vocab_size - len(logits)), constant_values=-np.inf)
 
     return Scores(_clamped(scores.ids, vocab_size), scores.top, scores.mass, row)
-
-
-def _expected_remaining(sequence: Sequence) -> int:
-    return min(sequence.max_length - len(sequence.tokens), max(_HORIZON, sequence.generated))

@@ -23,8 +23,8 @@ A batch has an entry for each scheduled sequence, and a row for each token that 
 Decoding sequences come first. Prefill gets as many more rows as `step_time.py` predicts to fit in
 the step's time, in the order that `fairness.py` gives.
 
-The scheduler itself reads no clock and touches no tensor, but `schedule` runs the draft model if
-there is one. Optional features attach to a sequence as a `SequenceHook`.
+The scheduler itself reads no clock and touches no tensor, but `schedule` runs the draft head or
+model, if any. Optional features attach to a sequence as a `SequenceHook`.
 """
 
 from itertools import chain, islice
@@ -150,7 +150,7 @@ class Scheduler:
         sequence.computed_before = max(sequence.computed_before, sequence.computed)
         for hook in sequence.hooks:
             hook.on_evict(sequence)
-        self.remove(sequence)
+        self._release(sequence, failed=False)
         if paused:
             self.paused.append(sequence)
         else:
@@ -161,6 +161,11 @@ class Scheduler:
 
         They stay in the prefix cache. If its step `failed`, only the full pages do.
         """
+        if self._speculator and not failed:
+            self._speculator.remember(sequence)
+        self._release(sequence, failed=failed)
+
+    def _release(self, sequence: Sequence, *, failed: bool) -> None:
         self._dequeue(sequence)
         if sequence in self.blocked:
             self.blocked.remove(sequence)

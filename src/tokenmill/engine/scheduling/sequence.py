@@ -10,7 +10,7 @@ from tokenmill.engine.cache import PageTable
 from tokenmill.engine.request import Client
 from tokenmill.engine.sampling import Sampler
 from tokenmill.engine.scheduling.prompt_lookup import NgramIndex
-from tokenmill.runtime.batch import Batch, Entry, Want
+from tokenmill.runtime.batch import Batch, Entry, HiddenRows, Want
 
 _NO_CLIENT = Client()
 
@@ -36,6 +36,8 @@ class Sequence(PageTable):
         self.speculates = True
         self.prompt_index: NgramIndex | None = None
         """For drafts from a long prompt. The choices of a request share it."""
+        self.hidden_rows = HiddenRows()
+        """For drafts from the model's own head."""
 
         # For fair queuing.
         self.client = _NO_CLIENT

@@ -21,7 +21,9 @@ class StepTimeModel:
     def __init__(self, row: float = 0.002) -> None:
         # Only the proportions matter: the first step sets the scale.
         self._weights, self._row, self._position = 4 * row, row, row / 3000
-        self._steps = self._widest = 0
+        self._widest = 0
+        self.steps, self.latest = 0, (0, 0.0)
+        """How many steps it has seen, and the last one's rows and seconds."""
 
     def seconds(self, rows: int, depth: int) -> float:
         matmul: float = (self._weights**3 + (self._row * rows) ** 3) ** (1 / 3)
@@ -29,13 +31,13 @@ class StepTimeModel:
 
     def observe(self, rows: int, depth: int, seconds: float) -> None:
         """Scale each cost by the prediction's error, weighted by its share of the prediction."""
-        self._steps += 1
-        if rows == 1 and self._steps > 64 and self._steps % 8:
+        self.steps, self.latest = self.steps + 1, (rows, seconds)
+        if rows == 1 and self.steps > 64 and self.steps % 8:
             return  # Single-row steps are all alike, so most skip the cost of this method.
         predicted = self.seconds(rows, depth)
         error = max(seconds, 1e-6) / predicted
         # The first steps may be slowed many times over by reading the weights from disk.
-        if self._steps == 1 or (self._steps <= 4 and error < 0.5):
+        if self.steps == 1 or (self.steps <= 4 and error < 0.5):
             self._weights *= error
             self._row *= error
             self._position *= error

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenmill.graph import Cache, Linear, Ops, Rows
+from tokenmill.graph.draft_head import DraftHead
 from tokenmill.graph.tensor import Tensor
 from tokenmill.models import layouts
 from tokenmill.models.layers.block import CrossBlock
@@ -39,6 +40,7 @@ class LmHead:
 
 class Decoder(ABC):
     head: LmHead
+    draft_head: DraftHead | None = None
 
     def __init__(self, loader: Loader) -> None:
         config, weights = loader.config, loader.weights

@@ -40,6 +40,8 @@ class Loader:
         """A decoder that only embeds or ranks may come without an LM head."""
 
     def layer_type(self, layer: int, known: Sequence[str] = (FULL, SLIDING)) -> str:
+        if layer >= self.layers:  # a multi-token layer
+            return FULL
         if "layer_types" not in self.config:
             return self._default_layer_type(self.config, layer)
         listed = self.config.items("layer_types", self.layers)[layer]
