@@ -41,6 +41,8 @@ FAMILIES = {
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": Family("hermes", IM_END),
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": Family("generic", DEEPSEEK_END, True),
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": Family("generic", DEEPSEEK_END, True),
+    "deepseek-ai-DeepSeek-V3.1": Family("deepseek", DEEPSEEK_END, True),
+    "GLM-4.7-Flash": Family("glm", "<|observation|>", True),
     "HuggingFaceTB-SmolLM3-3B": Family("generic", IM_END, True),
     "ibm-granite-granite-3.3-2B-Instruct": Family("granite", "<|end_of_text|>", True),
     "ibm-granite-granite-4.0": Family("hermes", "<|end_of_text|>"),
@@ -109,7 +111,7 @@ class Subject:
         if tokenizer is None:
             trained = tiny.byte_level_tokenizer()
             trained.add_special_tokens(["<s>", "</s>", "<|constrain|>", *CONTROL.findall(source)])
-            trained.add_tokens(QWEN_TAGS)
+            trained.add_tokens([*QWEN_TAGS, *re.findall(r"</?arg_\w+>", source)])
             vocabulary = compile_vocabulary(json.loads(trained.to_str()))
             named = {"bos_token": "<s>", "eos_token": "</s>"}
             tokenizer = Tokenizer(vocabulary._replace(named=named))
@@ -133,6 +135,8 @@ class Subject:
             before = before.removesuffix("<think>\n")
             assert whole.startswith(before) and thought not in whole
             whole = f"{before}{thought}\n</think>\n\n{whole.removeprefix(before)}"
+        elif whole.startswith(f"{before}</think>"):  # It keeps the tags, with nothing between.
+            whole = before + message["reasoning_content"] + whole.removeprefix(before)
         return whole.removeprefix(before).partition(self.family.end)[0]
 
     def answer(self, text, **options):
@@ -188,7 +192,7 @@ def test_the_prompt_is_that_of_transformers(subject, thinking):
     capabilities = subject.format.capabilities
     system = [{"role": "system", "content": "Be brief."}] * capabilities.takes_system_first
     chat = [*system, *QUESTION, {"role": "assistant", "content": "Which?"}, *QUESTION]
-    native = capabilities.dialect.name != "generic"
+    native = capabilities.dialect.name != "generic" and capabilities.shows_tools
     loop = [CALLING, RESULT] * capabilities.shows_calls
     tools = {"tools": TOOLS} if native else {}
     now = datetime.now()
@@ -290,6 +294,17 @@ def test_qwen3_instruct_2507_never_thinks(llama_cpp, edition):
         source = source.replace(old, new)
     subject = Subject(source, Family("hermes", IM_END))
     assert subject.prompt(QUESTION, enable_thinking=False).endswith("<|im_start|>assistant\n")
+
+
+def test_deepseeks_later_editions_of_v3_and_r1_get_their_own_calls(llama_cpp):
+    """The tree lacks their templates. Those write calls as this one does, with one more flag."""
+    source = load(llama_cpp, "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B").source
+    source = source.replace("namespace(", "namespace(is_last_user=false, ")
+    subject = Subject(source, Family("deepseek-fenced", DEEPSEEK_END, True))
+    calling = CALLING | {"tool_calls": [CALL, CALL], "reasoning_content": "Hm."}
+    text = subject.written(calling, tools=TOOLS)
+    assert "```json" in text and "### read" in subject.prompt(QUESTION, tools=TOOLS)
+    assert subject.answer(text, tools=TOOLS) == ("Hm.", "", [("read", ARGUMENTS)] * 2)
 
 
 def test_llama_3_3_is_told_the_date(llama_cpp):

@@ -5,6 +5,14 @@ from functools import cache
 
 from tests import tiny
 from tests.scripted import ScriptedModel, smol
+from tokenmill.chat.dialects.deepseek import (
+    CALL_BEGIN,
+    CALL_END,
+    CALLS_BEGIN,
+    CALLS_END,
+    SEPARATOR,
+    DeepseekDialect,
+)
 from tokenmill.text import Tokenizer
 
 
@@ -76,6 +84,41 @@ TEMPLATES = {
         + END,
         TURN,
     ),
+    "glm": template(
+        TURN,
+        HEAD
+        + THOUGHT
+        + "{{ m.content }}"
+        + each(
+            "<tool_call>{{ f.name }}{% for k, v in f.arguments.items() %}<arg_key>{{ k }}</arg_key>"
+            "<arg_value>{{ v if v is string else v | tojson }}</arg_value>{% endfor %}</tool_call>"
+        )
+        + END,
+        TURN,
+    ),
+    # Like the real one, it shows no tools, and takes the arguments only as text.
+    "deepseek": template(
+        TURN,
+        HEAD
+        + CALLS_BEGIN
+        + each(f"{CALL_BEGIN}{{{{ f.name + '{SEPARATOR}' + f.arguments }}}}{CALL_END}")
+        + CALLS_END
+        + END,
+        TURN,
+        start="{% set is_last_user = false %}{% set tools = none %}",
+    ),
+    "deepseek-fenced": template(
+        TURN,
+        HEAD
+        + CALLS_BEGIN
+        + each(
+            f"{CALL_BEGIN}function{SEPARATOR}{{{{ f.name }}}}\n```json\n{ARGUMENTS}\n```{CALL_END}",
+            "\n",
+        )
+        + CALLS_END
+        + END,
+        TURN,
+    ),
     "llama3": template(
         TURN,
         HEAD + ONE_CALL + each('{"name": "{{ f.name }}", "parameters": ' + ARGUMENTS + "}") + END,
@@ -132,6 +175,7 @@ CONTROLS = {
     "granite": ["<|start_of_role|>", "<|tool_call|>"],
     "gemma4": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
     "harmony": ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"],
+    **dict.fromkeys(("deepseek", "deepseek-fenced"), (CALLS_BEGIN, *DeepseekDialect.markers)),
     **dict.fromkeys(("mistral", "mistral-ids", "mistral-list"), _MISTRAL),
 }
 

@@ -189,7 +189,7 @@ def test_whatever_the_grammar_allows_parses_into_valid_calls(family):
     tokenizer, draw = tokenizer_of(family), random.Random(1)
     words = [
         *'{}[],:"<>=/_\n 1a2bc.-',
-        "</parameter>",
+        "</arg_value>" if family == "glm" else "</parameter>",
         "true",
         "null",
         "None",
@@ -285,14 +285,21 @@ def test_a_call_cut_at_any_position_streams_the_same_and_is_unfinished(family):
             '<|constrain|>json<|message|>{"a":1,"b":2}',
             ("Hm.", "Adding.", [("add", '{"a":1,"b":2}')]),
         ),
+        (
+            "glm",
+            "<think>Hm.</think>So.\n<tool_call>search\n<arg_key>q</arg_key>\n<arg_value> 42\n"
+            "</arg_value>\n<arg_key>limit</arg_key>\n<arg_value>7</arg_value>\n</tool_call>",
+            ("Hm.", "So.", [("search", '{"q": " 42\\n", "limit": 7}')]),
+        ),
+        ("glm", "<tool_call>search me", ("", "<tool_call>search me", [])),
         ("harmony", "No header.", ("", "No header.", [])),
         ("gemma4", "<|channel>thought\nHm.\n<channel|>Yes.", ("Hm.", "Yes.", [])),
     ],
 )
 def test_outputs_as_models_write_them(family, text, wanted):
     assert parse(parser_for(family), text)[:3] == wanted
-    if family == "harmony" and wanted[2]:
-        assert accepts(family, text, tools=TOOLS)
+    if family in ("harmony", "glm") and wanted[2]:
+        assert accepts(family, text, tools=RICH)
 
 
 @every_dialect

@@ -72,7 +72,7 @@ def random_value(draw, schema, root, depth=0):
     return draw.choice([*fitting] if draw.random() < 0.9 else SCALARS)
 
 
-@pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma4"])
+@pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma4", "glm"])
 def test_a_call_is_accepted_just_if_its_arguments_are_valid(family, rounds=40):
     draw, dialect, counts = random.Random(family), BY_NAME[family], {True: 0, False: 0}
     for _ in range(rounds):

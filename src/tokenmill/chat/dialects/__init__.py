@@ -1,7 +1,9 @@
 """The formats in which models write tool calls. To add one, write a module and list it below."""
 
 from tokenmill.chat.dialects.base import Call, Dialect
+from tokenmill.chat.dialects.deepseek import DeepseekDialect, DeepseekFencedDialect
 from tokenmill.chat.dialects.gemma import GemmaDialect
+from tokenmill.chat.dialects.glm import GlmDialect
 from tokenmill.chat.dialects.granite import GraniteDialect
 from tokenmill.chat.dialects.harmony import HarmonyDialect
 from tokenmill.chat.dialects.hermes import GenericDialect, HermesDialect
@@ -20,6 +22,9 @@ DIALECTS = (
     HarmonyDialect(),
     GemmaDialect(),
     QwenXmlDialect(),
+    GlmDialect(),
+    DeepseekFencedDialect(),
+    DeepseekDialect(),
     MistralWithIdsDialect(),
     MistralDialect(),
     MistralListDialect(),

@@ -41,6 +41,9 @@ class Dialect(ABC):
     name: str
     template_strings: tuple[str, ...]
     """A chat template that contains all of these uses this dialect."""
+    trained_strings: tuple[str, ...] = ()
+    """A template with one of these keeps this dialect even if it shows no tools, and
+    `instructions` then lists them."""
     opener: str
     """The text that starts a tool call."""
     markers: tuple[str, ...] = ()
@@ -49,6 +52,8 @@ class Dialect(ABC):
     """Whether a message can have more than one call."""
     allows_content_with_calls = True
     """Whether the template shows content beside tool calls. If not, it joins the reasoning."""
+    keeps_reasoning = True
+    """Whether the model expects its reasoning back with its calls, if the template drops it."""
     content_start = ""
     """What a model writes before its content."""
     early_call = ""
@@ -72,6 +77,10 @@ class Dialect(ABC):
     def calls_grammar(self, tools: Sequence[Tool], parallel: bool) -> Part:
         call = self.call_grammar(tools)
         return Repeat(Seq(call, SPACE), 1) if parallel else call
+
+    def instructions(self, definitions: Sequence[Mapping[str, Any]]) -> str:
+        """What the system message says of the tools, for a template that shows none."""
+        return ""
 
     def early_grammar(self, tools: Toolset) -> EarlyCall | None:
         return None

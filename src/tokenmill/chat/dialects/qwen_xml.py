@@ -1,14 +1,11 @@
 """`<tool_call><function=f><parameter=x>text</parameter></function></tool_call>`, each on a line
 of its own: Qwen3-Coder and Qwen 3.5. A string has no quotes, so only the schema tells its type."""
 
-import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 from tokenmill.chat.dialects.base import (
     NAME,
-    PYTHON_WORDS,
     Call,
     Dialect,
     Tools,
@@ -17,8 +14,9 @@ from tokenmill.chat.dialects.base import (
     read_arguments,
 )
 from tokenmill.chat.dialects.objects import expect
+from tokenmill.chat.dialects.tagged import read_value, written
 from tokenmill.chat.reply import ReplyBuilder
-from tokenmill.chat.scanner import Ended, Reading, Scanner
+from tokenmill.chat.scanner import Reading, Scanner
 from tokenmill.chat.tools import Tool, Toolset
 from tokenmill.engine.grammar import (
     QWEN_VALUE_END,
@@ -30,17 +28,11 @@ from tokenmill.engine.grammar import (
     Repeat,
     Seq,
     optional,
-    property_types,
 )
 
 _CLOSER, _FUNCTION = "</tool_call>", "<function="
 _VALUE_END = "\n" + QWEN_VALUE_END
 _KEY = re.compile(r"[^>\n]*")
-_WORD = re.compile(r"[A-Za-z0-9.+-]*")
-_READ_AS = {
-    **{type(None): {"null"}, bool: {"boolean"}, int: {"integer", "number"}},
-    **{float: {"number"}, list: {"array"}, dict: {"object"}},
-}
 
 
 class QwenXmlDialect(Dialect):
@@ -79,8 +71,7 @@ class QwenXmlDialect(Dialect):
         for call in calls:
             lines += [self.opener, f"<function={call.name}>"]
             for key, value in call.arguments.items():
-                written = value if isinstance(value, str) else dumps(value)
-                lines += [f"<parameter={key}>", written, QWEN_VALUE_END]
+                lines += [f"<parameter={key}>", written(value), QWEN_VALUE_END]
             lines += ["</function>", _CLOSER]
         return "\n".join(lines)
 
@@ -111,51 +102,7 @@ def _read_parameters(text: Scanner, reply: ReplyBuilder, tool: Tool) -> Reading[
         yield from text.accept_here("\n")
         reply.add_arguments(f"{comma}{dumps(key)}: ")
         comma = ", "
-        types = property_types(tool.schema, key, nullable=not tool.strict)
-        if (yield from text.accept_here(QWEN_VALUE_END)):
-            reply.add_arguments('""')
-        elif "string" not in types:
-            yield from _read_json(text, reply)
-        elif types <= {"string", "null"}:
-            yield from _read_string(text, reply, nullable="null" in types)
-        else:
-            yield from _read_either(text, reply, types)
+        yield from read_value(text, reply, tool, key, _VALUE_END)
     if (yield from expect(text, "</function>")):
         reply.add_arguments("}")
         reply.close_call()
-
-
-def _read_string(text: Scanner, reply: ReplyBuilder, nullable: bool) -> Reading[None]:
-    nulls = [word + _VALUE_END for word in ("null", "None") if nullable]
-    if (yield from text.accept_here(*nulls)):
-        reply.add_arguments("null")
-        return
-    reply.add_arguments('"')
-    if not (
-        yield from text.until((_VALUE_END,), lambda part: reply.add_arguments(dumps(part)[1:-1]))
-    ):
-        raise Ended
-    reply.add_arguments('"')
-
-
-def _read_json(text: Scanner, reply: ReplyBuilder) -> Reading[None]:
-    yield from text.accept()
-    if (yield from text.peek()) in '{["':
-        yield from text.json(reply.add_arguments)
-    else:
-        word = yield from text.run(_WORD)
-        reply.add_arguments(PYTHON_WORDS.get(word, word))
-    yield from expect(text, QWEN_VALUE_END)
-
-
-def _read_either(text: Scanner, reply: ReplyBuilder, types: set[str]) -> Reading[None]:
-    """Parse a value as one of the non-string `types` if it is valid as one, or else as a string."""
-    pieces: list[str] = []
-    if not (yield from text.until((_VALUE_END,), pieces.append)):
-        raise Ended
-    written = "".join(pieces)
-    with suppress(ValueError, RecursionError):
-        value = json.loads(PYTHON_WORDS.get(written, written))
-        if written == written.strip() and types & _READ_AS.get(type(value), set()):
-            return reply.add_arguments(json.dumps(value, ensure_ascii=False, allow_nan=False))
-    reply.add_arguments(dumps(written))

@@ -5,6 +5,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from tokenmill.chat.dialects import GENERIC, Call, Dialect, find_dialect
+from tokenmill.chat.dialects.base import dumps
 from tokenmill.chat.options import thinking_switches
 from tokenmill.chat.parser import ReplyParser
 from tokenmill.chat.reasoning import Tags
@@ -34,6 +35,14 @@ def _calling(**fields: str) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "tool_calls": calls, **fields}
 
 
+def with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    calls = [
+        call | {"function": call["function"] | {"arguments": dumps(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
+
+
 class TemplateCapabilities:
     """Each property is probed on first use, so a chat without tools renders few probes."""
 
@@ -45,8 +54,9 @@ class TemplateCapabilities:
 
     @cached_property
     def dialect(self) -> Dialect:
-        """The native dialect if the template shows tools and its calls parse, else `GENERIC`."""
-        if _TOOL.name not in self._render(_QUESTION, tools=[_TOOL.definition]):
+        """The native dialect if tools can be shown and its calls parse, else `GENERIC`."""
+        source = self._template.source or ""
+        if not (self.shows_tools or any(s in source for s in self.native_dialect.trained_strings)):
             return GENERIC
         text = self._render_tool_loop(_calling()).partition(_QUESTION["content"])[2]
         if "probe-argument" not in text:
@@ -54,6 +64,19 @@ class TemplateCapabilities:
         calls = ReplyParser(self.native_dialect, [_TOOL]).push(text, last=True).calls
         parses = any("probe-argument" in call.arguments for call in calls)
         return self.native_dialect if parses else GENERIC
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return _TOOL.name in self._render(_QUESTION, tools=[_TOOL.definition])
+
+    @cached_property
+    def takes_arguments_as_text(self) -> bool:
+        """Whether it fails on a call's arguments unless they are JSON text, as DeepSeek's do."""
+        as_object, as_text = (
+            self._render(_QUESTION, call, _RESULT, tools=[_TOOL.definition])
+            for call in (_calling(), with_text_arguments(_calling()))
+        )
+        return bool(as_text) and not as_object
 
     @cached_property
     def shows_calls(self) -> bool:
@@ -155,6 +178,7 @@ class TemplateCapabilities:
         return self.dialect is not GENERIC and text in self._render_tool_loop(_calling())
 
     def _render_tool_loop(self, call: dict[str, Any]) -> str:
+        call = with_text_arguments(call) if self.takes_arguments_as_text else call
         return self._render(_QUESTION, call, _RESULT, tools=[_TOOL.definition])
 
     def _render(self, *messages: dict[str, Any], **variables: object) -> str:

@@ -10,7 +10,7 @@ from itertools import chain, groupby
 from typing import Any
 
 from tokenmill.chat.dialects import GENERIC, Call
-from tokenmill.chat.templates.capabilities import TemplateCapabilities
+from tokenmill.chat.templates.capabilities import TemplateCapabilities, with_text_arguments
 
 Message = dict[str, Any]
 
@@ -21,8 +21,8 @@ def adapt(
     """The values of the template's variables `messages` and `tools`."""
     if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
         messages = _with_calls(messages, template)
-    if tools and template.dialect is GENERIC:
-        messages, tools = _with_instructions(messages, GENERIC.instructions(tools)), []
+    if tools and (template.dialect is GENERIC or not template.shows_tools):
+        messages, tools = _with_instructions(messages, template.dialect.instructions(tools)), []
     if tools and not template.takes_null_type:
         tools = _with_null_as_option(tools)
     # gpt-oss's template has a name of its own for the reasoning.
@@ -121,8 +121,14 @@ def _adapt_call(message: Message, template: TemplateCapabilities) -> Message:
         content = _joined(content, template.dialect.write(calls), between="\n")
     elif content and not template.dialect.allows_content_with_calls:
         content, message["reasoning_content"] = "", _joined(reasoning, content)
+    if template.shows_calls and template.takes_arguments_as_text:
+        message = with_text_arguments(message)
     # The model needs its reasoning to go on once it has the results.
-    tags = template.tags if reasoning and template.thinks else None
+    tags = (
+        template.tags
+        if reasoning and template.thinks and template.dialect.keeps_reasoning
+        else None
+    )
     if tags and not (template.shows_reasoning or template.native_dialect.content_start):
         content = f"{tags.open}\n{reasoning}\n{tags.close}\n{content}"
     return message | {"content": content}

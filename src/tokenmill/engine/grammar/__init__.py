@@ -10,6 +10,7 @@ from tokenmill.engine.grammar.grammar import EarlyCall, Grammar, Trigger
 from tokenmill.engine.grammar.matcher import Matcher
 from tokenmill.engine.grammar.parts import (
     GEMMA_QUOTE,
+    GLM_VALUE_END,
     QWEN_VALUE_END,
     SPACE,
     Either,
@@ -30,6 +31,7 @@ from tokenmill.engine.grammar.schema.keywords import repaired
 
 __all__ = [
     "GEMMA_QUOTE",
+    "GLM_VALUE_END",
     "QWEN_VALUE_END",
     "SPACE",
     "Compiler",

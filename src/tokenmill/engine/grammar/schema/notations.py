@@ -1,9 +1,10 @@
-"""How keys, strings and brackets are spelled: in JSON, in Gemma 4's calls and in Qwen's.
+"""How keys, strings and brackets are spelled: in JSON, and in Gemma 4's, Qwen's and GLM's calls.
 
 llguidance's lexer is greedy and never goes back. So each key is one lexeme with all its
 punctuation, and white space is a part of the bracket or comma that it stands beside.
 """
 
+import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from tokenmill.engine.grammar.cfg.rules import MAX_REQUIRED
 from tokenmill.engine.grammar.checks import lark_error, size_error
 from tokenmill.engine.grammar.definitions import ANY, Definitions, quoted, without
-from tokenmill.engine.grammar.parts import GEMMA_QUOTE, QWEN_VALUE_END
+from tokenmill.engine.grammar.parts import GEMMA_QUOTE, GLM_VALUE_END, QWEN_VALUE_END
 from tokenmill.engine.grammar.schema.alternatives import Alternative
 from tokenmill.engine.grammar.schema.formats import FORMAT_PATTERNS, FORMATS
 from tokenmill.engine.grammar.schema.patterns import literal, whole_match
@@ -25,11 +26,11 @@ _UNICODE_ESCAPE = (
     r"\\u([0-9a-cA-Ce-fE-F][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}"
     r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
-_SCALAR_LINES = {
-    "null": r"(null|None)\n",
-    "boolean": r"(true|false|True|False)\n",
-    "integer": r"-?(0|[1-9][0-9]*)\n",
-    "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?\n",
+_SCALARS = {
+    "null": r"(null|None)",
+    "boolean": r"(true|false|True|False)",
+    "integer": r"-?(0|[1-9][0-9]*)",
+    "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
 }
 
 
@@ -138,20 +139,53 @@ class GemmaNotation(JsonNotation):
         return f'({value} | "None")' if own.type == "null" else value
 
 
-class QwenNotation(JsonNotation):
-    """`<parameter=city>\\nRome\\n</parameter>\\n` for each argument. All but strings are JSON.
-
-    The arguments end with `</function>`.
-    """
+class TaggedNotation(JsonNotation):
+    """Each argument stands between tags. A string has no quotes, and all else is JSON."""
 
     is_json = False
-    _END = quoted(f"\n{QWEN_VALUE_END}\n")
-    _CLOSE = quoted("</function>")
+    _END: str
+    """What follows each value."""
 
-    def __init__(self, definitions: Definitions, unlike: Sequence[str] = ()) -> None:
-        """No string starts with a match of one of the regexes `unlike`."""
+    def __init__(self, definitions: Definitions) -> None:
         super().__init__(definitions)
-        self._json, self._unlike_starts = JsonNotation(definitions), unlike
+        self._json = JsonNotation(definitions)
+        self._unlike_starts: Sequence[str] = ()
+        """No string starts with a match of one of these regexes."""
+
+    def distinct_from(self, types: set[str], *, strict: bool) -> JsonNotation:
+        """Forbid strings that the parser would read as one of the other `types`.
+
+        A regex cannot tell whether text in brackets is JSON, so only a strict schema forbids that.
+        """
+        # The lexer has to know at the first character after a number or a word that it is whole.
+        starts = {type: word + literal(self._END[0]) for type, word in _SCALARS.items()}
+        starts |= {"array": r"\[", "object": r"\{"} if strict else {}
+        distinct = copy.copy(self)
+        distinct._unlike_starts = [starts[t] for t in sorted(types & starts.keys())]
+        return distinct
+
+    def inside(self, type: str, depth: int) -> JsonNotation:
+        return self._json if depth and type != "string" else self
+
+    def ended(self, own: Alternative, value: str) -> str:
+        """Add the closing tag, and allow None, True and False, as a template may print them."""
+        words = [None] if own.type == "null" else [True, False] if own.type == "boolean" else []
+        listed = own.listed
+        options = [quoted(f"{w}{self._END}") for w in words if listed is None or w in listed]
+        return f"({' | '.join([f'{value} {quoted(self._END)}', *options])})"
+
+    def _ended_text(self, text: str, *unlike: str) -> str:
+        """A terminal for a string with its closing tag."""
+        starts = "|".join([*unlike, *self._unlike_starts])
+        ended = f"({text} {quoted(self._END)})"
+        return self._definitions.terminal(f"{ended} & ~(/{starts}/ {ANY})" if starts else ended)
+
+
+class QwenNotation(TaggedNotation):
+    """`<parameter=city>\\nRome\\n</parameter>\\n` for each argument, and then `</function>`."""
+
+    _END = f"\n{QWEN_VALUE_END}\n"
+    _CLOSE = quoted("</function>")
 
     def brackets(self, open: str, close: str, depth: int, *, deepest: bool) -> Brackets:
         return Brackets("", "", self._CLOSE, self._CLOSE)
@@ -165,36 +199,45 @@ class QwenNotation(JsonNotation):
     def string(self, own: Alternative, in_json: Callable[[], str | None]) -> str | None:
         if (text := self._bare_text(own, f"\n{QWEN_VALUE_END}")) is None:
             return None
-        starts = "|".join([literal(QWEN_VALUE_END), *self._unlike_starts])
-        options = [self._definitions.terminal(f"({text} {self._END}) & ~(/{starts}/ {ANY})")]
+        options = [self._ended_text(text, literal(QWEN_VALUE_END))]
         if own.listed is None and not _patterns(own) and not any(own.all("minLength")):
-            options.append(
-                quoted(f"{QWEN_VALUE_END}\n")
-            )  # an empty string, with no line of its own
+            # an empty string, with no line of its own
+            options.append(quoted(f"{QWEN_VALUE_END}\n"))
         return self._definitions.lazy(" | ".join(options))
-
-    def distinct_from(self, types: set[str], *, strict: bool) -> JsonNotation:
-        """Forbid strings that the parser would read as one of the other `types`.
-
-        A regex cannot tell whether text in brackets is JSON, so only a strict schema forbids that.
-        """
-        starts = _SCALAR_LINES | ({"array": r"\[", "object": r"\{"} if strict else {})
-        return QwenNotation(self._definitions, [starts[t] for t in sorted(types & starts.keys())])
 
     def as_json(self, value: str) -> str:
         return f"{value} " + quoted("\n</function>")
 
-    def inside(self, type: str, depth: int) -> JsonNotation:
-        return self._json if depth and type != "string" else self
 
-    def ended(self, own: Alternative, value: str) -> str:
-        """Add the closing tag, and allow None, True and False, as the template prints them."""
-        words = [None] if own.type == "null" else [True, False] if own.type == "boolean" else []
-        listed = own.listed
-        options = [
-            quoted(f"{w}\n{QWEN_VALUE_END}\n") for w in words if listed is None or w in listed
-        ]
-        return f"({' | '.join([f'{value} {self._END}', *options])})"
+class GlmNotation(TaggedNotation):
+    """`<arg_key>city</arg_key><arg_value>Rome</arg_value>` for each argument, and then
+    `</tool_call>`. A key, a value and that end may each start a line."""
+
+    _END = GLM_VALUE_END
+
+    def __init__(self, definitions: Definitions, controls: Mapping[str, int]) -> None:
+        super().__init__(definitions)
+        token = controls.get("</tool_call>")
+        self._close = r"/\n?<\x2ftool_call>/" if token is None else rf'"\n"? <[{token}]>'
+
+    def brackets(self, open: str, close: str, depth: int, *, deepest: bool) -> Brackets:
+        return Brackets("", "", self._close, self._close)
+
+    def key(self, name: str) -> str:
+        return self._key(literal(name))
+
+    def other_key(self, names: list[str]) -> str:
+        return self._unlike(self._key(r"[^<\n]+"), names)
+
+    def string(self, own: Alternative, in_json: Callable[[], str | None]) -> str | None:
+        text = self._bare_text(own, GLM_VALUE_END)
+        return text and self._definitions.lazy(self._ended_text(text))
+
+    def as_json(self, value: str) -> str:
+        return f"{value} {self._close}"
+
+    def _key(self, pattern: str) -> str:
+        return rf"/\n?<arg_key>{pattern}<\x2farg_key>\n?<arg_value>/"
 
 
 def _gap(levels: int) -> str:

@@ -17,6 +17,7 @@ from tokenmill.engine.grammar.schema.alternatives import Alternative, TooComplex
 from tokenmill.engine.grammar.schema.notations import (
     Brackets,
     GemmaNotation,
+    GlmNotation,
     JsonNotation,
     QwenNotation,
     repeats,
@@ -43,6 +44,8 @@ def value_rule(part: Json, definitions: Definitions, controls: Mapping[str, int]
         notation = GemmaNotation(definitions, controls)
     elif part.notation == "qwen":
         notation = QwenNotation(definitions)
+    elif part.notation == "glm":
+        notation = GlmNotation(definitions, controls)
     writer = _ValueWriter(part, definitions)
     try:
         rule = writer.value(writer.root, notation, 0)
