@@ -129,7 +129,7 @@ def test_only_the_first_mistral_7b_gets_the_window_that_no_file_stores(write, ba
     ],
 )
 def test_ollamas_own_forms_are_refused_by_name(write, family, metadata):
-    with pytest.raises(ModelError, match="as Ollama stores it is not supported"):
+    with pytest.raises(ModelError, match="is Ollama's own variant of"):
         open_checkpoint(write(family, metadata=metadata))
 
 

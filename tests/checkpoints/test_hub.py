@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 
+import tokenmill
 from tests import tiny
 from tests.models import encoders, heads
 from tokenmill import storage
@@ -38,6 +39,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(401, b"", "GatedRepo" if "gated" in path else "RepoNotFound")
         elif self.command == "GET" and name in hub.failing:
             self.reply(403, b"")
+        elif part := hub.ranges and re.fullmatch(r"bytes=0-(\d+)", self.headers["Range"] or ""):
+            self.reply(206, hub.files[name][: int(part[1]) + 1])
         else:
             hub.downloads += [name] if self.command == "GET" else []
             self.reply(200, hub.files[name])
@@ -64,7 +67,7 @@ def hub(sharded, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files = {path.name: path.read_bytes() for path in sharded.iterdir()}
     server.files |= {"pytorch_model.bin": b"x", "onnx/model.onnx": b"x", "README.md": b"x"}
-    server.commit = COMMIT
+    server.commit, server.ranges = COMMIT, True
     server.downloads, server.failing, server.tokens = [], set(), set()
     thread = threading.Thread(target=server.serve_forever, args=(0.01,))
     thread.start()
@@ -297,6 +300,35 @@ def test_an_unsupported_family_is_refused_before_its_weights(hub):
     with pytest.raises(ModelError, match="architecture 'llama' is not supported"):
         open_checkpoint("org/m", families=["mamba"])
     assert hub.downloads == ["config.json"]
+
+
+def test_an_unknown_decoder_in_a_known_wrapper_is_refused_before_its_weights(hub):
+    config = {"model_type": "mistral3", "text_config": {"model_type": "rwkv"}}
+    hub.files["config.json"] = json.dumps(config).encode()
+    with pytest.raises(ModelError, match="architecture 'rwkv' is not supported"):
+        tokenmill.load("org/m")
+    assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("rwkv7", "'rwkv7' is not supported .*llama"), ("gptoss", "Ollama's own")]
+)
+def test_an_unknown_gguf_is_refused_from_its_header(hub, original, tmp_path, name, cause, ranges):
+    metadata = {"general.architecture": name, "general.description": "x" * 2**17}
+    tiny.write_gguf(original, tmp_path / "m.gguf", metadata=metadata, split_max_tensors=15)
+    hub.files = {path.name: path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    hub.ranges = ranges
+    with hub_module.access(token="secret"), pytest.raises(ModelError, match=f"in org/m.*{cause}"):
+        tokenmill.load("org/m")
+    assert hub.downloads == ([] if ranges else [min(hub.files)])  # which is not read to its end
+    assert hub.tokens == {"Bearer secret"} and not list(tmp_path.rglob("blobs/*"))
+
+
+def test_a_known_gguf_is_downloaded_after_a_look_at_its_header(hub, original, tmp_path):
+    hub.files = {"m.gguf": tiny.write_gguf(original, tmp_path / "m.gguf").read_bytes()}
+    assert open_checkpoint("org/m", families=["llama"]).is_gguf
+    assert hub.downloads == ["m.gguf"]
 
 
 def test_a_quant_in_a_shard_folder(hub, original, tmp_path, monkeypatch):

@@ -6,7 +6,8 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,10 @@ class Checkpoint:
         self.metadata: Mapping[str, Any] = contents.metadata
         self._source, self._infos = source, contents.infos
         self._weights = [stamps[path.name] for path in source.weights]
+
+    def explaining(self) -> AbstractContextManager[None]:
+        """Within it, an error that comes of Ollama's own way of storing a model says so."""
+        return _explaining(self._source)
 
     @cached_property
     def facts(self) -> Facts:
@@ -111,7 +116,7 @@ class Checkpoint:
 def open_checkpoint(name: str | os.PathLike[str], *, families: Collection[str] = ()) -> Checkpoint:
     """Open a folder, a GGUF file, a hub id or `repo:QUANT`, downloading it if need be.
 
-    If `families` lists model types, the safetensors of any other type are not downloaded.
+    If `families` lists model types, the weights of an unknown architecture are not downloaded.
     """
     source = locate(name, families)
     folder, files = source.weights[0].parent, source.weights + source.settings
@@ -124,10 +129,23 @@ def open_checkpoint(name: str | os.PathLike[str], *, families: Collection[str] =
         return parsed
 
     path = storage.cache_path("checkpoints", VERSION, sys.byteorder, stamps)
-    contents = Contents.from_bytes(storage.read_or_build(path, parse))
-    if contents.unused:
-        log.warning("%s: not using its %s.", source.name, " or its ".join(contents.unused))
-    return Checkpoint(source, contents, stamps)
+    with _explaining(source):
+        contents = Contents.from_bytes(storage.read_or_build(path, parse))
+        if contents.unused:
+            log.warning("%s: not using its %s.", source.name, " or its ".join(contents.unused))
+        return Checkpoint(source, contents, stamps)
+
+
+@contextmanager
+def _explaining(source: ModelFiles) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        from tokenmill.checkpoints.gguf.ollama import explained
+
+        if source.is_gguf and (better := explained(source.weights[0], error)) is not error:
+            raise better from error
+        raise
 
 
 def _parse(source: ModelFiles) -> Contents:

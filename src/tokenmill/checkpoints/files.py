@@ -110,6 +110,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def unknown_architecture(model: Path | str, name: str, known: Iterable[str]) -> ModelError:
+    return ModelError(
+        f"{model}: the architecture {name!r} is not supported (supported: {', '.join(known)})"
+    )
+
+
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version "):
         raise ModelError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")

@@ -4,6 +4,7 @@ A listing of the repository's files tells whether a cached model is complete, si
 may have fetched only the files that it needed. A complete one opens with no network.
 """
 
+import io
 import json
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tokenmill import storage
 from tokenmill.checkpoints import naming
-from tokenmill.checkpoints.files import read_json
+from tokenmill.checkpoints.files import read_json, unknown_architecture
 from tokenmill.errors import ModelError
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ Gather = Callable[[Collection[str], Callable[[str], Path]], T]
 """Takes a repository's file names and a function that fetches one, and fetches those needed."""
 
 _NOT_CACHED = (ModelError, OSError, KeyError, ValueError, TypeError)
+_HEADER_START = 2**16
+"""The bytes of a GGUF file in which to look for its architecture, which is among the first keys."""
 
 
 class _Access(NamedTuple):
@@ -244,21 +247,53 @@ def _ask_for_listing(repo: str, commit: str | None = None) -> tuple[str | None, 
 def _download(
     repo: str, files: list[str], gather: Gather[T], cache: Path, families: Collection[str]
 ) -> T:
-    from tokenmill.checkpoints.folder import read_config
+    """With `families`, an unknown architecture is refused before any weights are fetched."""
 
     def get(name: str) -> Path:
+        if families and name.lower().endswith(".gguf") and naming.gguf_shards(name)[0] == name:
+            _check_gguf(repo, name)
         path = Path(_api().hf_hub_download(repo, name, cache_dir=cache))
-        if name == "config.json":
-            family = str(read_config(path.parent, repo).get("model_type"))
-            if families and family not in families:
-                raise ModelError(
-                    f"{repo}: the architecture {family!r} is not supported "
-                    f"(supported: {', '.join(families)})"
-                )
+        if families and name == "config.json":
+            _check_config(repo, path.parent, families)
         return path
 
     with _readable_errors(repo):
         return gather(files, get)
+
+
+def _check_config(repo: str, folder: Path, families: Collection[str]) -> None:
+    from tokenmill.checkpoints.folder import read_config
+
+    config = read_config(folder, repo)
+    names = [config.get("model_type")]
+    if isinstance(text := config.get("text_config"), dict) and "model_type" in text:
+        names.append(text["model_type"])
+    for name in map(str, names):
+        if name not in families:
+            raise unknown_architecture(repo, name, families)
+
+
+def _check_gguf(repo: str, name: str) -> None:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    from tokenmill.checkpoints.gguf.header import leading_keys
+    from tokenmill.checkpoints.gguf.model import check_architecture
+
+    headers = build_hf_headers(library_name="tokenmill", token=_access.get().token)
+    headers["Range"] = f"bytes=0-{_HEADER_START - 1}"
+    start = b""
+    # If this fails, the download itself tries again, and says why it cannot.
+    with (
+        suppress(Exception),
+        get_session().stream(
+            "GET", hf_hub_url(repo, name), headers=headers, follow_redirects=True, timeout=30
+        ) as reply,
+    ):
+        start = next(reply.iter_bytes(_HEADER_START))  # A mirror may send the whole file.
+    keys = leading_keys(io.BytesIO(start), len(start))
+    if isinstance(architecture := keys.get("general.architecture"), str):
+        check_architecture(f"{name} in {repo}", architecture)
 
 
 @contextmanager

@@ -181,7 +181,8 @@ def assemble(
     readout = read_readout(checkpoint, loader, pooling, causal=True)
     readout.max_seq_length = context or readout.max_seq_length
     loader.needs_head = not readout.dedicated
-    decoder = family.network(loader)
+    with checkpoint.explaining():
+        decoder = family.network(loader)
     generates = decoder.head.linear is not None
     add_head(checkpoint, loader, decoder, wanted=drafts and generates and not readout.dedicated)
     _check_unused(loader)

@@ -1,6 +1,7 @@
 """Parses the header of one GGUF file. The gguf package's reader takes seconds to do so."""
 
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -55,7 +56,7 @@ def read_header(path: Path) -> tuple[Metadata, dict[str, TensorInfo]]:
         if start[:4] != b"GGUF":
             raise ModelError(f"{path} is not a GGUF file")
         file.seek(4)
-        reader = _Reader(path, file)
+        reader = _Reader(path, file, path.stat().st_size)
         if (version := reader.number("I")) not in (2, 3):
             kind = f"version {version}" if version & 0xFFFF else "in big-endian order"
             raise ModelError(f"{path}: GGUF {kind} is not supported")
@@ -97,12 +98,25 @@ def _with_bonsai_blocks(infos: dict[str, TensorInfo], file_size: int) -> dict[st
     }
 
 
+def leading_keys(file: BinaryIO, size: int) -> Metadata:
+    """The keys in a file's first `size` bytes, up to the first that cannot be read."""
+    metadata = Metadata()
+    with suppress(ModelError, ValueError, RecursionError, struct.error):
+        reader = _Reader(Path(), file, size)
+        if reader.take(4) == b"GGUF" and reader.number("I") in (2, 3):
+            _, count = reader.count(), reader.count()
+            for _ in range(count):
+                key = reader.string()
+                metadata[key] = reader.value(reader.number("I"))
+    return metadata
+
+
 class _Reader:
     """Reads header values, and checks each length against the file's size before using it."""
 
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
         self._path, self._file = path, file
-        self._left = min(path.stat().st_size - file.tell(), MAX_HEADER)
+        self._left = min(size - file.tell(), MAX_HEADER)
 
     def take(self, size: int) -> bytes:
         self._left -= size

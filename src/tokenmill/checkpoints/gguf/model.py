@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tokenmill.checkpoints.contents import Contents, recommended_sampling, suppressed_tokens
-from tokenmill.checkpoints.files import TensorInfo, reading
+from tokenmill.checkpoints.files import TensorInfo, reading, unknown_architecture
 from tokenmill.checkpoints.gguf import nvfp4, ollama, tensors
 from tokenmill.checkpoints.gguf.architectures import ARCHITECTURES
 from tokenmill.checkpoints.gguf.header import Metadata, read_header
@@ -27,11 +27,7 @@ def parse_gguf(shards: list[Path]) -> Contents:
         if (kind := metadata.value("general.type", str, "model")) != "model":
             raise ModelError(f"{path} is not a model: its type is {kind!r}")
         ollama.translate(path, metadata, infos)
-        if (name := metadata.value("general.architecture", str)) not in ARCHITECTURES:
-            raise ModelError(
-                f"{path}: the architecture {name!r} is not supported "
-                f"(supported: {', '.join(ARCHITECTURES)})"
-            )
+        check_architecture(path, name := metadata.value("general.architecture", str))
         architecture = ARCHITECTURES[name]
         infos = nvfp4.with_scales(path.parent, infos, architecture)
         keys = ArchitectureKeys(path, metadata, name, tensors.unfused(infos, architecture))
@@ -64,6 +60,13 @@ def parse_gguf(shards: list[Path]) -> Contents:
             metadata={key: value for key, value in metadata.items() if type(value) is not list},
             fim=fim_tokens(metadata),
         )
+
+
+def check_architecture(file: Path | str, name: str) -> None:
+    if name in ollama.REFUSED:
+        raise ollama.refusal(file, name)
+    if name not in ARCHITECTURES and name not in ollama.TRANSLATED:
+        raise unknown_architecture(file, name, ARCHITECTURES)
 
 
 def read_shards(shards: list[Path]) -> tuple[Metadata, dict[str, TensorInfo]]:
