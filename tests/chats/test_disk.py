@@ -18,6 +18,7 @@ from tokenmill import storage
 from tokenmill.cli import main
 from tokenmill.engine import Engine
 from tokenmill.engine.disk.folder import CacheFolder
+from tokenmill.engine.disk.tier import DiskCache
 
 OPTIONS = {"max_tokens": 4, "temperature": 0, "logprobs": 128, "ignore_eos": True}
 
@@ -70,6 +71,17 @@ def test_a_shared_system_prompt_comes_from_disk(run, family):
     prompt = system + tokens(3, 100)
     warm, cold = run(prompt, family), run(prompt, family, disk_cache=False)
     assert warm.usage.cached_tokens >= 576 and warm.logprobs == cold.logprobs
+
+
+def test_a_prompt_and_its_answer_are_written_in_one_pass(folder_of, prompts, monkeypatch):
+    written = []
+    monkeypatch.setattr(DiskCache, "_write", lambda _, prefix: written.append(prefix.tokens))
+    monkeypatch.setattr(Engine, "busy", True)
+    monkeypatch.setattr("tokenmill.engine.disk.tier._PATIENCE", 1e6)
+    with tokenmill.load(folder_of("llama"), threads=1, disk_cache=True) as model:
+        for seed in 0, 1:
+            model.generate(tokens(seed), **OPTIONS)
+    assert [(each[:600], len(each)) for each in written] == [(tokens(0), 603), (tokens(1), 603)]
 
 
 def test_an_evicted_prompt_is_found_again(folder_of, prompts):

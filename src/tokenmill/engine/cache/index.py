@@ -25,6 +25,8 @@ class PrefixTree:
         """The child of `parent` that matches `tokens` furthest, as (matching tokens, page)."""
         children = self._children.get(parent, [])
         at = bisect_left(children, (tokens,))
+        if at < len(children) and children[at][0] == tokens:  # as for all but a prompt's last page
+            return len(tokens), children[at][1]
         near = children[max(at - 1, 0) : at + 1]
         return max(
             ((common_prefix_length(tokens, held), page) for held, page in near), default=(0, ROOT)

@@ -21,6 +21,9 @@ class Prefix:
         """The cache keys of `tokens[start:end]` as bytes. They are not hashed."""
         return repr(keys_of(self.tokens, self.salts, start, end)).encode()
 
+    def extends(self, other: "Prefix") -> bool:
+        return self.salts == other.salts and self.tokens[: len(other.tokens)] == other.tokens
+
     def of_tenant(self, tenant: str) -> Self:
         """This prefix as it is keyed in a tenant's cache."""
         if not tenant:

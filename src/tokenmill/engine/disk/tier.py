@@ -90,7 +90,12 @@ class DiskCache:
     def store(self, prefix: Prefix) -> None:
         if len(prefix.tokens) >= LONG:
             with self._changed:
-                self._queue.append((prefix, time.monotonic() + _PATIENCE))
+                deadline = time.monotonic() + _PATIENCE
+                # With full pages alone, the files of an answer include those of its prompt.
+                only_pages = not (self._window or self._has_states)
+                if only_pages and self._queue and prefix.extends(self._queue[-1][0]):
+                    _, deadline = self._queue.pop()
+                self._queue.append((prefix, deadline))
                 self._changed.notify_all()
 
     def flush(self) -> None:
