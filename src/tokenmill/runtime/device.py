@@ -112,6 +112,10 @@ class Executable(ABC, Generic[Buffer]):
     def read(self, x: Rows, first: int, count: int) -> Floats:
         """A copy of some rows, once the programs that were launched have computed them."""
 
+    def peek(self, x: Rows, count: int) -> tuple[memoryview, int]:
+        """The bytes of the first rows, and their stride. They are valid until the next launch."""
+        return memoryview(self.read(x, 0, count).tobytes()), 4 * x.width
+
     @abstractmethod
     def placeholder(self, out: Rows) -> None: ...
 

@@ -65,6 +65,11 @@ class GraphRunner:
         x = self.graph.outputs[output]
         return self._home[x].read(x, first, count)
 
+    def peek(self, output: str, count: int) -> tuple[memoryview, int]:
+        """See `Executable.peek`."""
+        x = self.graph.outputs[output]
+        return self._home[x].peek(x, count)
+
     def _lower(self) -> None:
         """Consecutive nodes of one device become one program, with the copies between programs."""
         recording: Executable[Any] | None = None

@@ -13,9 +13,8 @@ from tokenmill.runtime.step import Step
 def read_scores(graph: GraphRunner, step: Step) -> list[list[Scores]]:
     counts = [0 if want.hidden else want.rows for _, want in step.shape]
     vocab_size = graph.graph.outputs["logits"].width
-    found = graph.read("top_k", 0, sum(counts))
-    # Faster than slicing in NumPy, whose code the kernels have pushed out of the CPU's caches.
-    words, width = memoryview(found.tobytes()), found.shape[1]
+    # Faster than NumPy, whose code the kernels have pushed out of the CPU's caches.
+    words, stride = graph.peek("top_k", sum(counts))
     ids, floats = words.cast("i"), words.cast("f")
     results: list[list[Scores]] = []
     first = 0
@@ -23,7 +22,7 @@ def read_scores(graph: GraphRunner, step: Step) -> list[list[Scores]]:
         top_k = min(entry.want.top_k, vocab_size)
         results.append(own := [])
         for row in range(first, first + count):
-            at = row * width
+            at = row * stride // 4
             best = ids[at : at + top_k].tolist()
             top = floats[at + MAX_TOP_K : at + MAX_TOP_K + top_k].tolist()
             mass = floats[at + 2 * MAX_TOP_K]

@@ -73,6 +73,7 @@ class CpuExecutable(Executable[Bytes]):
         self._weights, self._caches, self._cache_type = weights, caches, cache_type
         self._stored: dict[Rows, Strided] = {}
         self._views: dict[Rows, Floats] = {}
+        self._bytes: dict[Rows, tuple[memoryview, int]] = {}
         self._step_arrays: dict[Hashable, arrays.StepArrays] = {}
         self._meanwhile: Callable[[], None] | None = None
         self._bias_table = cache(_bias_table)
@@ -94,6 +95,11 @@ class CpuExecutable(Executable[Bytes]):
 
     def read(self, x: Rows, first: int, count: int) -> Floats:
         return self._floats(x, first, count).copy()
+
+    def peek(self, x: Rows, count: int) -> tuple[memoryview, int]:
+        if x not in self._bytes:
+            self._bytes[x] = self._stored[x].start.data, self._stored[x].stride
+        return self._bytes[x]
 
     def placeholder(self, out: Rows) -> None:
         self._new(out)
