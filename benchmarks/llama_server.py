@@ -17,7 +17,7 @@ if __name__ == "__main__":
     parser.add_argument("port", type=int)
     parser.add_argument("--slots", type=int, default=8)
     parser.add_argument("--context", type=int, default=2560, help="of each slot")
-    for flag in ("--unified-cache", "--no-flash", "--q8-cache", "--ngram"):
+    for flag in ("--unified-cache", "--no-flash", "--q8-cache", "--ngram", "--no-repack"):
         parser.add_argument(flag, action="store_true")
     args = parser.parse_args()
 
@@ -27,6 +27,7 @@ if __name__ == "__main__":
     params.n_parallel, params.n_ctx = args.slots, args.context * args.slots
     params.kv_unified = args.unified_cache
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = len(os.sched_getaffinity(0))
+    params.no_extra_bufts = args.no_repack
     params.verbosity = 1
     if args.no_flash:
         params.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED

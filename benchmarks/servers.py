@@ -61,11 +61,14 @@ class Server:
         return True
 
 
-def tokenmill(model: Path, flags: Sequence[str] = ()) -> Server:
-    """With its defaults, which `flags` and TOKENMILL_ variables can change."""
-    return Server(lambda port: [*TOKENMILL, "serve", model, *flags, "--port", port])
+def tokenmill(model: Path, flags: Sequence[str] = (), prefix: Sequence[str] = ()) -> Server:
+    """With its defaults, which `flags` and TOKENMILL_ variables can change.
+
+    `prefix` is a command that runs the server's.
+    """
+    return Server(lambda port: [*prefix, *TOKENMILL, "serve", model, *flags, "--port", port])
 
 
-def peer(model: Path, flags: Sequence[str]) -> Server:
+def peer(model: Path, flags: Sequence[str], prefix: Sequence[str] = ()) -> Server:
     python, script = prepare.peer_python(), prepare.HERE / "llama_server.py"
-    return Server(lambda port: [python, script, model, port, *flags])
+    return Server(lambda port: [*prefix, python, script, model, port, *flags])

@@ -77,7 +77,7 @@ class ScriptedRunner:
     window = window_pages = states = adapters = cross_context = embedding_width = 0
     head = None
     memory_bytes = 10**6
-    movable = False
+    movable, min_chunk = False, 0
     layout = summary = "scripted"
 
     def __init__(self, script, vocab_size, context, pages):

@@ -92,6 +92,7 @@ class CellRunner:
     head = None
     vocab_size, adapters, layout, movable = VOCAB, len(ADAPTERS), "cells", True
     embedding_width = hidden_width = cross_width = WIDTH
+    min_chunk = 0
 
     def __init__(
         self,

@@ -148,6 +148,7 @@ class FakeRunner:
     """With `full` false, no layer uses the full pages."""
 
     vocab_size, summary, cross_context, head = VOCAB, "fake", 0, None
+    min_chunk = 0
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ class Shelf:
     def __init__(self, serve):
         self._serve, self.loads, self.may_load = serve, [], threading.Event()
         self.may_load.set()
-        self.adapters, self.most_open = (), 0
+        self.adapters, self.most_open, self.pageable = (), 0, 0
 
     def serve(self, sizes, **limits):
         """A size is the megabytes of the weights, or of those and of the loaded model."""
@@ -51,9 +51,8 @@ class Shelf:
             self.loads.append(model)
             return model
 
-        return ModelSpec(
-            name, load, lambda: replace(describe_checkpoint(smol()), weight_bytes=weights * MB)
-        )
+        sizes = {"weight_bytes": weights * MB, "pageable_bytes": self.pageable * MB}
+        return ModelSpec(name, load, lambda: replace(describe_checkpoint(smol()), **sizes))
 
     def ask(self, *names):
         for name in names:
@@ -84,6 +83,14 @@ class Shelf:
 @pytest.fixture
 def shelf(serve):
     return Shelf(serve)
+
+
+def test_a_mixture_beyond_the_budget_takes_all_of_it(shelf):
+    shelf.pageable = 200
+    shelf.serve({"small": 10, "mixture": (250, 80), "too-large": 350}, memory=100 * MB)
+    shelf.ask("small", "mixture")
+    assert shelf.open == ["mixture"]
+    assert shelf.post("load", "too-large")[0] == 400
 
 
 def test_several_models_are_routed_by_name(serve):

@@ -1,4 +1,5 @@
 import gc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,22 @@ def root(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
     (tmp_path / "cache").mkdir()
     return storage.cache_root()
+
+
+@pytest.fixture
+def free(root, monkeypatch):
+    """Leaves so many bytes free on the disk, until packed weights are written or removed."""
+
+    def taken():
+        return sum(path.stat().st_size for path in root.glob("weights/*"))
+
+    def free(size):
+        limit = size + taken()
+        monkeypatch.setattr(
+            "shutil.disk_usage", lambda _: SimpleNamespace(total=2**40, free=limit - taken())
+        )
+
+    return free
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from tokenmill import storage
 from tokenmill.devices import RunnerOptions
-from tokenmill.devices.cpu.checksum import Checksum
+from tokenmill.devices.cpu.checksum import Checksums
 
 MIB = 2**20
 
@@ -27,7 +27,7 @@ def flipped(data, at):
 DAMAGE = {
     "a zeroed page": lambda data: data[:MIB] + bytes(4096) + data[MIB + 4096 :],
     "the first byte": lambda data: flipped(data, 0),
-    "the last weights": lambda data: flipped(data, len(data) - 40),
+    "the last weights": lambda data: flipped(data, len(data) - 100),
     "the checksum": lambda data: flipped(data, len(data) - 1),
     "two pages swapped": lambda data: data[4096:8192] + data[:4096] + data[8192:],
     "two megabytes swapped": lambda data: data[MIB : 2 * MIB] + data[:MIB] + data[2 * MIB :],
@@ -83,28 +83,43 @@ def test_a_cache_that_cannot_be_written_costs_only_time(load, tmp_path, monkeypa
     assert load() == (want, True)
 
 
-def digest(*pieces, threads=1):
-    checksum = Checksum("name", RunnerOptions(threads=threads))
-    for piece in pieces:
-        checksum.update(piece)
-    return checksum.digest()
+def test_a_disk_with_no_room_is_named_with_the_sizes_and_not_written(load, root, free, caplog):
+    want, _ = load(fingerprint=None)
+    free(MIB)
+    assert load() == (want, True) and not list(root.glob("weights/*"))
+    assert "take 2.5 MB" in caplog.text and "room for 1.0 MB" in caplog.text
 
 
-def test_the_checksum_depends_on_the_bytes_alone(isa, monkeypatch):
+def test_other_packed_weights_make_room_only_if_that_is_enough(load, root, free):
+    load(seed=1)
+    [other] = (root / "weights").iterdir()
+    free(MIB)
+    load(weights="f32")
+    assert list((root / "weights").iterdir()) == [other]
+    assert [load()[1], load()[1]] == [True, False] and not other.exists()
+
+
+def checksums(data, *spans, threads=1):
+    return Checksums(RunnerOptions(threads=threads)).of(data, np.array(spans)).tolist()
+
+
+def test_a_checksum_depends_on_the_bytes_alone(isa, monkeypatch):
     data = np.random.default_rng(0).integers(0, 256, 5 * MIB + 77, np.uint8)
-    monkeypatch.setattr("tokenmill.devices.cpu.checksum._SEGMENTS_PER_TURN", 2)
-    found = digest(*np.split(data, [1, 1, MIB, 4 * MIB + 5]), threads=2)
+    spans = [(0, 1), (1, 0), (1, 255), (7, MIB), (MIB, 4 * MIB + 77)]
+    monkeypatch.setattr("tokenmill.devices.cpu.checksum._SPANS_PER_TURN", 2)
+    found = checksums(data, *spans, threads=2)
     monkeypatch.setenv("TOKENMILL_ISA", "plain")
-    assert found == digest(data)
+    assert found == [checksums(data[at:][:size].copy(), (0, size))[0] for at, size in spans]
 
 
-def test_the_checksum_sees_any_flipped_bit_and_any_pair_in_one_lane():
-    data, rng = np.zeros(2 * MIB + 100, np.uint8), random.Random(0)
-    seen = {digest(data)}
-    for _ in range(100):
-        at, bit = rng.randrange(len(data) - 64), 1 << rng.randrange(8)
+@pytest.mark.parametrize("size", [MIB + 100, 700])
+def test_a_checksum_sees_any_flipped_bit_and_any_pair_in_one_lane(size):
+    data, rng = np.zeros(size, np.uint8), random.Random(0)
+    seen = {*checksums(data, (0, size))}
+    for at in rng.sample(range(size - 64), 100):
+        bit = 1 << rng.randrange(8)
         for place in at, at + 64:
             data[place] ^= bit
-            seen.add(digest(data))
+            seen.update(checksums(data, (0, size)))
         data[:] = 0
     assert len(seen) == 201

@@ -62,7 +62,7 @@ class _MemoryShares:
             with suppress(ModelError):
                 together = sum(each.describe().weight_bytes for each in self.preloaded)
                 taken = together if together <= _MAX_WEIGHTS_SHARE * self.bytes else own
-        return own + (self.bytes - taken) // self.max_loaded
+        return min(own + (self.bytes - taken) // self.max_loaded, self.bytes)
 
 
 def open_catalog(args: Namespace) -> Catalog:

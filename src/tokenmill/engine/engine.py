@@ -77,7 +77,7 @@ class Engine:
         self.context = self._cache.context
         self.tier: CacheTier | None = None
 
-        step_time = StepTimeModel()
+        step_time = StepTimeModel(min_chunk=runner.min_chunk)
         cost = DraftCost(step_time)
         drafter: Drafter | None = None
         if draft:

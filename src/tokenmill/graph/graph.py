@@ -74,6 +74,11 @@ class Node(NamedTuple):
             return tuple(layer.weight for layer in self.op.layers)
         return (self.op.table,) if isinstance(self.op, Embed) else ()
 
+    @property
+    def is_expert_matmul(self) -> bool:
+        """Whether a router chooses which of its weights are read."""
+        return isinstance(self.op, MatMul) and type(self.inputs[0].rows) is Routed
+
 
 class Graph(NamedTuple):
     nodes: list[Node]

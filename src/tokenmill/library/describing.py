@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -11,6 +11,7 @@ from tokenmill import models
 from tokenmill.chat import ChatFormat, template_source
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.errors import ModelError
+from tokenmill.graph.tensor import Tensor
 from tokenmill.library.adapters import assemble
 from tokenmill.options import LoadOptions
 from tokenmill.options.loading import resolve_load_options
@@ -42,6 +43,8 @@ class Info:
     """Some of: completion, tools, thinking, infill, embedding, rerank, vision, audio and
     transcription.
     """
+    pageable_bytes: int = 0
+    """The part of `weight_bytes` that may stay on disk if memory is short: a mixture's experts."""
 
 
 def describe(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Info:
@@ -49,9 +52,10 @@ def describe(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> I
     given = resolve_load_options(options)
     checkpoint = open_checkpoint(model, families=models.FAMILIES)
     networks, _ = assemble(checkpoint, given["lora"], given["pooling"])
-    return describe_checkpoint(
+    info = describe_checkpoint(
         checkpoint, given["weights"], given["mmproj"], given["chat_template"], networks
     )
+    return replace(info, pageable_bytes=0) if given["device"].startswith("cuda") else info
 
 
 def describe_checkpoint(
@@ -70,6 +74,8 @@ def describe_checkpoint(
     packed = int(parameters * _BITS.get(weights, _BITS["q8"]) / 8)
     if weights == "auto":
         packed = stored if checkpoint.is_gguf else min(packed, stored)
+    matrices = networks.decoder.matrices if networks.decoder else ()
+    in_experts = sum(math.prod(matrix.shape) for matrix in matrices if _is_experts(matrix))
     return Info(
         name=checkpoint.name,
         architecture=facts.architecture,
@@ -84,7 +90,13 @@ def describe_checkpoint(
         trained_context=facts.trained_context,
         chat_template=template,
         capabilities=frozenset(capabilities_of(checkpoint, networks, mmproj, template)),
+        pageable_bytes=min(packed * in_experts // max(parameters, 1), packed),
     )
+
+
+def _is_experts(matrix: Tensor) -> bool:
+    """The name sets them apart from latent attention's matrices, which are stacked by head."""
+    return len(matrix.shape) == 3 and "experts" in matrix.name
 
 
 def weights_for(checkpoint: Checkpoint, networks: models.Networks, asked: str) -> str:

@@ -42,6 +42,10 @@ class PoolEntry(ABC):
         """A lower bound of its memory, known before the load. Only a pool with limits asks."""
         return 0
 
+    def pageable_bytes(self) -> int:
+        """The part of `weight_bytes` that it can do without, if the pool is too small for all."""
+        return 0
+
     def on_loaded(self, model: Model) -> None:  # noqa: B027
         """Called before any user gets the model."""
 
@@ -135,7 +139,7 @@ class ModelPool:
     def preload(self, entry: PoolEntry, model: Model | None = None) -> None:
         """Load a model on this thread, or add a loaded `model`, if it fits beside the others."""
         if model is None:
-            if not self._has_room(self.check_size(entry, entry.weight_bytes())):
+            if not self._has_room(self.room_needed(entry)):
                 return
             model = entry.load()
         with ExitStack() as unless_kept:
@@ -157,6 +161,13 @@ class ModelPool:
             instance.keep_alive = dead.keep_alive
         self._close_if_due(dead)
         self._run(partial(self._load, instance, replaces=dead))
+
+    def room_needed(self, entry: PoolEntry) -> int:
+        """What must be free to load it: all of the pool's memory, if its weights are larger."""
+        if (size := entry.weight_bytes()) <= self._memory:
+            return size
+        self.check_size(entry, size - entry.pageable_bytes())
+        return int(self._memory)
 
     def check_size(self, entry: PoolEntry, size: int) -> int:
         """Return `size`, or raise ModelError if a model of that size could never fit."""
@@ -210,7 +221,7 @@ class ModelPool:
         entry = instance.entry
         with ExitStack() as stack, ExitStack() as unless_kept:
             if self._has_limits:
-                size = self.check_size(entry, entry.weight_bytes())  # It may have to download.
+                size = self.room_needed(entry)  # It may have to download.
                 stack.enter_context(self._one_load)  # Two loads must not count on the same room.
                 self._make_room(size)
             model = entry.load()

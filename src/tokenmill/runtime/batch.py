@@ -186,6 +186,8 @@ class Runner(Protocol):
     """Slots for recurrent state, or 0 if no layer has any."""
     max_rows: int
     """The most tokens in one batch."""
+    min_chunk: int = 0
+    """Fewer rows of a prompt would hardly shorten a step, since it waits for weights from disk."""
     summary: str
     """One line for the log: where and how the model runs."""
     memory_bytes: int

@@ -21,7 +21,7 @@ from tokenmill.runtime.draft_head import DraftHeadRunner
 from tokenmill.runtime.options import RunnerOptions
 from tokenmill.runtime.runner import OpenDevice, PlacedNetwork
 from tokenmill.runtime.scores import read_scores
-from tokenmill.runtime.sizing import CacheSize, Footprint, size_cache
+from tokenmill.runtime.sizing import CacheSize, Footprint, size_memory
 from tokenmill.runtime.step import Step, StepLimits
 
 _DRAFTS_ON_A_CARD = 64
@@ -53,10 +53,12 @@ class DecoderRunner:
         placed = PlacedNetwork(network, graphs, options, placement, open_device)
         self.devices = placed.devices
         self.max_rows = min(device.max_rows for device in self.devices.values())
-        self._footprint = _footprint(list(self.devices.values()))
         size = _size_cache(network, placed)
+        is_paged = sum(d.weight_bytes for d in self.devices.values()) < placed.weight_bytes
+        self.min_chunk = self.max_rows if is_paged else 0
+        self._footprint = _footprint(list(self.devices.values()))
         self.context, self.pages, self.window, self.window_pages, self.states = size
-        self.memory_bytes = options.charged(placed.weight_bytes) + self._footprint.caches(size)
+        self.memory_bytes = options.charged(self._footprint.weights) + self._footprint.caches(size)
         self.summary = f"{placed.summary}, context {self.context}, {self.device.cache_type} cache"
 
         rows = self.max_rows
@@ -180,9 +182,15 @@ def _footprint(devices: Sequence[Device[Any]]) -> Footprint:
 
 def _size_cache(network: Network, placed: PlacedNetwork) -> CacheSize:
     """A slot has the same id on every device, so the tightest memory decides how many there are."""
-    sizes = [
-        size_cache(group[0].options, network, _footprint(group), group[0].memory)
-        for group in placed.sharing_memory()
-        if any(device.weight_bytes for device in group)  # not a host that only looks up n-grams
-    ]
+    sizes = []
+    for group in placed.sharing_memory():
+        if not any(device.weight_bytes for device in group):
+            continue  # a host that only looks up n-grams
+        paged = max(group, key=lambda device: device.pageable_bytes)
+        size, room = size_memory(
+            group[0].options, network, _footprint(group), paged.pageable_bytes, group[0].memory
+        )
+        if room < paged.pageable_bytes:
+            paged.page_experts(room)
+        sizes.append(size)
     return CacheSize(*(min(filter(None, each), default=0) for each in zip(*sizes, strict=True)))

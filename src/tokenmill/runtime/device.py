@@ -32,6 +32,8 @@ class Shard(NamedTuple):
     adapters: int
     """How many the whole network has."""
     is_encoder: bool
+    experts: Sequence[Tensor] = ()
+    """The matrices of which a token needs only the parts that a router chooses."""
 
 
 class Executable(ABC, Generic[Buffer]):
@@ -190,6 +192,8 @@ class Device(ABC, Generic[Array]):
     formats: Mapping[Tensor, str]
     """The format in which each matrix runs."""
     weight_bytes: int
+    pageable_bytes = 0
+    """Those of them that may stay on disk until they are needed."""
     memory: MemoryLimit | None = None
     """None if it uses the host's memory."""
     fusion: FusionRules | None = None
@@ -247,6 +251,9 @@ class Device(ABC, Generic[Array]):
         slots = self.caches.slots[kind]
         for source, target in copies:
             slots[target] = slots[source]
+
+    def page_experts(self, room: int) -> None:
+        """Before `load`: keep no more than `room` of the pageable bytes in memory."""
 
     def loading(self) -> AbstractContextManager[None]:
         """Surrounds all that allocates the device's memory."""

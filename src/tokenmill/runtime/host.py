@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -53,6 +54,16 @@ def usable_memory(root: Path = Path("/")) -> int:
         if limit.isdigit():
             limits.append(int(limit))
     return min(limits)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that could be taken now, without making other programs swap."""
+    if sys.platform != "linux":
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+    found = re.search(r"MemAvailable: *(\d+) kB", _read(root / "proc/meminfo"))
+    return int(found[1]) * 1024 if found else usable_memory(root)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -121,6 +121,7 @@ class PlacedNetwork:
         self.devices: dict[str, Device[Any]] = {}
         for name in dict.fromkeys([options.device, *(node.device for node in nodes)]):
             used = {matrix for node in nodes if node.device == name for matrix in node.matrices}
+            experts = {m for node in nodes if node.is_expert_matmul for m in node.matrices} & used
             shard = Shard(
                 [matrix for matrix in network.matrices if matrix in used],
                 network.vocab_matrices,
@@ -129,6 +130,7 @@ class PlacedNetwork:
                 network.vocab_size,
                 lora.count(network.matrices),
                 is_encoder=caches is None,
+                experts=[matrix for matrix in network.matrices if matrix in experts],
             )
             self.devices[name] = open_device(shard, replace(options, device=name))
         self.weight_bytes = sum(device.weight_bytes for device in self.devices.values())

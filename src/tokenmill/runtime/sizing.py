@@ -1,7 +1,8 @@
-"""Fits the context and the caches into memory, beside the weights."""
+"""Fits the context and the caches into memory, beside the weights or the most used of them."""
 
 import logging
 from bisect import bisect_right
+from contextlib import suppress
 from typing import NamedTuple
 
 from tokenmill.errors import ModelError
@@ -24,6 +25,8 @@ A card serves more users, and has nothing else to do with its memory: there it m
 _ONE_CHAT = 16
 """Windows, or states, that let a chat keep all that it may return to, and draft as well."""
 _MOST_WINDOWS, _MOST_STATES = 64, 128
+_LEAST_EXPERT_ROOM = 2**26
+"""The memory that experts need, if they are read from disk: or a sixteenth of them, if less."""
 
 
 class Footprint(NamedTuple):
@@ -73,6 +76,45 @@ def check_weights(options: RunnerOptions, weights: int, limit: MemoryLimit | Non
             f"the model needs {(memory - spare) / 1e9:.2f} GB of memory, but there is "
             f"{memory / 1e9:.2f} GB. Choose fewer bits per weight"
         )
+
+
+def size_memory(
+    options: RunnerOptions,
+    network: Network,
+    footprint: Footprint,
+    experts: int,
+    limit: MemoryLimit | None = None,
+) -> tuple[CacheSize, int]:
+    """The caches, and how many of the `experts` bytes among the weights stay in memory.
+
+    All stay if they can. Otherwise the caches are sized within half of what the other weights
+    leave, or within more if the context needs it, and the experts get what the caches do not take.
+    """
+    others = footprint.weights - experts
+
+    def beside(room: int) -> CacheSize:
+        return size_cache(options, network, footprint._replace(weights=others + room), limit)
+
+    try:
+        return beside(experts), experts
+    except ModelError:
+        if not experts:
+            raise
+    least, (_, left) = min(_LEAST_EXPERT_ROOM, experts // 16), _spare(options, others, limit)
+    size = None
+    with suppress(ModelError):
+        size = beside(max(left // 2, least))
+    size = size or beside(least)
+    # An eighth is left for a draft model and a tower, and some of the rest for other programs.
+    caches = footprint.caches(size) * options.replica[1]
+    room = max(min(left - left // 8, host.available_memory() - others) - caches, least)
+    if not options.replica[0]:
+        log.warning(
+            "The model is larger than memory. Of its %.1f GB of experts, the most used %.1f GB "
+            "stay in memory, and the others are read from disk as they are needed.",
+            *(experts / 1e9, room / 1e9),
+        )
+    return size, room
 
 
 def size_cache(

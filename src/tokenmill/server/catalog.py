@@ -115,6 +115,9 @@ class CatalogEntry(PoolEntry):
     def weight_bytes(self) -> int:
         return self.spec.describe().weight_bytes
 
+    def pageable_bytes(self) -> int:
+        return self.spec.describe().pageable_bytes
+
     def on_loaded(self, model: Model) -> None:
         if before := self._last_properties:  # Keep the scales that were set in /lora-adapters.
             model.set_adapter_scales({adapter.id: adapter.scale for adapter in before.adapters})

@@ -14,7 +14,7 @@ from tokenmill.storage.cache import (
     sizes,
     write_whole,
 )
-from tokenmill.storage.eviction import evict, evict_if_due, record_sources
+from tokenmill.storage.eviction import evict, evict_if_due, make_room, record_sources
 from tokenmill.storage.writing import hold, replace
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "evict_if_due",
     "hold",
     "is_ours",
+    "make_room",
     "mark_used",
     "read_or_build",
     "record_sources",

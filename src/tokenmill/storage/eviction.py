@@ -45,6 +45,18 @@ def evict_if_due() -> None:
     evict()
 
 
+def make_room(size: int) -> float:
+    """Make room for packed weights of `size` bytes, and return how many bytes there is room for.
+
+    If the disk would be too full even without the other models' weights, those are left alone.
+    """
+    idle = [path for path in cache.entries("weights") if not writing.is_held(path)]
+    if (most := _free_bytes() + sum(cache.sizes(idle))) < size:
+        return most
+    evict(incoming=size)
+    return _free_bytes()
+
+
 def evict(incoming: int = 0) -> None:
     """Remove expired entries, then the oldest packed weights until `incoming` more bytes fit."""
     with suppress(OSError):
@@ -54,6 +66,7 @@ def evict(incoming: int = 0) -> None:
     _remove_expired("prompts")
     kept = {kind: _remove_expired(kind) for kind in _CAPPED}
     excess = sum(entry.size for found in kept.values() for entry in found) + incoming - _cap()
+    excess = max(excess, incoming - _free_bytes())
     # Only packed weights are large enough to make room. The other kinds expire with age.
     for entry in sorted(kept["weights"]):
         if excess > 0 and _remove(entry):
@@ -78,6 +91,16 @@ def _cap() -> float:
         raise ModelError(f"TOKENMILL_CACHE_SIZE must be a number of GiB, not {given!r:.40}")
     with suppress(OSError):
         return shutil.disk_usage(cache.cache_folder("weights")).total / 4
+    return math.inf
+
+
+def _free_bytes() -> float:
+    """On the disk of the packed weights, whose folder may not exist yet."""
+    folder = cache.cache_folder("weights").absolute()
+    for place in (folder, *folder.parents):
+        with suppress(OSError):
+            usage = shutil.disk_usage(place)
+            return usage.free if usage.total else math.inf  # Some network disks report no size.
     return math.inf
 
 

@@ -1,72 +1,65 @@
-"""A checksum of packed weights that runs at the speed of memory, on the model's threads.
+"""Checksums of packed weights that run at the speed of memory, on the model's threads.
 
-A kernel folds each megabyte into one word for each vector lane, and SHA-256 takes those words. It
-finds damage, not forgery. The result is the same for every instruction set and number of threads.
+They find damage, not forgery, and are the same for every instruction set and number of threads.
 """
 
-import hashlib
-
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.devices.cpu import isa
-from tokenmill.devices.cpu.ir import I32, Pointer, Variable, vector
+from tokenmill.devices.cpu.ir import I8, I32, I64, Pointer, Variable, vector
 from tokenmill.devices.cpu.jit import Kernel
 from tokenmill.devices.cpu.pool import pool_for
 from tokenmill.devices.cpu.program import Program, Tasks
 from tokenmill.graph.tensor import Bytes
 from tokenmill.runtime.options import RunnerOptions
 
-DIGEST_BYTES = 32
-_SEGMENT = 2**20
 _STREAMS = 4
-"""Parts of a segment that are read side by side, to keep more loads in flight."""
+"""Parts of a span that are read side by side, to keep more loads in flight."""
 _LINE = 64
-_SEGMENTS_PER_TURN = 256
+_SPANS_PER_TURN = 256
 """Other models share the threads, and get them back this often."""
-_MULTIPLIER = 0x2545F491  # odd, so that multiplying by it loses no bit
+_MULTIPLIER, _WIDE_MULTIPLIER = 0x2545F491, 0x2545F4914F6CDD1D  # odd, so that no bit is lost
 
 
-class Checksum:
-    """Used like one of hashlib's. `name` is hashed too, so that no file passes for another."""
-
-    def __init__(self, name: str, options: RunnerOptions) -> None:
+class Checksums:
+    def __init__(self, options: RunnerOptions) -> None:
         self._pool, self._threads = pool_for(options)
-        self._hash = hashlib.sha256(name.encode())
-        self._pending: Bytes = np.zeros(0, np.uint8)  # less than a segment
+        self._isa = isa.choose()
 
-    def update(self, data: Bytes) -> None:
-        if len(self._pending):
-            data = np.concatenate([self._pending, data])
-        whole = len(data) - len(data) % _SEGMENT
-        for start in range(0, whole, step := _SEGMENTS_PER_TURN * _SEGMENT):
-            self._hash.update(self._folded(data[start : min(start + step, whole)]).data)
-        self._pending = data[whole:].copy()
-
-    def digest(self) -> bytes:
-        final = self._hash.copy()
-        final.update(self._pending.data)
-        return final.digest()
-
-    def _folded(self, data: Bytes) -> Bytes:
-        segments = len(data) // _SEGMENT
-        sums = np.empty(segments * _STREAMS * _LINE, np.uint8)
-        program = Program(isa.choose(), self._pool)
-        program.add("checksum", Tasks(np.array([segments])), fold, data=data, sums=sums)
-        program.link()
-        program.run(self._threads)
+    def of(self, data: Bytes, spans: NDArray[np.int64]) -> NDArray[np.uint64]:
+        """A checksum for each row of `spans`, which is a start in `data` and a size."""
+        sums = np.empty(len(spans), np.uint64)
+        for first in range(0, len(spans), _SPANS_PER_TURN):
+            turn = np.ascontiguousarray(spans[first : first + _SPANS_PER_TURN], np.int64)
+            program, tasks = Program(self._isa, self._pool), Tasks(np.array([len(turn)]))
+            program.add("checksum", tasks, fold, data=data, spans=turn, sums=sums[first:])
+            program.link()
+            program.run(self._threads if len(turn) > 1 else 1)
         return sums
 
 
-def fold(k: Kernel, *, data: Pointer, sums: Pointer) -> None:
-    """Each step is a bijection of a lane's state, so a change to one word always shows."""
-    words, length = vector(I32, _LINE // 4), _SEGMENT // _STREAMS
-    for segment in k.tasks():
+def fold(k: Kernel, *, data: Pointer, spans: Pointer, sums: Pointer) -> None:
+    """A task is one span. Each step is a bijection, so a change to one word always shows."""
+    words, stride = vector(I32, _LINE // 4), _STREAMS * _LINE
+    for span in k.tasks():
+        start, size = data + k.load(I64, spans + span * 16), k.load(I64, spans + span * 16 + 8)
+        length = size // stride * _LINE
         states = [Variable(k.value(1, words)) for _ in range(_STREAMS)]
         for offset in k.range(0, length, _LINE):
             for stream, state in enumerate(states):
-                line = data + segment * _SEGMENT + offset + stream * length
+                line = start + offset + length * stream
                 k.prefetch(line + 2048)
                 mixed = (state.value + k.load(words, line)) * _MULTIPLIER
                 state.value = mixed ^ (mixed >> 15)
         for stream, state in enumerate(states):
-            k.store(sums + (segment * _STREAMS + stream) * _LINE, state.value)
+            k.store(k.scratch + stream * _LINE, state.value)
+
+        total = Variable(size)
+        left_over = start + length * _STREAMS, size % stride, I8
+        for first, count, type in (k.scratch, stride, I32), left_over:
+            for offset in k.range(0, count, type.width // 8):
+                word = k.load(type, first + offset).to(I64, signed=False)
+                mixed = (total.value + word) * _WIDE_MULTIPLIER
+                total.value = mixed ^ (mixed >> 29)
+        k.store(sums + span * 8, total.value)

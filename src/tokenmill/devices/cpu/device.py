@@ -49,6 +49,8 @@ class CpuDevice(Device[Bytes]):
         super().__init__(shard, options, "q16" if launcher.isa.has_pairs else "f16")
         self.weights = PackedWeights(shard, options, launcher.isa)
         self.formats, self.weight_bytes = self.weights.formats, self.weights.bytes
+        if options.fingerprint:  # Without one, there is no copy on disk to read them from.
+            self.pageable_bytes = sum(map(self.matrix_bytes, shard.experts))
         self.fusion = CpuFusion(self.weights)
         self.name = f"{launcher.isa.name}, {launcher.threads} threads"
         self.layout = f"cpu {launcher.isa.name} {self.cache_type} {jit.version()}"
@@ -70,6 +72,10 @@ class CpuDevice(Device[Bytes]):
 
     def zeros(self, slots: int, slot_bytes: int) -> Bytes:
         return memory.allocate(slots * slot_bytes, huge=True).reshape(slots, slot_bytes)
+
+    def page_experts(self, room: int) -> None:
+        self.weights.page_experts(room)
+        self.weight_bytes -= self.pageable_bytes - room
 
     def load(self, nodes: Sequence[Node]) -> None:
         self.weights.load(nodes)

@@ -29,6 +29,7 @@ from tokenmill.devices.cpu.kernels.arithmetic import LOG2_E
 from tokenmill.devices.cpu.kernels.formula import span_of
 from tokenmill.devices.cpu.kernels.records import HEADER, ROW, SEGMENT
 from tokenmill.devices.cpu.kernels.rotation import pairs_of
+from tokenmill.devices.cpu.paging import PagedMatmul
 from tokenmill.devices.cpu.panels import CHUNK, round_up, row_bytes
 from tokenmill.devices.cpu.pool import SCRATCH_BYTES
 from tokenmill.devices.cpu.program import Argument, Launcher, Tasks
@@ -71,6 +72,8 @@ class CpuExecutable(Executable[Bytes]):
         super().__init__(limits, partial(memory.allocate, huge=weights.is_encoder))
         self._launcher, self._isa, self._program = launcher, launcher.isa, launcher.program()
         self._weights, self._caches, self._cache_type = weights, caches, cache_type
+        self._stages: list[Callable[[], None]] = []
+        """What runs before the program being recorded, if paged experts have interrupted it."""
         self._stored: dict[Rows, Strided] = {}
         self._views: dict[Rows, Floats] = {}
         self._bytes: dict[Rows, tuple[memoryview, int]] = {}
@@ -81,6 +84,10 @@ class CpuExecutable(Executable[Bytes]):
         self._busy_blocks = -(-8 * launcher.threads // min(kv_heads, default=1))
 
     def cut(self) -> Callable[[], None]:
+        stages, self._stages = [*self._stages, self._end_program()], []
+        return partial(_in_turn, stages) if stages[1:] else stages[0]
+
+    def _end_program(self) -> Callable[[], None]:
         program, self._program = self._program, self._launcher.program()
         program.link()
         return lambda: self._launcher.run(program, self._meanwhile)
@@ -179,6 +186,11 @@ class CpuExecutable(Executable[Bytes]):
         if routed := isinstance(x.rows, Routed):
             tasks = Tasks(HEADER.view(rows.header, "blocks"), strips)
             blocks = self._blocks(x.rows)
+        paged = None
+        if weights.pager and weights.offset(matrices) in weights.pager.later:
+            self._stages.append(self._end_program())
+            paged = PagedMatmul(weights.pager, weights.offset(matrices), tasks.units, blocks)
+            tasks, blocks = tasks._replace(units=paged.count), paged.blocks
         self._program.add(
             f"{'experts' if routed else 'matmul'} {sum(widths)} x {x.width} {format}",
             tasks._replace(weight_bytes=strip * row_bytes(format, x.width)),
@@ -198,6 +210,8 @@ class CpuExecutable(Executable[Bytes]):
             adapters=adapters,
             **self._named(out=outputs[0], residual=residual or outputs[0]),
         )
+        if paged:
+            self._stages.append(partial(paged.run, self._end_program()))
 
     def choose_experts(self, op: ops.ChooseExperts, scores: Rows) -> None:
         count, routing, top_k = scores.width, op.routing, op.routing.top_k
@@ -529,6 +543,11 @@ class CpuExecutable(Executable[Bytes]):
             "states": self._caches.of(layer),
             "slot_bytes": self._caches.slot_bytes["state"],
         }
+
+
+def _in_turn(stages: Sequence[Callable[[], None]]) -> None:
+    for stage in stages:
+        stage()
 
 
 def _check_scratch(size: int, what: str) -> None:

@@ -2,34 +2,32 @@
 
 import logging
 import math
-import mmap
-import os
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
-from itertools import product
-from pathlib import Path
+from collections.abc import Hashable, Mapping, Sequence
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tokenmill import storage
-from tokenmill.devices.cpu import memory, numa, panels
-from tokenmill.devices.cpu.checksum import DIGEST_BYTES, Checksum
+from tokenmill.devices.cpu import memory, numa, packed_file, panels
 from tokenmill.devices.cpu.isa import Isa
 from tokenmill.devices.cpu.kernels.prepare import InputFormat
 from tokenmill.devices.cpu.lora import AdapterWeights
+from tokenmill.devices.cpu.packed_file import NoCopyError, PackedFile
+from tokenmill.devices.cpu.paging import ExpertPager
+from tokenmill.devices.cpu.pieces import Pieces
+from tokenmill.errors import ModelError
 from tokenmill.graph import mixing
 from tokenmill.graph.graph import Node
-from tokenmill.graph.ops import MatMul
+from tokenmill.graph.ops import ChooseExperts, MatMul
 from tokenmill.graph.tensor import Bytes, Tensor
 from tokenmill.runtime.device import Shard
+from tokenmill.runtime.host import Core
 from tokenmill.runtime.options import RunnerOptions
 
 log = logging.getLogger(__name__)
 
-_PIECE = 2**20
-"""Weights that are packed at a time, which bounds the memory that loading needs."""
-_shared: WeakValueDictionary[Hashable, Bytes] = WeakValueDictionary()
+Block = Bytes | ExpertPager
+_shared: WeakValueDictionary[Hashable, Block] = WeakValueDictionary()
 """The blocks in use, so that the replicas of a network have one between them."""
 
 
@@ -49,7 +47,12 @@ class PackedWeights:
         self.formats |= {mixed: self.formats[matrix] for matrix, mixed in self._mixed.items()}
         self._offsets: dict[tuple[Tensor, ...], int] = {}
         """Where each group of matrices starts. A group lies end to end, expert by expert."""
-        self._size = 0
+        self._size = self._expert_room = 0
+        self.pager: ExpertPager | None = None
+
+    def page_experts(self, room: int) -> None:
+        """Has `load` leave the experts on disk, but for the most used in `room` bytes."""
+        self._expert_room = room
 
     def size_of(self, matrix: Tensor) -> int:
         *stack, rows, columns = matrix.shape
@@ -68,13 +71,12 @@ class PackedWeights:
                 self._size += panels.round_up(sum(map(self.size_of, key)), 64)
         cores = numa.thread_cores(self._options)
         groups = tuple(node.matrices for node in nodes if node.matrices)
-        identity = groups, tuple(self.formats.values()), self._strip, *cores
+        later = self._expert_matmuls(nodes) if self._expert_room else {}
+        identity = groups, tuple(self.formats.values()), self._strip, *cores, bool(later)
         if (block := _shared.get(identity)) is None:
-            block = self._packed()
-            if cores:
-                readers = numa.readers([*self._offsets.values()], len(block), cores)
-                block = numa.placed(block, readers)
-            _shared[identity] = block
+            block = _shared[identity] = self._pack(later, cores)
+        if isinstance(block, ExpertPager):
+            self.pager, block = block, block.block
         self.block = block
 
     def table(self, table: Tensor) -> Bytes:
@@ -82,73 +84,56 @@ class PackedWeights:
 
     def matrix(self, matrices: tuple[Tensor, ...]) -> Bytes:
         """The weights of one matmul."""
-        return self.block[self._offsets[self._for_matmul(matrices)] :]
+        return self.block[self.offset(matrices) :]
+
+    def offset(self, matrices: tuple[Tensor, ...]) -> int:
+        return self._offsets[self._for_matmul(matrices)]
 
     def _for_matmul(self, matrices: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(self._mixed.get(matrix, matrix) for matrix in matrices)
 
-    def _packed(self) -> Bytes:
-        fingerprint = self._options.fingerprint
-        mapped = self._from_disk(fingerprint()) if fingerprint else None
-        if mapped is None:
-            mapped, done = memory.allocate(self._size, huge=True), 0
-            for piece in self._pack():
-                mapped[done : done + len(piece)] = piece
-                done += len(piece)
-        return mapped
-
-    def _from_disk(self, fingerprint: str) -> Bytes | None:
-        """The cache's copy, which is written first if it is missing or damaged."""
-        layout = [[(m.name, m.shape, self.formats[m]) for m in key] for key in self._offsets]
-        path = storage.cache_path("weights", panels.VERSION, fingerprint, self._strip, layout)
-        if (block := self._map(path)) is None:
-            storage.evict(incoming=self._size)
-            storage.write_whole(path, self._file_content(path))
-            block = self._map(path)
-        if block is not None:
-            storage.mark_used(path)
-            storage.record_sources(path, self._options.sources)
+    def _pack(self, later: Mapping[int, Sequence[int]], cores: Sequence[Core]) -> Block:
+        groups = {
+            offset: [matrix.converted(self.formats[matrix]) for matrix in key]
+            for key, offset in self._offsets.items()
+        }
+        pieces = Pieces(groups, self._size, self._strip)
+        try:
+            file = self._open(pieces, [offset for offset in groups if offset not in later])
+            if later:
+                return ExpertPager(file, later, self._expert_room)
+            block = file.block
+        except NoCopyError as error:
+            advice = "Free some space, or set TOKENMILL_CACHE to a folder on another disk"
+            if later:
+                raise ModelError(
+                    f"the model is larger than memory, so it runs from disk, and {error}. {advice}"
+                ) from None
+            if self._options.fingerprint:
+                log.warning("Every start packs the weights anew, since %s. %s.", error, advice)
+            block = memory.allocate(self._size, huge=True)
+            for offset, piece in pieces.pack_all(self._options.progress):
+                block[offset : offset + len(piece)] = piece
+        if cores:
+            block = numa.placed(block, numa.readers(list(groups), len(block), cores))
         return block
 
-    def _file_content(self, path: Path) -> Iterator[bytes | memoryview]:
-        """The block, and then its checksum."""
-        checksum = Checksum(path.name, self._options)
-        for piece in self._pack():
-            checksum.update(piece)
-            yield piece.data
-        yield checksum.digest()
+    def _open(self, pieces: Pieces, resident: Sequence[int]) -> PackedFile:
+        """The cache's copy, in which the groups at the offsets `resident` are verified."""
+        if not (fingerprint := self._options.fingerprint):
+            raise NoCopyError("the weights have no fingerprint")
+        layout = [[(m.name, m.shape, self.formats[m]) for m in key] for key in self._offsets]
+        version = panels.VERSION, packed_file.VERSION
+        path = storage.cache_path("weights", version, fingerprint(), self._strip, layout)
+        checked = [pieces.numbers(offset).ravel() for offset in resident]
+        return PackedFile(path, pieces, np.hstack([np.zeros(0, int), *checked]), self._options)
 
-    def _map(self, path: Path) -> Bytes | None:
-        """None unless the file is there and sound."""
-        with suppress(OSError):
-            with path.open("rb") as file:
-                if os.fstat(file.fileno()).st_size == self._size + DIGEST_BYTES:
-                    storage.hold(file)
-                    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                    memory.prefer_huge_pages(mapping)
-                    block = np.frombuffer(mapping, np.uint8, self._size)
-                    checksum = Checksum(path.name, self._options)
-                    checksum.update(block)
-                    if checksum.digest() == mapping[self._size :]:
-                        return block
-                    del block, mapping  # Windows cannot remove a file that is mapped.
-            log.warning("The packed weights in %s are damaged, and are packed again.", path)
-            path.unlink()
-        return None
-
-    def _pack(self) -> Iterator[Bytes]:
-        done = 0
-        for key in self._offsets:
-            matrices = [m.converted(self.formats[m]) for m in key]
-            for expert, matrix in product(range(math.prod(key[0].shape[:-2])), matrices):
-                rows, columns = matrix.shape[-2:]
-                step = panels.round_up(max(_PIECE // columns, 1), self._strip)
-                for start in range(expert * rows, end := (expert + 1) * rows, step):
-                    stored = matrix.read(start, min(start + step, end))
-                    piece = panels.pack(stored, matrix.format, columns, self._strip)
-                    done += len(piece)
-                    yield piece
-                if self._options.progress:
-                    self._options.progress(panels.round_up(done, 64), self._size)
-            yield np.zeros(-done % 64, np.uint8)
-            done = panels.round_up(done, 64)
+    def _expert_matmuls(self, nodes: Sequence[Node]) -> dict[int, list[int]]:
+        """The offset of each, with the offsets of those that follow it under the same router."""
+        by_router: list[list[int]] = []
+        for node in nodes:
+            if isinstance(node.op, ChooseExperts):
+                by_router.append([])
+            elif node.is_expert_matmul:
+                by_router[-1].append(self.offset(node.matrices))
+        return {offset: own[i + 1 :] for own in by_router for i, offset in enumerate(own)}

@@ -18,7 +18,9 @@ class StepTimeModel:
     proportional to the step's `depth`: the sum of the positions of its rows.
     """
 
-    def __init__(self, row: float = 0.002) -> None:
+    def __init__(self, row: float = 0.002, min_chunk: int = 0) -> None:
+        """`min_chunk` is the runner's. While answers are running, a quarter of it applies."""
+        self._min_chunk = min_chunk
         # Only the proportions matter: the first step sets the scale.
         self._weights, self._row, self._position = 4 * row, row, row / 3000
         self._widest = 0
@@ -67,8 +69,10 @@ class StepTimeModel:
         target = DECODE_STEP_SECONDS if rows else PREFILL_STEP_SECONDS
         left = target - self._row * rows - self._position * depth
         if not first:
-            return self.rows_within(left, position)
-        return max(self.rows_within(max(left, DECODE_STEP_SECONDS / 3, self._weights), position), 1)
+            return max(self.rows_within(left, position), self._min_chunk // 4 - rows)
+        least = self._min_chunk // 4 if rows else self._min_chunk
+        seconds = max(left, DECODE_STEP_SECONDS / 3, self._weights)
+        return max(self.rows_within(seconds, position), least, 1)
 
 
 def depth_of(start: int, rows: int) -> int:

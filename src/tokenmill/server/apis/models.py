@@ -89,7 +89,7 @@ async def _load(request: Request) -> Response:
     if entry.instance is not None:
         raise RequestError("model is already running")
     if info := await entry.local_info():
-        catalog.pool.check_size(entry, info.weight_bytes)
+        catalog.pool.check_size(entry, info.weight_bytes - info.pageable_bytes)
     catalog.pool.release(catalog.pool.acquire(entry))  # The load goes on in the background.
     return json_response({"success": True})
 
