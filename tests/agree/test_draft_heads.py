@@ -8,8 +8,6 @@ from tests.agree import converter, vocabularies
 from tests.models import heads
 from tests.models.drafting import assert_drafts_match, warnings
 
-_VOCABULARIES = {"qwen3_5": vocabularies.smollm, "qwen3_5_moe": vocabularies.qwen}
-
 
 def _saved(folder, family, vocabulary):
     both = heads.pair(family, vocab_size=vocabularies.SIZES.get(vocabulary, 384))
@@ -18,9 +16,20 @@ def _saved(folder, family, vocabulary):
     return both
 
 
-@pytest.mark.parametrize(("family", "apart"), [("qwen3_5", False), ("qwen3_5_moe", True)])
+@pytest.mark.parametrize(
+    ("family", "apart"),
+    [
+        ("qwen3_5", False),
+        ("qwen4_exp", True),
+        ("glm4_moe_lite", False),
+        pytest.param("qwen3_next", True, marks=pytest.mark.peer),
+        pytest.param("qwen4_exp", False, marks=pytest.mark.peer),
+        pytest.param("glm4_moe_lite", True, marks=pytest.mark.peer),
+    ],
+)
 def test_a_multi_token_layer(llama_cpp, tmp_path, monkeypatch, caplog, family, apart):
-    both = _saved(folder := tmp_path / "model", family, _VOCABULARIES[family])
+    vocabulary = vocabularies.glm if family == "glm4_moe_lite" else vocabularies.smollm
+    both = _saved(folder := tmp_path / "model", family, vocabulary)
     file = converter.model(llama_cpp, folder, tmp_path / "m.gguf", *["--no-mtp"] * apart)
     if apart:
         converter.model(llama_cpp, folder, tmp_path / "mtp-m.gguf", "--mtp")

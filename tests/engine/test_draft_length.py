@@ -33,7 +33,7 @@ def mixture(rows, depth):
 class FakeHead:
     """Its hidden state is the text so far, and it guesses right as often as `chance` says."""
 
-    has_cache, max_rows, common_tokens = True, 64, ()
+    has_cache, has_state, max_rows, common_tokens = True, False, 64, ()
 
     def __init__(self, runner, chance):
         self.runner, self.chance, self.rng = runner, chance, np.random.default_rng(0)

@@ -7,7 +7,8 @@ from tests.models.running import TOKENS, assert_close
 from tokenmill.engine.scheduling.draft_cost import DraftCost
 
 # Among three tokens even a random head is often right, so drafts are accepted in every length.
-FEW_TOKENS = {"logit_bias": dict.fromkeys((40, 50, 60), 100), "temperature": 0, "ignore_eos": True}
+FEW_TOKENS = {"logit_bias": dict.fromkeys((40, 50, 60), 100), "ignore_eos": True}
+FEW_TOKENS |= {"temperature": 5, "top_p": 1, "min_p": 0, "seed": 0}
 
 
 def always_draft(monkeypatch):

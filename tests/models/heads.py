@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.models import families
@@ -13,6 +14,9 @@ _QWEN = {
     "enorm": "mtp.pre_fc_norm_embedding",
     "hnorm": "mtp.pre_fc_norm_hidden",
     "post_norm": "mtp.norm",
+    "e_proj": "mtp.fc_embedding",
+    "h_proj": "mtp.fc_hidden",
+    "hyper_connection_mixer": "mtp.hyper_connection_mixer",
 }
 _DEEPSEEK = {
     "mtp_block": "model.layers.{}",
@@ -20,7 +24,10 @@ _DEEPSEEK = {
     **{name: f"model.layers.{{}}.{name}" for name in ("eh_proj", "enorm", "hnorm")},
 }
 # For each family, its checkpoints' names for the parts of transformers' MtpLayer.
-MULTI_TOKEN = {"qwen3_5": _QWEN, "qwen3_5_moe": _QWEN, "qwen3": _DEEPSEEK}
+MULTI_TOKEN = {
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp"), _QWEN),
+    **dict.fromkeys(("qwen3", "deepseek_v3", "glm4_moe_lite"), _DEEPSEEK),
+}
 ASSISTED = ("gemma4", "gemma4_moe")
 FAMILIES = (*MULTI_TOKEN, *ASSISTED)
 
@@ -31,7 +38,9 @@ class MultiToken:
 
         self.model = families.model(family, **overrides).eval()
         config = self.model.config
-        config.num_mtp_layers, config.mtp_layer_types = 1, [FULL]
+        self._has_streams = family.startswith("qwen4")
+        config.num_mtp_layers = config.num_nextn_predict_layers = 1
+        config.mtp_layer_types = ["indexed_attention" if self._has_streams else FULL]
         config.mtp_mlp_layer_types = ["sparse"]
         self.head, self._names = MtpModel(self.model, 1).eval(), MULTI_TOKEN[family]
         _randomize(self.head.layers, config)
@@ -51,16 +60,23 @@ class MultiToken:
         """For the token after `draft`. The positions in `lost` lack the state before them."""
         import torch
 
-        with torch.no_grad():
-            hidden = self.model.get_decoder()(torch.tensor([tokens[:-1]])).last_hidden_state
+        decoder = self.model.get_decoder()
+        with torch.no_grad(), _inputs_of(self._last_mixers()) as streams:
+            hidden = decoder(torch.tensor([tokens[:-1]])).last_hidden_state
+            hidden = streams[-1] if streams else hidden
             hidden = torch.cat([torch.zeros_like(hidden[:, :1]), hidden], 1)
             hidden[:, list(lost)] = 0
             for count in range(len(draft) + 1):
                 ids = torch.tensor([tokens + draft[:count]])
                 positions = torch.arange(ids.shape[1])[None]
                 last = self.head.forward_layer(0, hidden, positions, None, input_ids=ids)[:, -1:]
-                hidden = torch.cat([hidden, last], 1)
+                hidden = torch.cat([hidden, streams[-1][:, -1:] if streams else last], 1)
             return self.head.shared_head(last)[0, 0].numpy()
+
+    def _last_mixers(self):
+        """Qwen4's head goes on from the streams that these are given."""
+        owners = self.model.get_decoder(), self.head.layers[0]
+        return [owner.hyper_connection_mixer for owner in owners if self._has_streams]
 
 
 class Assisted:
@@ -145,6 +161,15 @@ def write_gguf(folder, path, *, model=True, head=True):
     if head:
         metadata |= {"qwen3.block_count": layers + 1, "qwen3.nextn_predict_layers": 1}
     return to_gguf.write(path, metadata, kept, "F32")
+
+
+@contextmanager
+def _inputs_of(modules):
+    seen = []
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, x: seen.append(x[0])))
+        yield seen
 
 
 def _randomize(module, config):

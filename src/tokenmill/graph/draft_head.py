@@ -20,6 +20,8 @@ class DraftHead(Protocol):
 
     has_cache: bool
     """Whether it keeps keys and values for every token. If not, it attends to the decoder's."""
+    has_state: bool
+    """Whether it also has a part in each sequence's recurrent state."""
     common_tokens: Sequence[int]
     """The reduced vocabulary, in rising order. Empty if the whole one is small enough."""
 

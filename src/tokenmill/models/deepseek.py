@@ -33,7 +33,7 @@ def _deepseek_mlp(loader: Loader, layer: int) -> FeedForward:
 
 def _glm_mlp(loader: Loader, layer: int) -> FeedForward:
     key, kind = "mlp_layer_types", "sparse" if layer else "dense"
-    if key in loader.config:
+    if key in loader.config and layer < loader.layers:  # A multi-token layer is not listed.
         listed = loader.config.items(key, layer + 1)[layer]
         kind = Config({key: listed}).choice(key, ("dense", "sparse"))
     return gated_mlp(loader, layer) if kind == "dense" else DeepseekMoe(loader, layer)

@@ -28,11 +28,13 @@ class Qwen4(Decoder):
         with_ngrams = ngram_layers(loader)
         self.blocks = [StreamBlock(loader, i, mlp, i in with_ngrams) for i in range(loader.layers)]
         self.head = LmHead(loader, self.embeddings)
+        self.load_mlp = mlp  # for a multi-token head
 
     def forward(self, ops: Ops) -> Rows:
         x = ops.tile(self.embed(ops), self.output.streams)
         for block in ops.layers(self.blocks):
             x = block(ops, x)
+        ops.head_input = x
         return self.head(ops, self.output(ops, x))
 
 

@@ -154,6 +154,8 @@ class HeadRunner(Protocol):
 
     has_cache: bool
     """If so, each drafted token takes the next position. If not, all stay at the first one's."""
+    has_state: bool
+    """If so, it reads an entry's `state` and makes its `saves`, in its own part of those slots."""
     max_rows: int
 
     @property

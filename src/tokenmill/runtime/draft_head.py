@@ -27,7 +27,8 @@ class DraftHeadRunner:
         self, head: DraftHead, graphs: Mapping[str, GraphRunner], check: Callable[[Batch], None]
     ) -> None:
         """`graphs` are named as by `trace_with_head`. `check` refuses an invalid batch."""
-        self.has_cache, self.max_rows = head.has_cache, graphs["full"].limits.rows
+        self.has_cache, self.has_state = head.has_cache, head.has_state
+        self.max_rows = graphs["full"].limits.rows
         self._graphs, self._check = dict(graphs), check
         self._vocab_size = graphs["full"].graph.outputs["logits"].width
         self._common = list(head.common_tokens)

@@ -16,16 +16,12 @@ _MEDIA = ("v.", "a.", "mm.", "model.vision_tower.")
 _ONE_ROW = (".ffn_gate_inp_shexp.weight", "token_types.weight", "cls.output.weight")
 MULTI_TOKEN = "multi-token layers"
 _NEXTN = {
-    f"blk.{{}}.nextn.{name.replace('.', '_')}": f"model.layers.{{}}.{name}"
-    for name in (
-        "eh_proj",
-        "enorm",
-        "hnorm",
-        "embed_tokens",
-        "shared_head.head",
-        "shared_head.norm",
-    )
+    **{name: name for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    **{f"shared_head_{part}": f"shared_head.{part}" for part in ("head", "norm")},
+    **{f"hc_head_{p}": f"hyper_connection_mixer.input_mix_weight_{p}" for p in ("down", "up")},
+    "hc_head_norm": "hyper_connection_mixer.hc_norm",
 }
+"""The parts of a multi-token layer that are not those of its block."""
 
 
 def unfused(infos: Mapping[str, TensorInfo], architecture: Architecture) -> dict[str, TensorInfo]:
@@ -101,7 +97,8 @@ def multi_token_layer(
     """Its tensors under transformers' names. Empty if it is missing, or any is unknown."""
     if f"blk.{layer}.nextn.eh_proj.weight" not in infos:
         return {}
-    architecture = architecture._replace(names={**_NEXTN, **architecture.names})
+    names = {f"blk.{{}}.nextn.{part}": f"model.layers.{{}}.{to}" for part, to in _NEXTN.items()}
+    architecture = architecture._replace(names={**names, **architecture.names})
     own = (item for item in infos.items() if _layer(item[0]) == layer)
     try:
         return dict(to_transformers(path, architecture, config, *item) for item in own)

@@ -11,7 +11,6 @@ from tokenmill.engine.scheduling.draft_cost import DraftCost
 from tokenmill.engine.scheduling.drafter import Drafter
 from tokenmill.engine.scheduling.sequence import Sequence, SequenceHook
 from tokenmill.engine.scheduling.step_time import StepTimeModel, load_of
-from tokenmill.graph.tensor import Floats
 from tokenmill.runtime.batch import Batch, Entry, HeadRunner
 
 _RECENT_TOKENS, _MAX_RARE_SHARE = 48, 1 / 6
@@ -36,6 +35,7 @@ class HeadDrafter(Drafter):
         super().__init__(cost)
         self._head, self._cache = head, cache
         self._step_times = {reduced: StepTimeModel(row=0.0001) for reduced in (False, True)}
+        self._borrowed: dict[Sequence, int] = {}  # state slots, while drafts are made
 
     def _can_draft(self, sequence: Sequence) -> bool:
         moving = sequence.layout and sequence.layout.moves_at(sequence.computed)
@@ -46,14 +46,30 @@ class HeadDrafter(Drafter):
         return self._step_times[self._is_reduced(sequences)].seconds(len(sequences), depth)
 
     def _guess(self, sequences: list[Sequence], length: int) -> dict[Sequence, list[int]]:
-        hidden: dict[Sequence, Floats] = {}
         lengths: dict[Sequence, int] = {}
         for sequence in sequences[: self._head.max_rows]:
             most = min(length, sequence.max_length - len(sequence.tokens) - 1)
             end = self._cache.reserve_pages(sequence, sequence.computed + most)
-            if (row := sequence.hidden_rows.before(sequence.cache_position)) is not None:
-                hidden[sequence], lengths[sequence] = row, end - sequence.computed
-        reduced = self._is_reduced(sequences)
+            lengths[sequence] = end - sequence.computed
+        if not (self._head.has_state and self._cache.states):
+            return self._draft(lengths)
+        # The sequence's own state has to stay as it is, so a draft goes on in a borrowed slot.
+        pool = self._cache.states.pool
+        try:
+            for sequence in lengths:
+                if lengths[sequence] > 1 and pool.available:
+                    self._borrowed[sequence] = pool.allocate()
+                else:
+                    lengths[sequence] = 1
+            return self._draft(lengths)
+        finally:
+            while self._borrowed:
+                pool.release(self._borrowed.popitem()[1])
+
+    def _draft(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        starts = ((s, s.hidden_rows.before(s.cache_position)) for s in lengths)
+        hidden = {sequence: row for sequence, row in starts if row is not None}
+        reduced = self._is_reduced([*lengths])
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in hidden}
         while hidden:
             started = perf_counter()
@@ -72,7 +88,10 @@ class HeadDrafter(Drafter):
         """The row from which the token after `draft` is guessed."""
         token = draft[-1] if draft else sequence.tokens[-1]
         start = sequence.computed + (len(draft) if self._head.has_cache else 0)
-        entry = Entry([token], start, sequence.pages, sequence.sampler.want, sequence.window_pages)
+        entry = self._cache.entry(sequence, [token], sequence.computed, sequence.sampler.want)
+        entry = entry._replace(start=start, saves=())
+        if (slot := self._borrowed.get(sequence)) is not None:
+            entry = entry._replace(state=slot if draft else entry.state, saves=[(1, slot)])
         for hook in sequence.hooks:  # Media and moved keys change positions.
             entry = hook.prepare(sequence, entry, Batch())
         return entry

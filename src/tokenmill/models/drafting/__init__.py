@@ -11,6 +11,7 @@ from tokenmill.graph.draft_head import trace_with_head
 from tokenmill.models.drafting import multi_token
 from tokenmill.models.drafting.base import DraftNetwork, common_tokens
 from tokenmill.models.drafting.gemma_assistant import GemmaAssistant
+from tokenmill.models.drafting.streams import StreamsHead
 from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.layers.loader import Loader
 
@@ -18,10 +19,10 @@ log = logging.getLogger(__name__)
 
 _MAX_LAYERS = 8  # of a multi-token head
 
+_LIKE_LLAMA = "qwen3 qwen3_moe qwen3_5_text qwen3_5_moe_text qwen3_next deepseek_v3 glm4_moe_lite"
 HEADS: dict[str, Callable[[Loader, Any], DraftNetwork]] = {
-    **dict.fromkeys(
-        ("qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"), multi_token.like_llama
-    ),
+    **dict.fromkeys(_LIKE_LLAMA.split(), multi_token.like_llama),
+    **dict.fromkeys(("qwen4_text", "qwen4_moe_text", "qwen4_exp_text"), StreamsHead),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), GemmaAssistant),
 }
 """By `model_type`: what builds the head, from the model's loader and its finished decoder."""
@@ -43,6 +44,7 @@ def add_head(checkpoint: Checkpoint, loader: Loader, decoder: Decoder, *, wanted
         loader.config = loader.config.updated({ASSISTANT: checkpoint.config.get(ASSISTANT)})
         try:
             head = build(loader, decoder)
+            head.has_state = any(cache.kind == "state" for cache in loader.caches[lengths[0] :])
             head.reduce_vocabulary(loader, common_tokens(checkpoint.tokenizer, decoder.vocab_size))
             trace_with_head(decoder, head)  # This checks its shapes.
             decoder.draft_head = head

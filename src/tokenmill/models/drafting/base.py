@@ -25,6 +25,7 @@ class DraftNetwork(ABC):
     """`graph.draft_head.DraftHead` documents its attributes and methods."""
 
     has_cache: bool
+    has_state = False
     lm_head: LmHead
     common_tokens: Sequence[int] = ()
 

@@ -16,7 +16,7 @@ from tokenmill.models.layers.norms import LoadNorm
 from tokenmill.models.layouts import input_halves
 from tokenmill.models.llama import Llama
 
-_QWEN_NAMES = {
+QWEN_NAMES = {
     "layers.0.": "",
     "fc.": "eh_proj.",
     "pre_fc_norm_embedding.": "enorm.",
@@ -50,7 +50,7 @@ class MultiTokenHead(DraftNetwork):
 
 def like_llama(loader: Loader, model: Llama) -> MultiTokenHead:
     """For a model with Llama's forward pass, whatever its attention, MLP and norms."""
-    rename(loader, _QWEN_NAMES)
+    rename(loader, QWEN_NAMES)
     return MultiTokenHead(loader, model, model.load_norm, residual(model.load_block(loader.layers)))
 
 
