@@ -76,7 +76,7 @@ def test_without_cache_prompt_the_prompt_is_computed_once_and_whole(rig, kind):
 
 def test_a_prompt_is_not_cut_finer_if_each_step_waits_for_the_disk(rig, monkeypatch):
     monkeypatch.setattr("tests.engine.fakes.FakeRunner.min_chunk", 200)
-    engine = rig(max_rows=200, cost=lambda rows, _: min(0.2 * rows, 5), speculate=False)
+    engine = rig(max_rows=200, context=1024, cost=lambda rows, _: min(0.2 * rows, 5))
     engine.one(ask(words(0, 600)))
     assert [rows for [(_, rows, _)] in engine.runner.steps if rows > 1] == [200] * 3
 
