@@ -63,6 +63,7 @@ def decoder(format, head_size):
 def runners(every):
     yield start(decoder("Q8_0", 128), device="cuda")
     yield start(decoder("Q4_0", 128), device="cuda")
+    yield start(per_head_network(rng, "Q8_0")[0], device="cuda")
     if every:
         for format, head_size, kv_type in [
             ("Q2_K", 512, "f16"),
@@ -77,7 +78,6 @@ def runners(every):
             yield start(decoder(format, head_size), device="cuda", kv_type=kv_type)
         for kv_type in "f16", "q8", "f32":
             yield start(latent_network(rng, 20, 64, 512), device="cuda", kv_type=kv_type)
-        yield start(per_head_network(rng, "Q8_0")[0], device="cuda")
         yield start(test_entries.Translator(), device="cuda")
         encoder = test_encoders.attention(Attention(0, 2, 2, 72, 0.1), rope(36))
         yield test_encoders.start(encoder, device="cuda")
