@@ -7,6 +7,7 @@ from tokenmill import models
 # llama.cpp's converter writes no file for these, so tests/models alone compares them.
 WITHOUT_CONVERTER = {
     "bart": "BartForConditionalGeneration",
+    "lfm3": "Lfm3ForCausalLM",
     "ministral": "MinistralForCausalLM",
     "mpnet": "MPNetModel",
     "qwen4": "Qwen4ForConditionalGeneration",

@@ -1,5 +1,6 @@
 """A tiny random model of each family, converted by llama.cpp, against transformers' logits."""
 
+import json
 import math
 from functools import cache
 from pathlib import Path
@@ -36,9 +37,12 @@ _VOCABULARIES = {
         vocabularies.smollm,
     ),
     **dict.fromkeys(("muse_glimmer", "muse_glimmer_text"), vocabularies.smollm),
+    **dict.fromkeys(("nemotron_h", "lfm2", "lfm2_moe"), vocabularies.smollm),
 }
 _SMOLVLM = {"architectures": ["VLlama3ForCausalLM"]}  # as published
 _NO_WINDOW = {"sliding_window": 512}  # the converter stores none, or llama.cpp ignores it
+_NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 64}
+_NO_MAMBA = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # llama.cpp knows how GLM routes only by its published size, and gives the latents' norms this eps.
@@ -82,7 +86,7 @@ def _rope(parameters):
     return Case("llama", {"rope_parameters": {"rope_theta": 5e4} | parameters})
 
 
-CASES = {family: Case(family) for family in families.FAMILIES} | {
+CASES = {family: Case(family) for family in families.WITH_GGUF} | {
     f"{name} with a tower": Case(family, wrapper=name)
     for name, (family, *_) in families.WRAPPERS.items()
     if name not in ("qwen3_5_moe", "qwen4", "qwen4_moe")
@@ -102,6 +106,11 @@ CASES |= {
     "glm4_moe_lite at other sizes": Case("glm4_moe_lite", _OTHER_LATENT),
     "phi4_mini": Case("phi3", _PHI4),
     "gpt_oss with an even ramp": Case("gpt_oss", {"rope_parameters": _EVEN_RAMP}),
+    "nemotron_h": Case("nemotron_h", {"moe_latent_size": 32, "n_groups": 4}),  # as Super
+    "nemotron_h without experts": Case("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
+    "granite4 without experts": Case("granite4", _NO_EXPERTS | {"mamba_n_heads": 8}),
+    "granite4 without Mamba": Case("granite4", _NO_MAMBA),
+    "granite4 with neither": Case("granite4", _NO_EXPERTS | _NO_MAMBA),
     "fused q, k and v": Case("llama", {"attention_bias": True}, ("--fuse-qkv",)),
     "linear rope": _rope({"rope_type": "linear", "factor": 4.0}),
     "llama3 rope": _rope(_LLAMA3),
@@ -138,6 +147,7 @@ def converted(llama_cpp, tmp_path_factory):
             families.wrapper(wrapper, **changes) if wrapper else families.model(family, **changes)
         )
         model.save_pretrained(folder)
+        _restore_published_config(folder / "config.json")
         # transformers writes no multi-token layers.
         flags += ("--no-mtp",) * family.startswith(("qwen3_5", "qwen3_next", "qwen4"))
         file = converter.model(llama_cpp, folder, folder / "model.gguf", *flags)
@@ -146,6 +156,23 @@ def converted(llama_cpp, tmp_path_factory):
         return Converted(folder, file, logits, tokens)
 
     return convert
+
+
+def _restore_published_config(path):
+    """The converter misreads two configs in the form that today's transformers gives them."""
+    config = json.loads(path.read_text())
+    if config["model_type"] == "granitemoehybrid":
+        older = {families.FULL: "attention", families.LINEAR: "mamba"}
+        config["layer_types"] = [older[kind] for kind in config["layer_types"]]
+    elif "mlp" in (types := config.get("layers_block_type", [])):
+        letters = {families.LINEAR: "M", families.FULL: "*", "mlp": "-"}
+        pattern = "".join(map(letters.get, types))
+        config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(types)}
+        # Given a model_type, it would ask transformers, whose defaults include experts.
+        experts = "n_routed_experts", "num_experts_per_tok", "n_group", "topk_group"
+        for key in "model_type", "layers_block_type", *experts:
+            del config[key]
+    path.write_text(json.dumps(config))
 
 
 def assert_agree(logits, expected, limit=LIMIT):

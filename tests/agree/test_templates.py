@@ -53,6 +53,10 @@ FAMILIES = {
     "Qwen3-Coder": Family("qwen-xml", IM_END),
     "Qwen3.5-4B": Family("qwen-xml", IM_END, True),
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": Family("qwen-xml", IM_END, True),
+    "NVIDIA-Nemotron-Nano-v2": Family("nemotron", "<SPECIAL_12>", True),
+    "LFM2-8B-A1B": Family("lfm", IM_END),
+    "LFM2.5-Instruct": Family("lfm", IM_END, True),  # LFM2.5-Thinking has the same one.
+    "LFM2.5-8B-A1B": Family("lfm", IM_END, True),
     "mistralai-Mistral-Nemo-Instruct-2407": Family("mistral-list", "</s>"),
     "Mistral-Small-3.2-24B-Instruct-2506": Family("mistral-ids", "</s>"),
     "unsloth-mistral-Devstral-Small-2507": Family("mistral", "</s>"),
@@ -62,7 +66,7 @@ FAMILIES = {
     "google-gemma-4-31B-it": Family("gemma4", "<|tool_response>", True),
     "openai-gpt-oss-120b": Family("harmony", "<|call|>", True),
 }
-CONTROL = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>")
+CONTROL = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>|<SPECIAL_\d+>")
 QWEN_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
 EDIT = {

@@ -145,6 +145,12 @@ TEMPLATES = {
     ),
     # Like the real one, it shows tools and drops calls.
     "granite": template(TURN, TURN, TURN, start="<|start_of_role|>Call with <|tool_call|>."),
+    "nemotron": template(
+        TURN,
+        HEAD + "{{ m.content }}<TOOLCALL>[" + each("{{ f | tojson }}", ", ") + "]</TOOLCALL>" + END,
+        TURN,
+    ),
+    "lfm": template(TURN, TURN, TURN, start="List of tools: "),  # It drops calls too.
     "gemma4": template(
         TURN,
         HEAD
@@ -173,6 +179,7 @@ _MISTRAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
 CONTROLS = {
     "llama3": ["<|start_header_id|>", "<|python_tag|>"],
     "granite": ["<|start_of_role|>", "<|tool_call|>"],
+    "lfm": ["<|tool_call_start|>", "<|tool_call_end|>"],
     "gemma4": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
     "harmony": ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"],
     **dict.fromkeys(("deepseek", "deepseek-fenced"), (CALLS_BEGIN, *DeepseekDialect.markers)),

@@ -76,7 +76,7 @@ def test_a_tool_may_have_more_arguments_than_a_rule_has_bits():
     assert arguments_of("hermes", {"a1": 1}, tools) is None
 
 
-@pytest.mark.parametrize("family", ["qwen-xml", "gemma4", "glm"])
+@pytest.mark.parametrize("family", ["qwen-xml", "gemma4", "glm", "lfm"])
 @pytest.mark.parametrize(
     ("rules", "valid", "invalid"),
     [
@@ -114,6 +114,53 @@ def test_a_string_with_rules_is_still_bare_text(family, rules, valid, invalid):
 def test_the_schema_tells_the_type_of_a_value_between_tags(family, schema, value):
     tools = offered({"properties": {"x": schema, "y": INTEGER}})
     assert arguments_of(family, {"x": value, "y": 1}, tools) == {"x": value, "y": 1}
+
+
+def python_call(arguments):
+    return f"<|tool_call_start|>[read({arguments})]<|tool_call_end|>"
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (STRING, 'a"\n\\ é)]'),
+        (STRING, 'it\'s "both"'),
+        (STRING | {"enum": ["a", "it's"]}, "a"),
+        (STRING | {"format": "date"}, "2026-02-03"),
+        ({"type": "boolean"}, False),
+        ({"type": ["number", "null"]}, None),
+        ({"type": "number"}, -1.5e-07),
+        ({"properties": {"a b": {"type": "array"}}}, {"a b": [True, None, "=", {"k": 1}]}),
+        ({"type": "object", "additionalProperties": INTEGER}, {"b": 1, "it's": 2}),
+    ],
+)
+def test_lfm_may_write_a_value_as_python_prints_it_or_as_json(schema, value):
+    tools = offered({"properties": {"x": schema, "y": INTEGER}})
+    for text in repr(value), json.dumps(value):
+        assert read_back("lfm", python_call(f"x={text}, y=1"), tools)[2] == [{"x": value, "y": 1}]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        (STRING | {"enum": ["a"]}, "'b'"),
+        (STRING | {"maxLength": 2}, "'abc'"),
+        ({"const": True}, "False"),
+        (INTEGER, "None"),
+        ({"properties": {"a": INTEGER}, "additionalProperties": STRING}, "{'a': 'b'}"),
+    ],
+)
+def test_pythons_spellings_are_held_to_the_schema(schema, text):
+    tools = offered({"properties": {"x": schema}, "required": ["x"]})
+    assert not accepts("lfm", python_call(f"x={text}"), tools=tools)
+
+
+def test_lfm_can_call_with_any_name_of_an_argument_and_under_any_strict_schema():
+    given = {"a b": 1, "x=(": 2, "é": 3}
+    tools = offered({"properties": dict.fromkeys(given, INTEGER)})
+    assert arguments_of("lfm", given, tools) == given
+    tools = offered({"properties": {"a": INTEGER}, "minProperties": 1}, strict=True)
+    assert read_back("lfm", python_call('{"a": 1}'), tools)[2] == [{"a": 1}]
 
 
 BODY = "<function=read>\n<parameter=path>\na\n</parameter>\n</function>"
@@ -175,7 +222,7 @@ def test_a_call_ends_reasoning_that_was_not_closed(options):
     assert json.loads(answer.tool_calls[0].arguments) == {"path": path}
 
 
-@pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma4"])
+@pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma4", "lfm"])
 @pytest.mark.parametrize(
     ("parameters", "valid", "invalid"),
     [

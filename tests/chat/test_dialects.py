@@ -189,6 +189,7 @@ def test_whatever_the_grammar_allows_parses_into_valid_calls(family):
     tokenizer, draw = tokenizer_of(family), random.Random(1)
     words = [
         *'{}[],:"<>=/_\n 1a2bc.-',
+        *"()'\\" * (family == "lfm"),
         "</arg_value>" if family == "glm" else "</parameter>",
         "true",
         "null",

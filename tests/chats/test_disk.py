@@ -84,6 +84,13 @@ def test_a_prompt_and_its_answer_are_written_in_one_pass(folder_of, prompts, mon
     assert [(each[:600], len(each)) for each in written] == [(tokens(0), 603), (tokens(1), 603)]
 
 
+@pytest.mark.parametrize("family", ["nemotron_h", "granite4", "lfm2", "lfm2_moe", "lfm3"])
+def test_the_states_of_mamba_and_of_convolutions_come_from_disk(run, family):
+    cold, warm = run(tokens(1), family), run(tokens(1), family)
+    assert cold.usage.cached_tokens == 0 and warm.usage.cached_tokens >= 576
+    assert warm.logprobs == cold.logprobs
+
+
 def test_an_evicted_prompt_is_found_again(folder_of, prompts):
     with tokenmill.load(folder_of("llama"), threads=1, ctx_size=640, disk_cache=True) as model:
         cold = model.generate(tokens(0), **OPTIONS)

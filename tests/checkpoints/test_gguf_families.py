@@ -55,7 +55,7 @@ def weights(path):
     return {name: t.floats().tolist() for name, t in open_checkpoint(path).tensors.items()}
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", families.WITH_GGUF)
 def test_a_file_gives_the_logits_of_its_folder(folder_of, write, family):
     assert_same_logits(write(family), folder_of(family))
 
@@ -168,6 +168,9 @@ def test_only_the_deepest_gemma_3_scales_queries_by_its_width(write):
         ("qwen3_moe", "qwen3moe.expert_gating_func", 2),
         ("qwen3_moe", "qwen3moe.expert_weights_scale", 2.5),
         ("qwen3_5", "qwen35.rope.dimension_count", 64),
+        ("nemotron_h", "nemotron_h_moe.expert_used_count", [0, 2, 0, 3]),  # as in Puzzle
+        ("granite4", "granitehybrid.attention.head_count_kv", [1, 2]),
+        ("lfm2", "lfm2.attention.causal", False),
     ],
 )
 def test_a_key_that_is_not_honoured_is_refused_by_name(write, family, key, value):

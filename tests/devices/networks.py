@@ -116,6 +116,19 @@ def showing_weights(rng, count):
     return Network(floats(rng.normal(size=(50, count))), body, [layer.weight])
 
 
+def scanning(rng, layer):
+    """Mamba-2's recurrence over the columns of the embeddings."""
+    shared = layer.groups * layer.state_size
+    widths = layer.heads * layer.head_size, shared, shared, layer.heads, layer.heads
+
+    def body(ops, x):
+        x, b, c, step, decay = ops.split(x, *widths)
+        return ops.selective_scan(x, b, c, step, ops.activate(decay, "sigmoid"), layer)
+
+    table = floats(rng.normal(size=(20, sum(widths))))
+    return Network(table, body, caches=[layer, Attention(1, 1, 1, 2, 1.0)])
+
+
 def rope(pairs, axes=()):
     return Rotary((1e4 ** -(np.arange(pairs) / pairs)).astype(np.float32), 1.1, axes)
 

@@ -15,6 +15,7 @@ from tests.devices.networks import (
     floats,
     outputs,
     random_tensor,
+    scanning,
     showing_weights,
     start,
     stored,
@@ -29,6 +30,7 @@ from tokenmill.graph import (
     Linear,
     Rotary,
     Routing,
+    StateSpace,
 )
 from tokenmill.graph.formats import FORMATS
 from tokenmill.graph.graph import ALL
@@ -169,6 +171,7 @@ def test_a_formula_of_every_kind_of_term(isa, rng, size):
         heads = ops.multiply(ops.normalize(x, 1e-5, size), gain)
         whole = ops.add(ops.normalize(x, 1e-5, centered=True), bias)
         mixed = ops.add(ops.multiply(ops.clamp(heads, -1, 0.5), one), ops.multiply(whole, 3))
+        mixed = ops.multiply_heads(mixed, ops.columns(x, 0, 5))
         return ops.add(ops.linear(heads, layer), ops.linear(mixed, layer))
 
     table = floats(rng.normal(1, 2, (9, width + 4)))
@@ -250,7 +253,15 @@ def test_recurrent_layers_and_their_saved_states(isa, rng, rule):
         return ops.delta_rule(q, k, v, decay, beta, rule)
 
     caches = [convolution, rule, Attention(1, 1, 1, 2, 1.0)]
-    network = Network(floats(rng.normal(size=(20, edges[-1]))), body, caches=caches)
+    check_states(Network(floats(rng.normal(size=(20, edges[-1]))), body, caches=caches), rng)
+
+
+@pytest.mark.parametrize("layer", [StateSpace(0, 6, 2, 7, 5), StateSpace(0, 2, 1, 80, 16)], ids=str)
+def test_the_selective_scan_and_its_saved_states(isa, rng, layer):
+    check_states(scanning(rng, layer), rng)
+
+
+def check_states(network, rng):
     tokens = rng.integers(20, size=30).tolist()
     assert_matches_reference(network, tokens)
 

@@ -80,7 +80,7 @@ SUBJECTS = {
     f"{kind}-{family}": partial(write, family)
     for kind, write, of in [
         ("decoder", decoder, families.FAMILIES),
-        ("gguf", partial(gguf, decoder, tiny.write_gguf), families.FAMILIES),
+        ("gguf", partial(gguf, decoder, tiny.write_gguf), families.WITH_GGUF),
         ("encoder", encoder, encoders.ENCODERS | encoders.PAIRS),
         (
             "gguf",

@@ -5,10 +5,11 @@ import pytest
 
 from tests.devices.networks import Network, random_tensor, rope, start
 from tokenmill.errors import ModelError
-from tokenmill.graph import Attention, Bias, Convolution, DeltaRule, Linear, Routing
+from tokenmill.graph import Attention, Bias, Convolution, DeltaRule, Linear, Routing, StateSpace
 
 LAYER = Attention(0, 2, 2, 16, 1.0)
 CONVOLUTION, DELTA_RULE = Convolution(1, 32, 4), DeltaRule(2, 2, 2, 16, 16)
+SCAN = StateSpace(3, 4, 2, 8, 16)
 
 
 def tensor(*shape):
@@ -39,6 +40,8 @@ MISFITS = {
     "rows of 2, and not of 32": lambda ops, x: ops.delta_rule(x, x, x, x, x, DELTA_RULE),
     "cannot choose 9 of 8": lambda ops, x: experts(ops, x, Routing(9, sigmoid=True, groups=4)),
     "5 equal groups": lambda ops, x: experts(ops, x, Routing(2, sigmoid=True, groups=5)),
+    "rows of 4, and not of 32": lambda ops, x: ops.selective_scan(x, x, x, x, x, SCAN),
+    "do not divide into 5 heads": lambda ops, x: ops.multiply_heads(x, ops.columns(x, 0, 5)),
     "cannot choose 33 of 32": lambda ops, x: experts(ops, x, Routing(33), 32, 32, 32),
     "does not take rows": lambda ops, x: experts(ops, x, Routing(2), 4, 32, 32),
 }
@@ -46,6 +49,7 @@ MISFITS = {
 
 @pytest.mark.parametrize("problem", MISFITS)
 def test_shapes_that_do_not_fit_are_refused_by_name(problem):
-    network = Network(tensor(64, 32), MISFITS[problem], caches=[LAYER, CONVOLUTION, DELTA_RULE])
+    caches = [LAYER, CONVOLUTION, DELTA_RULE, SCAN]
+    network = Network(tensor(64, 32), MISFITS[problem], caches=caches)
     with pytest.raises(ModelError, match=problem):
         start(network)

@@ -77,6 +77,7 @@ _QWEN4 = {
 QWEN4_MOE = {"model_type": "qwen4_moe_text"}
 QWEN4_DENSE = dict.fromkeys(_SHARED_EXPERT | _NGRAMS)
 QWEN4_DENSE |= {"model_type": "qwen4_text", "intermediate_size": 96}
+_LFM = {"layer_types": ["conv", FULL]}
 
 # Each has a model_type, and what it adds to COMMON. A key that is None there is left out.
 FAMILIES = {
@@ -178,7 +179,50 @@ FAMILIES = {
         {**_QWEN3_5, **_TWO_MIXERS, **_SHARED_EXPERT, "rope_parameters": None},
     ),
     "qwen4_exp": ("qwen4_exp_text", _QWEN4 | _SHARED_EXPERT | _NGRAMS),
+    "nemotron_h": (  # as Nemotron 3 Nano
+        "nemotron_h",
+        {
+            **_WIDE_HEADS,
+            "num_hidden_layers": None,
+            "hybrid_override_pattern": "ME*M",
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 32,
+            "n_groups": 2,
+            "ssm_state_size": 16,
+            "n_routed_experts": 6,
+            "moe_intermediate_size": 32,
+            "moe_shared_expert_intermediate_size": 64,
+            "routed_scaling_factor": 2.5,
+        },
+    ),
+    "granite4": (  # as H-Tiny
+        "granitemoehybrid",
+        {
+            "layer_types": ["mamba", "attention"],
+            "position_embedding_type": "nope",
+            "mamba_n_heads": 4,
+            "mamba_n_groups": 2,
+            "mamba_d_state": 16,
+            "num_local_experts": 6,
+            "intermediate_size": 32,
+            "shared_intermediate_size": 64,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.6,
+            "attention_multiplier": 0.4,
+            "logits_scaling": 2.0,
+        },
+    ),
+    "lfm2": ("lfm2", {**_LFM, "intermediate_size": 130, "block_multiple_of": 32}),
+    "lfm2_moe": ("lfm2_moe", {**_LFM, **_EXPERTS, "num_dense_layers": 1}),
+    "lfm3": (
+        "lfm3",
+        {**WINDOW, **_WIDE_HEADS, "num_hidden_layers": 3, "layer_types": ["conv", SLIDING, FULL]},
+    ),
 }
+
+WITHOUT_GGUF = {"lfm3"}
+"""llama.cpp has no architecture for these."""
+WITH_GGUF = [family for family in FAMILIES if family not in WITHOUT_GGUF]
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 _SIGLIP = {**_TOWER, "num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
@@ -233,9 +277,12 @@ def randomize(model):
                 values.normal_(std=0.1)
             elif "q_norm" in name and model.config.model_type.startswith("gemma4"):
                 values.uniform_(0.1, 0.4)  # Nothing else scales its attention down.
+            elif "post_operator_norm" in name or "post_ffn_norm" in name:
+                # Gains near 1 would drown LFM3's embeddings, which nothing scales up.
+                values.uniform_(0.2, 0.6).mul_(model.config.initializer_range)
             elif values.ndim == 1 and values.is_floating_point():
                 values.add_(torch.rand_like(values) - 0.5)
-            elif "conv1d" in name:
+            elif "conv1d" in name or ".conv.conv." in name:
                 values.normal_(std=0.5)
             elif name.endswith("down_proj") and model.config.model_type == "gpt_oss":
                 values.normal_(std=0.01)  # Its inputs are large.
@@ -301,4 +348,4 @@ def transformers_logits(folder, tokens):
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()

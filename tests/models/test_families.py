@@ -49,6 +49,21 @@ VARIANTS = [
         {"linear_key_head_dim": 16, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3},
     ),
     ("qwen3_next", {"mlp_only_layers": [0], "intermediate_size": 96, "norm_topk_prob": False}),
+    ("nemotron_h", {"hybrid_override_pattern": "M-*", "mamba_head_dim": 40, "mlp_bias": True}),
+    ("nemotron_h", {"moe_latent_size": 32, "n_group": 3, "topk_group": 2, "norm_topk_prob": False}),
+    ("granite4", {"num_local_experts": 0, "layer_types": None, "time_step_limit": [0.1, 1.0]}),
+    ("granite4", {"position_embedding_type": "rope", "layer_types": [FULL, FULL]}),
+    ("lfm2", {"full_attn_idxs": [0], "layer_types": None, "conv_bias": True, "block_ff_dim": 144}),
+    ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.0}),
+    (
+        "lfm3",
+        {
+            "use_sandwich_norm": False,
+            "use_attention_gate": False,
+            "layer_types": None,
+            "num_hidden_layers": 5,
+        },
+    ),
 ]
 
 

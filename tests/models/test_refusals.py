@@ -15,7 +15,7 @@ CASES = [
     ("llama", {"model_type": "mamba"}, f"'mamba' {KNOWN}"),
     ("llama", {"model_type": "mistral3", "text_config": {"model_type": "x"}}, f"'x' {KNOWN}"),
     ("llama", {"model_type": "gemma3", "text_config": 3}, "text_config must be an object"),
-    ("llama", {"hidden_act": "relu2"}, "hidden_act 'relu2' is not supported; known: silu"),
+    ("llama", {"hidden_act": "xielu"}, "hidden_act 'xielu' is not supported; known: silu"),
     ("llama", {"is_causal": False}, f"is_causal set to False {KNOWN}"),
     ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
     ("llama", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
@@ -66,6 +66,12 @@ CASES = [
     ("qwen4_exp", {"ple_layer_ids": [3]}, "ple_layer_ids must be from 1 to 2"),
     ("qwen4_exp", {"ple_layer_ids": []}, r"layers\.0\.ple\..* is not supported"),
     ("qwen4_exp", {"layer_multipliers": [1, 2, -3]}, "layer_multipliers must be 3 integers"),
+    ("nemotron_h", {"n_groups": 3}, "4 Mamba heads do not form 3 equal groups"),
+    ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "X"}, "'X' is not"),
+    ("nemotron_h", {"mamba_hidden_act": "gelu"}, "mamba_hidden_act set to 'gelu'"),
+    ("granite4", {"time_step_limit": [1, 0]}, "time_step_limit must be a range"),
+    ("granite4", {"position_embedding_type": "alibi"}, "position_embedding_type 'alibi'"),
+    ("lfm2", {"architectures": ["Lfm2BidirectionalModel"]}, "attends in both directions"),
 ]
 
 

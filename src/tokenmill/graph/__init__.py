@@ -19,6 +19,7 @@ from tokenmill.graph.ops import (
     Rope,
     Rotary,
     Routing,
+    StateSpace,
     Unfolding,
 )
 from tokenmill.graph.trace import CrossNetwork, EncoderNetwork, Matrices, Network, Ops
@@ -43,5 +44,6 @@ __all__ = [
     "Rotary",
     "Routing",
     "Rows",
+    "StateSpace",
     "Unfolding",
 ]

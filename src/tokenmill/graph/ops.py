@@ -9,9 +9,18 @@ import numpy as np
 from tokenmill.graph.tensor import Floats, Integers, Tensor
 
 Activation = Literal[
-    "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "softplus", "exp", "signed_sqrt"
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "relu",
+    "relu2",
+    "sigmoid",
+    "tanh",
+    "softplus",
+    "exp",
+    "signed_sqrt",
 ]
-"""The last is sign(x) * sqrt(max(|x|, 1e-6))."""
+"""relu2 is the square of relu. The last is sign(x) * sqrt(max(|x|, 1e-6))."""
 
 AXES = 3
 """A position has at most this many: time, height and width."""
@@ -200,7 +209,26 @@ class Ngrams:
         return (self.longest - 1,)
 
 
-Cache = Attention | Convolution | DeltaRule | Indexer | Ngrams
+class StateSpace(NamedTuple):
+    """A Mamba-2 layer's recurrent state: for each head, a matrix of state_size x head_size."""
+
+    layer: int
+    heads: int
+    groups: int
+    """Each group is a run of heads that share their B and C."""
+    head_size: int
+    state_size: int
+
+    @property
+    def kind(self) -> Kind:
+        return "state"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.heads, self.state_size, self.head_size
+
+
+Cache = Attention | Convolution | DeltaRule | StateSpace | Indexer | Ngrams
 """What a layer keeps between steps: floats of its `shape`, for each token if its `kind` is a page,
 and else for each sequence."""
 
@@ -399,6 +427,13 @@ class ApplyDeltaRule:
 
 
 @dataclass(frozen=True)
+class SelectiveScan:
+    """Takes x, B, C, step and decay."""
+
+    layer: StateSpace
+
+
+@dataclass(frozen=True)
 class Unfold:
     how: Unfolding
 
@@ -435,6 +470,7 @@ Op = (
     | AttendAll
     | Convolve
     | ApplyDeltaRule
+    | SelectiveScan
     | Unfold
     | TopK
     | DeviceCopy

@@ -50,6 +50,8 @@ def _device_of(node: Node, placement: Placement, main: str) -> str:
     if isinstance(node.op, ops.EmbedNgrams | ops.CacheBlocks | ops.AttendSparsely):
         return placement.of_cache(node.op.layer, main)
     layer = node.layer
-    if isinstance(node.op, ops.CacheKeys | ops.Attend | ops.Convolve | ops.ApplyDeltaRule):
+    if isinstance(
+        node.op, ops.CacheKeys | ops.Attend | ops.Convolve | ops.ApplyDeltaRule | ops.SelectiveScan
+    ):
         layer = node.op.layer.layer  # They run where their cache is, which may be another layer's.
     return main if layer is None else placement.layers.get(layer, main)

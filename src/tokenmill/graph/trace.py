@@ -4,6 +4,7 @@ Generated kernels check no bounds, so every shape that reaches one is checked he
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
@@ -36,6 +37,7 @@ from tokenmill.graph.ops import (
     Ngrams,
     Rope,
     Routing,
+    StateSpace,
     Term,
     Unfolding,
 )
@@ -108,6 +110,13 @@ class Ops:
         """Element by element. `y` repeats as in `add`."""
         return self._binary("multiply", x, y)
 
+    def multiply_heads(self, x: Rows, factors: Rows) -> Rows:
+        """`factors` has one column for each head of x."""
+        size, rest = divmod(x.width, factors.width)
+        _require(rest == 0, f"rows of {x.width} do not divide into {factors.width} heads")
+        stretch = op.Formula(Term("stretch", (_X,), (size,)))
+        return self.multiply(x, self._add(stretch, (factors,), factors.rows, x.width))
+
     def clamp(self, x: Rows, low: float, high: float) -> Rows:
         return self._formula(Term("clamp", (_X,), (low, high)), x)
 
@@ -118,6 +127,10 @@ class Ops:
         _require(0 <= start < stop <= x.width, f"rows of {x.width} lack columns {start} to {stop}")
         return self._add(op.Columns(start, stop), (x,), x.rows, stop - start)
 
+    def split(self, x: Rows, *widths: int) -> list[Rows]:
+        """Consecutive runs of columns."""
+        return [self.columns(x, start, stop) for start, stop in pairwise([0, *accumulate(widths)])]
+
     def tile(self, x: Rows, times: int) -> Rows:
         """Copies of each row, side by side."""
         tiled = op.Formula(Term("tile", (_X,), (x.width,)))
@@ -125,8 +138,7 @@ class Ops:
 
     def outer(self, weights: Rows, x: Rows) -> Rows:
         """A copy of x for each column of `weights`, times that column."""
-        stretch, tiled = op.Formula(Term("stretch", (_X,), (x.width,))), self.tile(x, weights.width)
-        return self.multiply(tiled, self._add(stretch, (weights,), weights.rows, tiled.width))
+        return self.multiply_heads(self.tile(x, weights.width), weights)
 
     def linear(self, x: Rows, layer: Linear) -> Rows:
         weight, bias = layer
@@ -267,6 +279,20 @@ class Ops:
         _expect(ALL, layer.value_heads, decay, beta)
         _require(layer.value_heads % layer.key_heads == 0, "value heads must share key heads")
         return self._add(op.ApplyDeltaRule(layer), (q, k, v, decay, beta), ALL, v.width)
+
+    def selective_scan(
+        self, x: Rows, b: Rows, c: Rows, step: Rows, decay: Rows, layer: StateSpace
+    ) -> Rows:
+        """Mamba-2's recurrence, token by token, with one `step` and `decay` for each head.
+
+        S = decay * S + outer(b, step * x);  the output is c @ S.
+        """
+        self._expect_cache(layer)
+        _expect(ALL, layer.heads * layer.head_size, x)
+        _expect(ALL, layer.groups * layer.state_size, b, c)
+        _expect(ALL, layer.heads, step, decay)
+        _require(layer.heads % layer.groups == 0, "Mamba's heads must form equal groups")
+        return self._add(op.SelectiveScan(layer), (x, b, c, step, decay), ALL, x.width)
 
     def hidden(self, x: Rows) -> Rows:
         """Offer x as the hidden states. What is computed from the result is only for logits."""

@@ -15,6 +15,7 @@ from tokenmill.models import (
     deepseek,
     gemma,
     gpt2,
+    lfm,
     llama,
     muse,
     qwen3_5,
@@ -26,9 +27,11 @@ from tokenmill.models.config import Config
 from tokenmill.models.drafting import add_head
 from tokenmill.models.family import Family
 from tokenmill.models.generation import GenerationLimits, read_generation
+from tokenmill.models.granite4 import GRANITE4
 from tokenmill.models.layers.decoder import CrossDecoder, Decoder
 from tokenmill.models.layers.encoder import TextEncoder
 from tokenmill.models.layers.loader import Loader
+from tokenmill.models.nemotron_h import NEMOTRON_H
 from tokenmill.models.readout import POOLINGS, Readout, read_readout
 
 __all__ = ["FAMILIES", "POOLINGS", "Networks", "assemble", "build"]
@@ -41,6 +44,9 @@ DECODERS: dict[str, Family[Decoder]] = {
     **gemma.FAMILIES,
     **qwen3_5.FAMILIES,
     **qwen4.FAMILIES,
+    **lfm.FAMILIES,
+    "granitemoehybrid": GRANITE4,
+    "nemotron_h": NEMOTRON_H,
     "gpt2": gpt2.GPT2,
     "muse_glimmer_text": muse.GLIMMER,
 }
@@ -82,7 +88,10 @@ _FAMILY_OPTIONS = {
     "embedding_multiplier": ("granite", 1),
     "residual_multiplier": ("granite", 1),
     "logits_scaling": ("granite", 1),
-    "norm_topk_prob": ("qwen3_moe|deepseek_v3|glm4_moe_lite|qwen3_next|qwen4", 1),
+    "norm_topk_prob": (
+        "qwen3_moe|lfm2_moe|nemotron_h|deepseek_v3|glm4_moe_lite|qwen3_next|qwen4",
+        1,
+    ),
     "partial_rotary_factor": ("phi3|qwen3_5|qwen3_next|qwen4|gemma4|nomic_bert", 1),
     "final_logit_softcapping": ("gemma|muse_glimmer", None),
     "global_head_dim": ("gemma4", 0),

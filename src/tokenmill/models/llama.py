@@ -49,9 +49,14 @@ class Llama(Decoder):
 class Granite(Llama):
     """Scales what each layer adds to the residual stream."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        attention: Callable[[Loader, int], TokenMixer] | None = None,
+        mlp: LoadMlp = gated_mlp,
+    ) -> None:
         scale = loader.config.number("attention_multiplier", 1)
-        super().__init__(loader, partial(SelfAttention, scale=scale))
+        super().__init__(loader, attention or partial(SelfAttention, scale=scale), mlp)
         self.multiplier = loader.config.number("residual_multiplier", 1)
 
     def forward(self, ops: Ops) -> Rows:

@@ -184,7 +184,7 @@ def _size_cache(network: Network, placed: PlacedNetwork) -> CacheSize:
     """A slot has the same id on every device, so the tightest memory decides how many there are."""
     sizes = []
     for group in placed.sharing_memory():
-        if not any(device.weight_bytes for device in group):
+        if placed.weight_bytes and not any(device.weight_bytes for device in group):
             continue  # a host that only looks up n-grams
         paged = max(group, key=lambda device: device.pageable_bytes)
         size, room = size_memory(

@@ -85,6 +85,8 @@ class Executable(ABC, Generic[Buffer]):
                 self.convolve(op, *values)
             case ops.ApplyDeltaRule():
                 self.delta_rule(op, node.inputs, *node.outputs)
+            case ops.SelectiveScan():
+                self.selective_scan(op, node.inputs, *node.outputs)
             case ops.Unfold():
                 self.unfold(*values)
             case ops.TopK():
@@ -170,6 +172,9 @@ class Executable(ABC, Generic[Buffer]):
 
     @abstractmethod
     def delta_rule(self, op: ops.ApplyDeltaRule, inputs: Sequence[Rows], out: Rows) -> None: ...
+
+    @abstractmethod
+    def selective_scan(self, op: ops.SelectiveScan, inputs: Sequence[Rows], out: Rows) -> None: ...
 
     @abstractmethod
     def unfold(self, x: Rows, out: Rows) -> None: ...

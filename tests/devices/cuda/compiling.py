@@ -19,7 +19,16 @@ from tests.devices import test_encoders, test_entries
 from tests.devices.networks import Network, floats, random_tensor, rope, start
 from tests.devices.test_latent import latent_network, per_head_network
 from tokenmill.devices.cuda import card
-from tokenmill.graph import Attention, Bias, Convolution, DeltaRule, Indexer, Linear, Routing
+from tokenmill.graph import (
+    Attention,
+    Bias,
+    Convolution,
+    DeltaRule,
+    Indexer,
+    Linear,
+    Routing,
+    StateSpace,
+)
 from tokenmill.graph.tensor import Update
 
 WIDTH = 512
@@ -31,6 +40,7 @@ def decoder(format, head_size):
     layer = Attention(0, WIDTH // head_size, 1, head_size, 0.1, window=99)
     full, indexer = layer._replace(window=0), Indexer(0, layer.heads, head_size, head_size, 4, 8)
     convolution, rule = Convolution(1, WIDTH, 4), DeltaRule(1, 4, 4, 128, 128)
+    scan = StateSpace(1, 8, 4, 64, 128)
     table, weight = (random_tensor(rng, format, WIDTH, WIDTH) for _ in range(2))
     update = Update(0, floats(np.ones((4, WIDTH))), floats(np.ones((WIDTH, 4))), 1.0)
     plain = Linear(replace(weight, updates=(update,)), floats(np.ones(WIDTH)))
@@ -52,11 +62,14 @@ def decoder(format, head_size):
         x = ops.outer(ops.activate(ops.columns(x, 0, 4), "signed_sqrt"), ops.columns(x, 0, 128))
         x = ops.convolve(x, floats(np.ones((WIDTH, 4))), convolution)
         x = ops.delta_rule(x, x, x, *[ops.columns(x, 0, 4)] * 2, rule)
+        per_head = ops.columns(x, 0, 8)
+        x = ops.selective_scan(x, x, x, per_head, per_head, scan)
+        x = ops.multiply_heads(ops.activate(x, "relu2"), per_head)
         x = ops.experts(x, ops.columns(x, 0, 2), Routing(2), lambda x: ops.linear(x, expert))
         grouped = Routing(1, sigmoid=True, bias=floats(np.ones(4)), groups=2)
         return ops.experts(x, ops.columns(x, 0, 4), grouped, lambda x: ops.multiply(x, 2.0))
 
-    caches = [layer, full, indexer, convolution, rule]
+    caches = [layer, full, indexer, convolution, rule, scan]
     return Network(table, body, [plain.weight, expert.weight], caches)
 
 

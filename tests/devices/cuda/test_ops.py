@@ -16,11 +16,12 @@ from tests.devices.networks import (
     outputs,
     random_tensor,
     rope,
+    scanning,
     showing_weights,
     start,
 )
 from tests.devices.test_entries import PAGES, entry, logits
-from tokenmill.graph import Attention, Bias, Linear, Routing, Unfolding
+from tokenmill.graph import Attention, Bias, Linear, Routing, StateSpace, Unfolding
 from tokenmill.graph.formats import FORMATS
 from tokenmill.runtime.batch import KINDS, Batch, Cross, Entry, Move, Want
 from tokenmill.runtime.encoder import Input
@@ -108,9 +109,10 @@ def test_element_wise_ops(rng):
 
     def body(ops, x):
         y = ops.multiply(ops.normalize(x, 1e-5, 15, centered=True), gain)
-        for function in "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "softplus":
+        for function in "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "tanh", "softplus":
             y = ops.add(y, ops.activate(x, function))
         y = ops.multiply(y, ops.activate(ops.clamp(ops.columns(x, 7, 8), -np.inf, 0.5), "exp"))
+        y = ops.multiply_heads(y, ops.columns(x, 2, 7))
         return ops.add(ops.normalize(y, 1e-6), 1.5)
 
     network = Network(floats(rng.normal(size=(4, 1065)) * [[1], [3], [30], [1e-3]]), body)
@@ -205,6 +207,13 @@ def test_experts(rng, among_chosen):
     got = rows_of(ours, tokens, want=5)
     assert_close(got, rows_of(reference, tokens, want=5))
     np.testing.assert_array_equal(rows_of(ours, tokens[-1:]), got[-1:])
+
+
+def test_the_selective_scan_resumes_with_the_same_bits(rng):
+    ours, reference = both(scanning(rng, StateSpace(0, 4, 2, 40, 5)))
+    got = outputs(ours, [3, 1, 4, 1, 5])
+    assert_close(got, outputs(reference, [3, 1, 4, 1, 5]))
+    np.testing.assert_array_equal(outputs(ours, [3, 1, 4, 1, 5], [2, 3]), got)
 
 
 def test_the_best_tokens_and_the_mass_are_found_on_the_device(rng):

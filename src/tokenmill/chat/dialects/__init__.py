@@ -7,12 +7,14 @@ from tokenmill.chat.dialects.glm import GlmDialect
 from tokenmill.chat.dialects.granite import GraniteDialect
 from tokenmill.chat.dialects.harmony import HarmonyDialect
 from tokenmill.chat.dialects.hermes import GenericDialect, HermesDialect
+from tokenmill.chat.dialects.lfm import LfmDialect
 from tokenmill.chat.dialects.llama import LlamaDialect
 from tokenmill.chat.dialects.mistral import (
     MistralDialect,
     MistralListDialect,
     MistralWithIdsDialect,
 )
+from tokenmill.chat.dialects.nemotron import NemotronDialect
 from tokenmill.chat.dialects.qwen_xml import QwenXmlDialect
 
 __all__ = ["DIALECTS", "GENERIC", "Call", "Dialect", "find_dialect"]
@@ -29,6 +31,8 @@ DIALECTS = (
     MistralDialect(),
     MistralListDialect(),
     GraniteDialect(),
+    NemotronDialect(),
+    LfmDialect(),
     HermesDialect(),
     LlamaDialect(),
 )

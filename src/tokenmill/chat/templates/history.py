@@ -25,8 +25,8 @@ def adapt(
         messages, tools = _with_instructions(messages, template.dialect.instructions(tools)), []
     if tools and not template.takes_null_type:
         tools = _with_null_as_option(tools)
-    # gpt-oss's template has a name of its own for the reasoning.
-    if template.native_dialect.name == "harmony":
+    # The templates of gpt-oss and LFM have a name of their own for the reasoning.
+    if template.native_dialect.name in ("harmony", "lfm"):
         messages = [
             {"thinking": m["reasoning_content"], **m} if m.get("reasoning_content") else m
             for m in messages

@@ -12,10 +12,10 @@ from tokenmill.errors import ModelError
 from tokenmill.graph import CrossNetwork, Network, lora
 from tokenmill.graph.tensor import Tensor, Update
 
-_WRAPPERS = {"model", "language_model", "text_model", "transformer"}
+_WRAPPERS = {"model", "backbone", "language_model", "text_model", "transformer"}
 """Wrapper modules. They are ignored in names, since they depend on the class that was saved."""
 _SYNONYMS = {"block_sparse_moe": "mlp", "router": "gate"}
-_EMBEDDINGS = ("embed_tokens", "wte")
+_EMBEDDINGS = ("embed_tokens", "embeddings", "wte")
 
 
 def attached(checkpoint: Checkpoint, adapters: Sequence[LoraAdapter]) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tokenmill.checkpoints.gguf import configs, deepseek
+from tokenmill.checkpoints.gguf import configs, deepseek, hybrid_configs
 from tokenmill.checkpoints.gguf.keys import ArchitectureKeys
 
 
@@ -139,6 +139,54 @@ _DEEPSEEK2 |= _layers(
     }
 )
 
+_MAMBA = {
+    "ssm_in": "in_proj",
+    "ssm_conv1d": "conv1d",
+    "ssm_dt.bias": "dt_bias",
+    "ssm_a": "A_log",
+    "ssm_d": "D",
+    "ssm_norm": "norm",
+    "ssm_out": "out_proj",
+}
+_GRANITE4 = Architecture(
+    "granitemoehybrid",
+    hybrid_configs.granite4,
+    _LLAMA
+    | _EXPERTS
+    | _gated("_shexp", "shared_mlp")
+    | _layers({theirs: f"mamba.{ours}" for theirs, ours in _MAMBA.items()}),
+    interleaved_qk=True,
+)
+_NEMOTRON_MIXERS = _MAMBA | {
+    **{f"attn_{part}": f"{part[0]}_proj" for part in ("q", "k", "v", "output")},
+    **{f"ffn_{part}": f"{part}_proj" for part in ("up", "down")},
+    **{f"ffn_{part}_exps": f"experts.{part}_proj" for part in ("up", "down")},
+    **{f"ffn_{part}_shexp": f"shared_experts.{part}_proj" for part in ("up", "down")},
+    "ffn_gate_inp": "gate",
+    "exp_probs_b.bias": "gate.e_score_correction_bias",
+    "ffn_latent_down": "fc1_latent_proj",
+    "ffn_latent_up": "fc2_latent_proj",
+}
+_NEMOTRON_H = Architecture(
+    "nemotron_h",
+    hybrid_configs.nemotron_h,
+    {"token_embd": "model.embeddings", "output_norm": "model.norm_f", "output": "lm_head"}
+    | _layers({"attn_norm": "norm"})
+    | _layers({theirs: f"mixer.{ours}" for theirs, ours in _NEMOTRON_MIXERS.items()}),
+    interleaved_qk=True,
+)
+_LFM2 = _LLAMA | _QK_NORMS | _EXPERTS | {"token_embd_norm": "model.embedding_norm"}
+_LFM2 |= _layers(
+    {
+        **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
+        "attn_output": "self_attn.out_proj",
+        "ffn_gate": "feed_forward.w1",
+        "ffn_down": "feed_forward.w2",
+        "ffn_up": "feed_forward.w3",
+        "exp_probs_b.bias": "feed_forward.expert_bias",
+    }
+)
+
 _CLASSIFIER = {"cls.output": "classifier"}
 _ENCODER = _CLASSIFIER | {
     "token_embd": "embeddings.word_embeddings",
@@ -197,7 +245,13 @@ ARCHITECTURES = {
     ),
     "qwen4exp": _QWEN3_5._replace(model_type="qwen4_exp_text", config=configs.qwen4, names=_QWEN4),
     "phi3": Architecture("phi3", configs.phi3, _PHI3),
-    "granite": Architecture("granite", configs.granite, _LLAMA, interleaved_qk=True),
+    "granite": Architecture("granite", hybrid_configs.granite, _LLAMA, interleaved_qk=True),
+    "granitemoe": _GRANITE4,
+    "granitehybrid": _GRANITE4,
+    "nemotron_h": _NEMOTRON_H,
+    "nemotron_h_moe": _NEMOTRON_H,
+    "lfm2": Architecture("lfm2", hybrid_configs.lfm2, _LFM2),
+    "lfm2moe": Architecture("lfm2_moe", hybrid_configs.lfm2_moe, _LFM2),
     "smollm3": Architecture("smollm3", configs.smollm3, _LLAMA, interleaved_qk=True),
     "gpt2": Architecture("gpt2", configs.gpt2, _GPT2),
     "starcoder2": Architecture("starcoder2", configs.starcoder2, _STARCODER2),

@@ -155,9 +155,12 @@ def phi3(keys: ArchitectureKeys) -> Config:
 def granite(keys: ArchitectureKeys) -> Config:
     keys.require("rope.scaling.finetuned", True)  # Granite's switch for RoPE as a whole
     config = _decoder(keys) | _biases(keys)
-    scale = keys.value("attention.scale", float, 0.0)
-    return config | {
-        "attention_multiplier": scale or config["head_dim"] ** -0.5,
+    return config | granite_multipliers(keys, config["head_dim"])
+
+
+def granite_multipliers(keys: ArchitectureKeys, head_size: int) -> Config:
+    return {
+        "attention_multiplier": keys.value("attention.scale", float, 0.0) or head_size**-0.5,
         "embedding_multiplier": keys.value("embedding_scale", float, 0.0) or 1.0,
         "residual_multiplier": keys.value("residual_scale", float, 0.0) or 1.0,
         "logits_scaling": keys.value("logit_scale", float),

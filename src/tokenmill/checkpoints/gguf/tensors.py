@@ -1,5 +1,6 @@
 """Maps a GGUF file's tensors to transformers' names and layout, without reading their data."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,8 @@ from tokenmill.graph.tensor import FLOAT_FORMATS
 
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 _MEDIA = ("v.", "a.", "mm.", "model.vision_tower.")
+# Vectors that Mamba-2's files store as matrices.
+_VECTORS = (".ssm_a", ".ssm_d", ".ssm_norm.weight")
 # Matrices that may have one row, and then lose that axis.
 _ONE_ROW = (".ffn_gate_inp_shexp.weight", "token_types.weight", "cls.output.weight")
 MULTI_TOKEN = "multi-token layers"
@@ -124,6 +127,8 @@ def to_transformers(
         raise ModelError(f"{path}: the tensor {name!r} is not supported")
 
     is_norm = "norm" in stem
+    if pattern.endswith(_VECTORS):
+        info = info._replace(shape=(math.prod(info.shape),), row_bytes=info.end - info.offset)
     if architecture.interleaved_qk and stem.endswith((".attn_q", ".attn_k")):
         head = config["head_dim"]
         if head % 2 or info.shape[0] % head or not _output_bytes(name, info):
@@ -133,7 +138,7 @@ def to_transformers(
         info = info._replace(undo="plus one")
     elif pattern.endswith(".ssm_a"):
         info = info._replace(undo="minus exp")
-    elif stem.endswith((".ssm_conv1d", ".ple_conv1d")):
+    elif pattern.endswith(("_conv1d.weight", ".shortconv.conv.weight")):
         info = info._replace(shape=(*info.shape[:-1], 1, info.shape[-1]))
     elif pattern.endswith(_ONE_ROW) and len(info.shape) == 1:
         info = info._replace(shape=(1, *info.shape))

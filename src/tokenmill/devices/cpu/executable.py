@@ -411,6 +411,18 @@ class CpuExecutable(Executable[Bytes]):
             **self._new(out) | self._states(op.layer),
         )
 
+    def selective_scan(self, op: ops.SelectiveScan, inputs: Sequence[Rows], out: Rows) -> None:
+        width = recurrent.scan_width(op.layer, self._isa.lanes)
+        _check_scratch(4 * width * op.layer.state_size, f"a state size of {op.layer.state_size}")
+        self._program.add(
+            "selective scan",
+            Tasks(self._arrays(arrays.StateRuns).count, across=out.width // width),
+            recurrent.selective_scan,
+            op.layer._replace(layer=0),
+            inputs=[word for x in inputs for word in self._stored[x]],
+            **self._new(out) | self._states(op.layer),
+        )
+
     def unfold(self, x: Rows, out: Rows) -> None:
         self._program.add(
             "unfold",

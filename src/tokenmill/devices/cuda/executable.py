@@ -348,6 +348,22 @@ class CudaExecutable(Executable[torch.Tensor]):
             **self._states(layer, out),
         )
 
+    def selective_scan(self, op: ops.SelectiveScan, inputs: Sequence[Rows], out: Rows) -> None:
+        rows, layer, data = self._step.rows(ALL), op.layer, tuple(map(self._floats, inputs))
+        parts = cdiv(layer.head_size, int(recurrent.VALUES))
+        self._program.add(
+            recurrent.selective_scan,
+            lambda: (rows.entries, layer.heads, parts),
+            inputs=data,
+            STRIDES=tuple(x.stride(0) for x in data),
+            HEADS=layer.heads,
+            GROUPS=layer.groups,
+            SIZE=layer.head_size,
+            STATE_SIZE=layer.state_size,
+            TILE=next_power_of_2(layer.state_size),
+            **self._states(layer, out),
+        )
+
     def unfold(self, x: Rows, out: Rows) -> None:
         parts, target = self._step.windows(cast(Unfolded, out.rows)), self._new(out)
         self._evaluate(

@@ -33,6 +33,7 @@ FUNCTIONS: dict[str, Callable[..., Floats]] = {
     "gelu": lambda x: x * np.array([math.erfc(-v / 2**0.5) / 2 for v in x.tolist()], np.float32),
     "gelu_tanh": lambda x: x * _sigmoid((8 / math.pi) ** 0.5 * (x + 0.044715 * x * x * x)),
     "relu": lambda x: np.maximum(x, np.float32(0)),
+    "relu2": lambda x: np.square(np.maximum(x, np.float32(0))),
     "sigmoid": _sigmoid,
     "tanh": np.tanh,
     "softplus": _softplus,

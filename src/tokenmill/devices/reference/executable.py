@@ -227,6 +227,17 @@ class ReferenceExecutable(Executable[Bytes]):
 
         self._set(out, self._recur(layer, advance, inputs))
 
+    def selective_scan(self, op: ops.SelectiveScan, inputs: Sequence[Rows], out: Rows) -> None:
+        heads, groups = op.layer.heads, op.layer.groups
+
+        def advance(state: Floats, *rows: Floats) -> tuple[Floats, Floats]:
+            x, step, decay = (rows[i].reshape(heads, 1, -1) for i in (0, 3, 4))
+            b, c = (row.reshape(groups, -1).repeat(heads // groups, axis=0) for row in rows[1:3])
+            state = decay * state + b[:, :, None] * (step * x)
+            return state, np.einsum("hn,hnp->hp", c, state).ravel()
+
+        self._set(out, self._recur(op.layer, advance, inputs))
+
     def unfold(self, x: Rows, out: Rows) -> None:
         padded = np.pad(self._get(x), [(0, 1), (0, 0)])  # so that row -1 is zeros
         windows = self._step.windows(cast(Unfolded, out.rows))

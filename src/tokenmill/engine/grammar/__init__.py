@@ -25,6 +25,7 @@ from tokenmill.engine.grammar.parts import (
     Text,
     Until,
     optional,
+    python_keyword,
 )
 from tokenmill.engine.grammar.schema.alternatives import property_types
 from tokenmill.engine.grammar.schema.keywords import repaired
@@ -52,5 +53,6 @@ __all__ = [
     "Until",
     "optional",
     "property_types",
+    "python_keyword",
     "repaired",
 ]

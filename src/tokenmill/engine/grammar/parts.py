@@ -1,6 +1,7 @@
 """The building blocks of a grammar: immutable values that are independent of any tokenizer."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,9 +13,10 @@ MAX_LENGTH = 1 << 20
 MAX_RULES_LENGTH = 1 << 18
 """The most characters in GBNF or a list of choices. Each character becomes a Python object."""
 
-Notation = Literal["answer", "arguments", "gemma", "qwen", "glm"]
+Notation = Literal["answer", "arguments", "gemma", "qwen", "glm", "python"]
 """How a value is written. An answer is JSON with its keys in the schema's order. The others are a
-tool's arguments, in any order: as JSON, in Gemma 4's syntax, or in Qwen's or GLM's tags."""
+tool's arguments, in any order: as JSON, in Gemma 4's or Python's syntax, or in Qwen's or GLM's
+tags."""
 GEMMA_QUOTE = '<|"|>'
 QWEN_VALUE_END = "</parameter>"
 """This ends a value only at the start of a line, so that a value can contain the tag."""
@@ -118,6 +120,11 @@ Part = str | Marker | Regex | Gbnf | Json | Until | Text | Seq | Either | Repeat
 
 def optional(*parts: Part) -> Part:
     return Repeat(Seq(*parts), 0, 1)
+
+
+def python_keyword(name: str) -> str:
+    """An argument's name as it stands before `=`. One that is no plain word is quoted."""
+    return name if re.fullmatch(r"[\w.$@-]+", name) else json.dumps(name, ensure_ascii=False)
 
 
 def require_text(text: object, name: str, most: int = MAX_LENGTH) -> None:

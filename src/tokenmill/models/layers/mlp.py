@@ -87,8 +87,8 @@ def intermediate_size(loader: Loader) -> int:
     return loader.config.size("intermediate_size", 4 * loader.width)
 
 
-def plain_mlp(loader: Loader, layer: int) -> Mlp:
-    at, inner = f"model.layers.{layer}.mlp", intermediate_size(loader)
+def plain_mlp(loader: Loader, layer: int, inner: int = 0, name: str = "mlp") -> Mlp:
+    at, inner = f"model.layers.{layer}.{name}", inner or intermediate_size(loader)
     up = loader.weights.linear(f"{at}.up_proj", inner, loader.width)
     return Mlp(up, loader.weights.linear(f"{at}.down_proj", loader.width, inner), loader.activation)
 
@@ -103,20 +103,25 @@ def gated_mlp(loader: Loader, layer: int, inner: int = 0, name: str = "mlp") -> 
     return GatedMlp(gate, up, weights.linear(f"{at}.down_proj", width, inner), loader.activation)
 
 
+def stacked_projection(loader: Loader, at: str, part: str, count: int, *shape: int) -> Linear:
+    """One projection of all experts, whether it is saved as one tensor or as one for each."""
+    weights = loader.weights
+    if f"{at}.{part}.weight" in weights:
+        return weights.stored(f"{at}.{part}", count, *shape)
+    if f"{at}.{part}" in weights:
+        return Linear(weights.take(f"{at}.{part}", count, *shape))
+    each = [weights.take(f"{at}.{i}.{part}.weight", *shape) for i in range(count)]
+    return Linear(layouts.stacked(f"{at}.{part}", each))
+
+
 def _stacked_experts(
     loader: Loader, at: str, count: int, inner: int, transposed: bool
 ) -> list[Linear]:
     """Gate, up and down with a leading axis of experts, from any of the forms they are saved in."""
     weights, width = loader.weights, loader.width
     shapes = {"gate_proj": (inner, width), "up_proj": (inner, width), "down_proj": (width, inner)}
-    if f"{at}.gate_proj.weight" in weights:
-        return [weights.stored(f"{at}.{part}", count, *shape) for part, shape in shapes.items()]
-    if f"{at}.0.gate_proj.weight" in weights:
-        each = {
-            part: [weights.take(f"{at}.{i}.{part}.weight", *shape) for i in range(count)]
-            for part, shape in shapes.items()
-        }
-        return [Linear(layouts.stacked(f"{at}.{part}", parts)) for part, parts in each.items()]
+    if f"{at}.gate_proj.weight" in weights or f"{at}.0.gate_proj.weight" in weights:
+        return [stacked_projection(loader, at, part, count, *of) for part, of in shapes.items()]
 
     def weight(name: str, outputs: int, inputs: int) -> Tensor:
         if f"{name}_blocks" in weights:

@@ -131,6 +131,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "clamp": lambda k, x, low, high: k.min(k.max(x, low), high),
     "choose": lambda k, condition, yes, no: k.select(condition > 0, yes, no),
     "relu": lambda k, x: k.select(x < 0, 0.0, x),
+    "relu2": lambda k, x: k.select(x < 0, 0.0, x * x),
     "silu": lambda k, x: x / (_exp(k, x, -1.0) + 1.0),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 
-from tokenmill.devices.cpu.ir import F32, I64, Integer, Pointer, Value, Variable, vector
+from tokenmill.devices.cpu.ir import F32, I64, Integer, Pointer, Type, Value, Variable, vector
 from tokenmill.devices.cpu.jit import Kernel
 from tokenmill.devices.cpu.kernels.formula import GROUP, operand_row
 from tokenmill.devices.cpu.kernels.records import RUN
 from tokenmill.devices.cpu.panels import CHUNK, round_up
-from tokenmill.graph.ops import Cache, Convolution, DeltaRule
+from tokenmill.graph.ops import Cache, Convolution, DeltaRule, StateSpace
 
 
 def state_bytes(layer: Cache) -> int:
@@ -90,10 +91,7 @@ def delta_rule(
         source = RUN.read(k, runs, run, "state")
         for column in k.range(head * layer.value_size, (head + 1) * layer.value_size, width):
             home = states + column * (4 * layer.key_size)
-            state = Variable(k.select(source >= 0, home + source * slot_bytes, k.scratch))
-            with k.when(source < 0):
-                for offset in k.range(0, band_bytes, 4 * width):
-                    k.store(k.scratch + offset, k.value(0, band))
+            state = _first_state(k, source, home + source * slot_bytes, band, band_bytes)
 
             for row, slot in _tokens(k, runs, run, saves):
                 query, key, value, decays, betas = (
@@ -114,3 +112,68 @@ def delta_rule(
                     output.value = k.isa.fma(new, k.load(F32, query + key_at + i), output.value)
                 k.store(out + row * out_stride + column * 4, output.value)
                 state.value = target
+
+
+def scan_width(layer: StateSpace, lanes: int) -> int:
+    """The columns of a head that one task of `selective_scan` takes: whole vectors if possible."""
+    widths = (n for n in range(1, min(4 * lanes, 32) + 1) if layer.head_size % n == 0)
+    return max(widths, key=lambda n: (n % lanes == 0, n))
+
+
+def selective_scan(
+    k: Kernel,
+    layer: StateSpace,
+    *,
+    runs: Pointer,
+    saves: Pointer,
+    states: Pointer,
+    slot_bytes: Integer,
+    inputs: Pointer,
+    out: Pointer,
+    out_stride: Integer,
+) -> None:
+    """A task takes a few columns of one head through one run.
+
+    That band of the state is stored in one piece, and stays in the L1 cache from token to token.
+    Each lane is a column, so no sum crosses lanes.
+    """
+    width, size = scan_width(layer, k.isa.lanes), layer.state_size
+    band, bands = vector(F32, width), layer.heads * layer.head_size // width
+    # The output is summed in four vectors or more, so that no FMA waits for the one before.
+    chains = math.gcd(size, 4 // -(-width // k.isa.lanes))
+    for task in k.tasks():
+        run, column = task // bands, task % bands * width
+        head, home = column // layer.head_size, states + column * (4 * size)
+        group = head // (layer.heads // layer.groups)
+        source = RUN.read(k, runs, run, "state")
+        state = _first_state(k, source, home + source * slot_bytes, band, 4 * width * size)
+
+        for row, slot in _tokens(k, runs, run, saves):
+            starts = column, group * size, group * size, head, head
+            x, b, c, step, decay = (
+                operand_row(k, inputs, i, row) + start * 4 for i, start in enumerate(starts)
+            )
+            for i, count in enumerate((width, size, size, 1, 1)):  # Rows lie pages apart.
+                for line in range(0, 4 * count, 64):
+                    k.prefetch(operand_row(k, inputs, i, row + 2) + starts[i] * 4 + line)
+            written, kept = k.load(band, x) * k.load(F32, step), k.load(F32, decay)
+            target = k.select(slot >= 0, home + slot * slot_bytes, k.scratch)
+            totals = [Variable(k.value(0, band)) for _ in range(chains)]
+            for first in k.range(0, 4 * size, 4 * chains):
+                for chain, total in enumerate(totals):
+                    at = first + 4 * chain
+                    old = k.load(band, state.value + at * width) * kept
+                    new = k.isa.fma(written, k.load(F32, b + at), old)
+                    k.store(target + at * width, new)
+                    total.value = k.isa.fma(new, k.load(F32, c + at), total.value)
+            output = reduce(Value.__add__, (total.value for total in totals))
+            k.store(out + row * out_stride + column * 4, output)
+            state.value = target
+
+
+def _first_state(k: Kernel, slot: Value, saved: Value, band: Type, size: int) -> Variable:
+    """Where a run finds a band of `size` bytes: at `saved`, or with no slot as zeros in scratch."""
+    with k.when(slot < 0):
+        for offset in k.range(0, size, 4 * band.count):
+            k.store(k.scratch + offset, k.value(0, band))
+    return Variable(k.select(slot >= 0, saved, k.scratch))

@@ -8,7 +8,7 @@ from tokenmill.devices.cuda.kernels.records import IS_GIVEN, ROWS, SOURCE, at, n
 # The names of steps, as numbers: Triton 3.6 takes no text within a tuple.
 ADD, MULTIPLY, SUBSTITUTE, CLAMP = map(tl.constexpr, range(4))
 RELU, SIGMOID, SILU, GELU, GELU_TANH, TANH, SOFTPLUS, EXP = map(tl.constexpr, range(4, 12))
-SIGNED_SQRT = tl.constexpr(12)
+SIGNED_SQRT, RELU2 = map(tl.constexpr, range(12, 14))
 
 
 @triton.jit
@@ -80,6 +80,8 @@ def _step(
         y = tl.minimum(tl.maximum(y, A), B)
     elif NAME == RELU:
         y = tl.maximum(y, 0.0)
+    elif NAME == RELU2:
+        y *= tl.maximum(y, 0.0)
     elif NAME == SIGMOID:
         y = _sigmoid(y)
     elif NAME == SILU:

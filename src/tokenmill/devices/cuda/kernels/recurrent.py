@@ -82,6 +82,41 @@ def delta_rule(
 
 
 @triton.jit
+def selective_scan(
+    rows: tl.tensor,
+    inputs: tl.tuple,
+    states: tl.tensor,
+    out: tl.tensor,
+    STRIDES: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    STATE_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The grid is (entries, heads, parts of a head's columns)."""
+    entry, head = tl.program_id(0), tl.program_id(1)
+    if entry < tl.load(rows + ENTRIES):
+        x, b, c, step, decay = inputs
+        n = tl.arange(0, TILE)[:, None]
+        column = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
+        shared, own = head // (HEADS // GROUPS) * STATE_SIZE + n, head * SIZE + column
+        place, inside = (head * STATE_SIZE + n) * SIZE + column, (n < STATE_SIZE) & (column < SIZE)
+        state = _state(rows, entry, states + place, inside, SLOT_STRIDE)
+        first = tl.load(at(rows, entry, FIRST))
+        for row in range(first, first + tl.load(at(rows, entry, TOKENS))):
+            written = tl.load(x + row * STRIDES[0] + own, column < SIZE, 0.0)
+            written *= tl.load(step + row * STRIDES[3] + head)
+            state *= tl.load(decay + row * STRIDES[4] + head)
+            state += tl.load(b + row * STRIDES[1] + shared, n < STATE_SIZE, 0.0) * written
+            read = tl.load(c + row * STRIDES[2] + shared, n < STATE_SIZE, 0.0)
+            y = tl.sum(read * state, 0, keep_dims=True)
+            tl.store(out + row * (HEADS * SIZE) + own, y, column < SIZE)
+            _save(rows, row, states + place, state, inside, SLOT_STRIDE)
+
+
+@triton.jit
 def _state(
     rows: tl.tensor, entry: tl.tensor, states: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr
 ) -> tl.tensor:

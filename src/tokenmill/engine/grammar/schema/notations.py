@@ -1,4 +1,4 @@
-"""How keys, strings and brackets are spelled: in JSON, and in Gemma 4's, Qwen's and GLM's calls.
+"""How keys, strings and brackets are spelled: in JSON, in Python, and in models' own calls.
 
 llguidance's lexer is greedy and never goes back. So each key is one lexeme with all its
 punctuation, and white space is a part of the bracket or comma that it stands beside.
@@ -12,7 +12,12 @@ from typing import NamedTuple
 from tokenmill.engine.grammar.cfg.rules import MAX_REQUIRED
 from tokenmill.engine.grammar.checks import lark_error, size_error
 from tokenmill.engine.grammar.definitions import ANY, Definitions, quoted, without
-from tokenmill.engine.grammar.parts import GEMMA_QUOTE, GLM_VALUE_END, QWEN_VALUE_END
+from tokenmill.engine.grammar.parts import (
+    GEMMA_QUOTE,
+    GLM_VALUE_END,
+    QWEN_VALUE_END,
+    python_keyword,
+)
 from tokenmill.engine.grammar.schema.alternatives import Alternative
 from tokenmill.engine.grammar.schema.formats import FORMAT_PATTERNS, FORMATS
 from tokenmill.engine.grammar.schema.patterns import literal, whole_match
@@ -71,7 +76,7 @@ class JsonNotation:
         return self._unlike(f'/"({_UNESCAPED}|{escapes})*": ?/', names)
 
     def string(self, own: Alternative, in_json: Callable[[], str | None]) -> str | None:
-        if own.listed is not None or own.all("pattern") or FORMATS.keys() & own.all("format"):
+        if _has_rules(own):
             return in_json()
         if (count := _length(own)) is None:
             return None
@@ -169,9 +174,7 @@ class TaggedNotation(JsonNotation):
 
     def ended(self, own: Alternative, value: str) -> str:
         """Add the closing tag, and allow None, True and False, as a template may print them."""
-        words = [None] if own.type == "null" else [True, False] if own.type == "boolean" else []
-        listed = own.listed
-        options = [quoted(f"{w}{self._END}") for w in words if listed is None or w in listed]
+        options = [quoted(word + self._END) for word in _python_words(own)]
         return f"({' | '.join([f'{value} {quoted(self._END)}', *options])})"
 
     def _ended_text(self, text: str, *unlike: str) -> str:
@@ -238,6 +241,72 @@ class GlmNotation(TaggedNotation):
 
     def _key(self, pattern: str) -> str:
         return rf"/\n?<arg_key>{pattern}<\x2farg_key>\n?<arg_value>/"
+
+
+class PythonNotation(JsonNotation):
+    """`{'city': "Rome", 'open': True}`: JSON, which may have Python's quotes and constants too."""
+
+    is_json = False
+
+    def key(self, name: str) -> str:
+        if "'" in name or "\\" in name:
+            return super().key(name)
+        return f"/({literal(json.dumps(name, ensure_ascii=False))}|'{literal(name)}'): ?/"
+
+    def other_key(self, names: list[str]) -> str:
+        in_json = super().other_key(names)
+        single = self._unlike(r"/'[^'\\\x00-\x1f\x7f]*': ?/", names)
+        return self._definitions.terminal(f"{in_json} | {single}")
+
+    def string(self, own: Alternative, in_json: Callable[[], str | None]) -> str | None:
+        if (double := super().string(own, in_json)) is None or _length(own) is None:
+            return None
+        # Between single quotes, LFM's template leaves line breaks as they are.
+        if _has_rules(own):
+            quote, text = quoted("'"), self._bare_text(own, "'")
+            single = rf"{quote} ({text} & /[^\\]*/) {quote}"
+        else:
+            single = rf"/'([^'\\]|\\'|{_SHORT_ESCAPE}|{_UNICODE_ESCAPE}){_length(own)}'/"
+        return f"({double} | {self._definitions.terminal(single)})"
+
+    def scalar(self, own: Alternative, value: str) -> str:
+        return f"({' | '.join([value, *(quoted(word) for word in _python_words(own))])})"
+
+
+class KeywordNotation(JsonNotation):
+    """`(city="Rome", days=[1, 2])`: a Python call's arguments."""
+
+    is_json = False
+
+    def __init__(self, definitions: Definitions) -> None:
+        super().__init__(definitions, margin=1)
+        self._values = PythonNotation(definitions, margin=1)
+
+    def brackets(self, open: str, close: str, depth: int, *, deepest: bool) -> Brackets:
+        return super().brackets("(", ")", depth, deepest=deepest)
+
+    def key(self, name: str) -> str:
+        return quoted(f"{python_keyword(name)}=")
+
+    def other_key(self, names: list[str]) -> str:
+        return self._unlike(r"/[A-Za-z0-9_.-]+=/", names)
+
+    def as_json(self, value: str) -> str:
+        return f'"(" {value} ")"'
+
+    def inside(self, type: str, depth: int) -> JsonNotation:
+        return self._values if depth else self
+
+
+def _has_rules(own: Alternative) -> bool:
+    """Whether a string has more to fit than a length."""
+    return own.listed is not None or bool(own.all("pattern") or FORMATS.keys() & own.all("format"))
+
+
+def _python_words(own: Alternative) -> list[str]:
+    """Those of None, True and False that fit."""
+    words = [None] if own.type == "null" else [True, False] if own.type == "boolean" else []
+    return [str(word) for word in words if own.listed is None or word in own.listed]
 
 
 def _gap(levels: int) -> str:

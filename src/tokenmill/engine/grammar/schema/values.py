@@ -19,6 +19,7 @@ from tokenmill.engine.grammar.schema.notations import (
     GemmaNotation,
     GlmNotation,
     JsonNotation,
+    KeywordNotation,
     QwenNotation,
     repeats,
 )
@@ -46,6 +47,8 @@ def value_rule(part: Json, definitions: Definitions, controls: Mapping[str, int]
         notation = QwenNotation(definitions)
     elif part.notation == "glm":
         notation = GlmNotation(definitions, controls)
+    elif part.notation == "python":
+        notation = KeywordNotation(definitions)
     writer = _ValueWriter(part, definitions)
     try:
         rule = writer.value(writer.root, notation, 0)
