@@ -13,6 +13,7 @@ import torch
 from tests.adapters import trained
 from tests.agree import converter, vocabularies
 from tests.devices.networks import outputs, start
+from tests.media import vision
 from tests.models import families
 from tokenmill import models
 from tokenmill.checkpoints import open_checkpoint
@@ -32,6 +33,7 @@ _VOCABULARIES = {
     "glm4_moe_lite": vocabularies.glm,
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4_exp"), vocabularies.qwen),
     **dict.fromkeys(("qwen3_next", "qwen4_exp_text"), vocabularies.smollm),
+    "qwen3_vl_moe": vocabularies.smollm,
     **dict.fromkeys(
         ("gpt2", "gpt_oss", "qwen3_5_text", "qwen3_moe", "smollm3", "starcoder2"),
         vocabularies.smollm,
@@ -148,6 +150,8 @@ def converted(llama_cpp, tmp_path_factory):
         )
         model.save_pretrained(folder)
         _restore_published_config(folder / "config.json")
+        if wrapper == "qwen3_vl_moe":
+            vision.as_published(folder, wrapper)
         # transformers writes no multi-token layers.
         flags += ("--no-mtp",) * family.startswith(("qwen3_5", "qwen3_next", "qwen4"))
         file = converter.model(llama_cpp, folder, folder / "model.gguf", *flags)

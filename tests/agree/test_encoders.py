@@ -8,8 +8,9 @@ import transformers
 
 import tokenmill
 from tests.agree import converter, vocabularies
-from tests.media import towers
+from tests.media import towers, vision
 from tests.media.test_towers import GREEDY, conversation
+from tests.media.test_vision import assert_matches
 from tests.models import encoders
 from tests.models.running import assert_close
 from tokenmill.checkpoints import open_checkpoint
@@ -104,3 +105,24 @@ def test_a_projector_gives_transformers_logits(llama_cpp, tmp_path, monkeypatch,
         answer = ours.generate(messages, **GREEDY)
     # The converter keeps Qwen2-Audio's convolutions in half precision.
     towers.assert_same_logprobs(answer, theirs.model, inputs, 2e-3 if "audio" in family else 3e-4)
+
+
+# The converter stores no other pooling for Gemma 4, nor whether the unified model is causal, and
+# knows only one type of Qwen4.
+_UNCONVERTED = "gemma4 long", "gemma4 unified causal", "qwen4", "qwen4 moe odd"
+_PROJECTORS = [name for name in vision.CASES if name not in _UNCONVERTED]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.large] * n.endswith(("odd", "long"))) for n in _PROJECTORS],
+)
+def test_a_gemma_or_qwen_projector_gives_transformers_logits(
+    llama_cpp, tmp_path, monkeypatch, name
+):
+    monkeypatch.setattr(projector, "QWEN_PIXELS", (16 * 16, 80 * 80))
+    monkeypatch.setattr(projector, "GEMMA4_TOKENS", 70)
+    monkeypatch.setattr(projector, "GEMMA4_CAUSAL_WIDTHS", [64] * (name == "gemma4"))
+    theirs = vision.Seeing(name, tmp_path)
+    file = converter.model(llama_cpp, tmp_path, tmp_path / "mmproj.gguf", "--mmproj")
+    assert_matches(theirs, mmproj=file, device="reference")

@@ -14,11 +14,12 @@ from tests.engine.fakes import PATIENCE, VOCAB, Letters, cpu_cost, scores_of
 from tokenmill.engine import MediaSpan
 from tokenmill.engine.sampling import Sampler
 from tokenmill.engine.scheduling.step_time import load_of
-from tokenmill.runtime.batch import PAGE_TOKENS
+from tokenmill.runtime.batch import PAGE_TOKENS, Batch
 from tokenmill.runtime.bounds import check
 
 WIDTH = 2
 RUBBISH = -7
+SLICE_SECONDS = 0.1
 
 
 class Adapter(NamedTuple):
@@ -57,7 +58,7 @@ def encoded(tokens):
     return np.float32([[sum(tokens), token] for token in tokens])
 
 
-def picture(start, length, colour, calls=None, *, grid=False):
+def picture(start, length, colour, calls=None, *, grid=False, bidirectional=False):
     def rows():
         if calls is not None:
             calls.append(colour)
@@ -65,7 +66,7 @@ def picture(start, length, colour, calls=None, *, grid=False):
 
     places = [[0, row // 4, row % 4] for row in range(length)] if grid else None
     extent = max(map(max, places)) + 1 if grid else None
-    return MediaSpan(start, length, bytes([colour, length]), rows, places, extent)
+    return MediaSpan(start, length, bytes([colour, length]), rows, places, extent, bidirectional)
 
 
 class CellEncoder:
@@ -93,6 +94,7 @@ class CellRunner:
     vocab_size, adapters, layout, movable = VOCAB, len(ADAPTERS), "cells", True
     embedding_width = hidden_width = cross_width = WIDTH
     min_chunk = 0
+    bidirectional_rows = 100
 
     def __init__(
         self,
@@ -144,6 +146,18 @@ class CellRunner:
             raise
         self.clock.now += cpu_cost(*load_of(batch.entries))
         return outputs
+
+    def prefill_bidirectional(self, entry):
+        """A token in each slice. Each sees the span's last row, and keeps to the pages it had."""
+        check(Batch([entry]), self, self.bidirectional_rows)
+        [(_, rows)] = entry.embeddings
+        entry = entry._replace(pages=list(entry.pages), window_pages=list(entry.window_pages))
+        for n, token in enumerate(entry.tokens):
+            own = [(0, [rows[n] + rows[-1]])]
+            self._compute(entry._replace(tokens=[token], start=entry.start + n, embeddings=own))
+            self.rows += 1
+            self.clock.now += SLICE_SECONDS
+            yield True
 
     def _compute(self, entry):
         full, twins, states = (slots.reshape(-1, 3) for slots in self.slots.values())
@@ -231,7 +245,7 @@ class Reader:
         position, embedding, step = (self.position,) * 3, None, 1
         for span in self.spans:
             if 0 <= (row := t - self.offset - span.start) < span.length:
-                embedding = span.rows()[row]
+                embedding = span.rows()[row] + span.bidirectional * span.rows()[-1]
                 if span.positions:
                     position = tuple(self.position + own for own in span.positions[row])
                     step = span.extent * (row == span.length - 1)

@@ -155,7 +155,9 @@ class Trial:
         moves = self.kind == "full" and rng.random() < 0.6
         if len(prompt) > 24:
             grid = not moves and rng.random() < 0.5
-            spans = [picture(at, 9, rng.randrange(2), grid=grid) for at in (2, 13)]
+            both = not (moves or grid) and self.kind in ("full", "full window")
+            colours = {at: rng.randrange(2) for at in (2, 13)}
+            spans = [picture(at, 9, c, grid=grid, bidirectional=both) for at, c in colours.items()]
             sometimes(0.4, spans=spans[rng.randrange(2) :])
         opening = rng.choice([(1,), (2,) * 9])
         sometimes(0.25, cfg_scale=2.0, negative_prompt=(*opening, *prompt[rng.choice([1, 5]) :]))

@@ -94,6 +94,8 @@ def test_a_span_that_fails_ends_only_its_request(cells, rows, message):
         lambda: {"spans": [picture(0, 5, RED)], "prompt_logprobs": 0},
         lambda: {"spans": [picture(0, 5, RED, grid=True)], "context_shift": True},
         lambda: {"spans": [MediaSpan(0, 2, b"", list, [[0, 0, 0], [0, 0, 2]])]},
+        lambda: {"spans": [picture(90, 10, RED, bidirectional=True)]},
+        lambda: {"spans": [picture(0, 5, RED, bidirectional=True)], "context_shift": True},
         lambda: {"source": EncoderSource.of([1])},
     ],
 )

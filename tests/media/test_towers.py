@@ -57,8 +57,8 @@ def conversation(family):
 
 def count_encodings(model, monkeypatch):
     encoder, runs = model.media._running.encoder, []
-    run = encoder.run
-    monkeypatch.setattr(encoder, "run", lambda inputs: runs.append(1) or run(inputs))
+    run = encoder.run_in_slices
+    monkeypatch.setattr(encoder, "run_in_slices", lambda given: runs.append(1) or run(given))
     return runs
 
 

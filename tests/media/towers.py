@@ -17,50 +17,62 @@ _CONTROLS = [
     *(f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)),
     *("<|image_pad|>", "<|vision_start|>", "<|vision_end|>"),
     *("<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"),
+    *("<start_of_image>", "<image_soft_token>", "<end_of_image>"),
+    *("<|image>", "<|image|>", "<image|>"),
 ]
 _VOCABULARY = 416
 _TOWER = {"hidden_size": 48, "intermediate_size": 80, "initializer_range": 0.1}
 _COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.4, 0.5]}
+QWEN_WRITES = "<|vision_start|><|image_pad|><|vision_end|>"
 _WRITES = {
     "smolvlm": "<image>",
-    "qwen3_5": "<|vision_start|><|image_pad|><|vision_end|>",
+    "qwen3_5": QWEN_WRITES,
     "qwen2_audio": "<|audio_bos|><|AUDIO|><|audio_eos|>",
 }
 
 
-def template(family):
+def template(family, writes=None):
     return (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n"
         "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
         "{% if part.type == 'text' %}{{ part.text }}"
-        "{% elif m.role != 'system' %}Look: " + _WRITES[family] + "{% endif %}"
+        "{% elif m.role != 'system' %}Look: " + (writes or _WRITES[family]) + "{% endif %}"
         "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
 
 
 class Reference:
+    writes = None
+    """What the template writes for an item, in a subclass with families of its own."""
+
     def __init__(self, family, folder):
         self.family, self.folder = family, folder
         self.kind = "audio" if family == "qwen2_audio" else "image"
         bpe = json.loads(tiny.byte_level_tokenizer().to_str())
         known = bpe["model"]["vocab"]  # GGUF's converter looks for control tokens only there
         known |= {token: id for id, token in enumerate(_CONTROLS, len(known))}
+        if "ĠĊ" not in known:  # It joins a template's space with a newline that a processor adds.
+            known["ĠĊ"] = len(known)
+            bpe["model"]["merges"].append(["Ġ", "Ċ"])
         self.tokenizer = transformers.PreTrainedTokenizerFast(
             tokenizer_object=tokenizers.Tokenizer.from_str(json.dumps(bpe)),
             bos_token="<|im_start|>",
             eos_token="<|im_end|>",
-            chat_template=template(family),
+            chat_template=template(family, self.writes),
         )
         self.tokenizer.add_special_tokens({"additional_special_tokens": _CONTROLS})
         torch.manual_seed(0)
-        model, self.processor = getattr(self, f"_{family}")(self.tokenizer.convert_tokens_to_ids)
+        model, self.processor = self.build(self.tokenizer.convert_tokens_to_ids)
         self.model = families.randomize(model).eval()
         for part in self.model, self.tokenizer, self.processor:
             part.save_pretrained(folder)
 
-    def _text(self, family):
-        return families.given(family, vocab_size=_VOCABULARY)
+    def build(self, id):
+        return getattr(self, f"_{self.family}")(id)
+
+    def _text(self, family, **changes):
+        return families.given(family, vocab_size=_VOCABULARY, **changes)
 
     def _smolvlm(self, id):
         shapes = {"image_size": 32, "patch_size": 4, "num_attention_heads": 2}
@@ -86,9 +98,13 @@ class Reference:
             vision_config={**_TOWER, **shapes, "out_hidden_size": 64},
             image_token_id=id("<|image_pad|>"),
         )
+        return transformers.Qwen3_5ForConditionalGeneration(config), self._qwen_processor(4, 2)
+
+    def _qwen_processor(self, patch, merge):
         size = {"shortest_edge": 16 * 16, "longest_edge": 80 * 80}
-        processor = transformers.Qwen2VLImageProcessorPil(size=size, patch_size=4, **_COLOURS)
-        return transformers.Qwen3_5ForConditionalGeneration(config), processor
+        return transformers.Qwen2VLImageProcessorPil(
+            size=size, patch_size=patch, merge_size=merge, **_COLOURS
+        )
 
     def _qwen2_audio(self, id):
         shapes = {"d_model": 64, "encoder_ffn_dim": 80, "encoder_attention_heads": 2}
@@ -120,7 +136,7 @@ class Reference:
         # Qwen3.5's own processor also takes video, for which it needs torchvision.
         found = self.processor(media, return_tensors="pt")
         first, *rest = text.split(pad := "<|image_pad|>")
-        counts = (found.image_grid_thw.prod(1) // 4).tolist()
+        counts = (found.image_grid_thw.prod(1) // self.processor.merge_size**2).tolist()
         text = first + "".join(pad * n + after for n, after in zip(counts, rest, strict=True))
         ids = torch.tensor([self.tokenizer.encode(text)])
         types = (ids == self.model.config.image_token_id).int()
@@ -173,7 +189,7 @@ def assert_same_logprobs(answer, model, inputs, tolerance):
     """Those of the likeliest tokens at each step, when transformers is given the same answer."""
     inputs, written = dict(inputs), torch.tensor([answer.token_ids[:-1]], dtype=torch.long)
     inputs["input_ids"] = torch.hstack([inputs["input_ids"], written])
-    for name, fill in ("attention_mask", 1), ("mm_token_type_ids", 0):
+    for name, fill in ("attention_mask", 1), ("mm_token_type_ids", 0), ("token_type_ids", 0):
         if name in inputs:
             inputs[name] = torch.hstack([inputs[name], torch.full_like(written, fill)])
     with torch.no_grad():

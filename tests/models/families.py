@@ -228,6 +228,10 @@ _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 _SIGLIP = {**_TOWER, "num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
 _QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "depth": 1}
 _UNIFIED = {"model_type": "gemma4_unified_text", "hidden_size_per_layer_input": None}
+_DEEPSTACK = {**_QWEN_TOWER, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
+_MROPE = {
+    "rope_parameters": {"rope_theta": 1e5, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+}
 _WHISPER = {"d_model": 32, "encoder_ffn_dim": 32, "encoder_attention_heads": 2, "encoder_layers": 1}
 
 # Multimodal models by model_type. Each has a family, what it changes in that, and a tower.
@@ -240,6 +244,12 @@ WRAPPERS = {
     "mistral3": ("mistral", {}, {**_SIGLIP, "model_type": "pixtral"}),
     "muse_glimmer": ("muse_glimmer", {}, {**_TOWER, "num_hidden_layers": 1}),
     "qwen2_audio": ("qwen2", {}, _WHISPER),
+    "qwen3_vl": ("qwen3", {"model_type": "qwen3_vl_text", **_MROPE}, _DEEPSTACK),
+    "qwen3_vl_moe": (
+        "qwen3_moe",
+        {"model_type": "qwen3_vl_moe_text", "moe_intermediate_size": 96, **_MROPE},
+        _DEEPSTACK,
+    ),
     "qwen3_5": ("qwen3_5", {}, {**_QWEN_TOWER, "out_hidden_size": 64}),
     "qwen3_5_moe": ("qwen3_5_moe", {}, {**_QWEN_TOWER, "out_hidden_size": 64}),
     "qwen4": ("qwen4_exp", QWEN4_DENSE, {**_QWEN_TOWER, "out_hidden_size": 64}),

@@ -97,6 +97,8 @@ def test_defaults_are_those_of_transformers(model_type):
     theirs = {family.keys.get(key, key): value for key, value in config.to_dict().items()}
     if "mrope_section" in family.defaults:  # Its default is in the model, not in the config.
         rope = transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5TextRotaryEmbedding(config)
+        if model_type.startswith("qwen3_vl"):
+            rope = transformers.models.qwen3_vl.modeling_qwen3_vl.Qwen3VLTextRotaryEmbedding(config)
         theirs["mrope_section"] = rope.mrope_section
     usual = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
     for key, value in (usual | family.defaults).items():

@@ -19,9 +19,6 @@ from tokenmill.devices import RunnerOptions
 from tokenmill.errors import ModelError
 
 LEFT_OUT = {
-    "gemma3": "multi_modal_projector, vision_tower",
-    "gemma4": "model.embed_vision, model.vision_tower",
-    "gemma4_unified": "model.embed_vision, model.vision_embedder",
     "mistral3": "multi_modal_projector, vision_tower",
     "muse_glimmer": "model.vision_adapter, model.vision_projection, model.vision_tower",
 }

@@ -13,6 +13,9 @@ from tests.models import families
 from tokenmill.devices.cpu import memory
 from tokenmill.errors import ModelError
 from tokenmill.graph import Linear, Routing
+from tokenmill.runtime.batch import Entry, Want
+from tokenmill.runtime.runner import SlicedRunner
+from tokenmill.runtime.step import Step
 
 EXPERTS, WIDTH, INNER = 32, 64, 1056
 TIGHT = 3_000_000  # The experts take 9 MB.
@@ -179,3 +182,13 @@ def test_load_runs_a_mixture_in_a_third_of_its_size(tmp_path):
         with tokenmill.load(folder, memory=room, ctx_size=128) as model:
             answers.append(model.generate(TOKENS[:40], max_tokens=8, seed=1, logprobs=3).logprobs)
     assert answers[0] == answers[1] and model.memory_bytes <= room
+
+
+def test_paged_experts_run_in_slices_too(paged, want, monkeypatch):
+    """As they do for a picture whose tokens attend to each other."""
+    monkeypatch.setattr("tokenmill.devices.cpu.executable.SLICE_PRODUCTS", 1 << 20)
+    runner = paged()
+    sliced = SlicedRunner(runner.graphs[0].graph, runner.devices, runner.graphs[0].limits)
+    for _ in sliced.slices(Step([Entry(TOKENS, 0, range(10), Want(len(TOKENS)))])):
+        assert np.array_equal(outputs(runner, TOKENS[:1]), want[:1])
+    assert np.array_equal(sliced.read("logits", 0, len(TOKENS)), want)

@@ -57,10 +57,13 @@ def start(
 
 
 def start_encoder(
-    network: EncoderNetwork, options: RunnerOptions, placement: Placement | None = None
+    network: EncoderNetwork,
+    options: RunnerOptions,
+    placement: Placement | None = None,
+    sliced: bool = False,
 ) -> EncoderRunner:
     """As `start`. The options for the context and the cache do not apply."""
-    encoder = EncoderRunner(network, options, placement or Placement(), _open)
+    encoder = EncoderRunner(network, options, placement or Placement(), _open, sliced)
     storage.evict_if_due()
     return encoder
 

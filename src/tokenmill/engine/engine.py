@@ -36,7 +36,7 @@ from tokenmill.engine.stats import Stats
 from tokenmill.errors import ContextLengthError, EngineError, ModelError, RequestError
 from tokenmill.graph.tensor import Bytes, Floats
 from tokenmill.options import Sampling
-from tokenmill.runtime.batch import PAGE_TOKENS, Batch, Kind, Runner, Scores, Want
+from tokenmill.runtime.batch import PAGE_TOKENS, Batch, Entry, Kind, Runner, Scores, Want
 from tokenmill.runtime.encoder import Encoder
 from tokenmill.text import Tokenizer
 
@@ -88,7 +88,7 @@ class Engine:
         speculator = Speculator(step_time, cost, drafter) if speculate else None
         self._scheduler = Scheduler(self._cache, runner.max_rows, step_time, speculator, parallel)
 
-        media, totals = MediaEncoder(runner, encoder), Stats()
+        media, totals = MediaEncoder(runner, encoder, self._cache), Stats()
         self._sequences = SequenceFactory(
             runner, tokenizer, self._scheduler, media, adapters, has_encoder=bool(encoder)
         )
@@ -309,11 +309,15 @@ class _EmptyRunner(Runner):
 
     vocab_size = context = max_rows = pages = window = window_pages = states = memory_bytes = 0
     adapters = embedding_width = hidden_width = cross_context = cross_width = 0
+    bidirectional_rows = 0
     summary = layout = ""
     movable = False
     head = None
 
     def run(self, batch: Batch) -> list[list[Scores]]:
+        raise ValueError("this model has no decoder")
+
+    def prefill_bidirectional(self, entry: Entry) -> Iterator[bool]:
         raise ValueError("this model has no decoder")
 
     def hidden(self, entry: int) -> Floats:

@@ -20,7 +20,7 @@ from tokenmill.engine.features.media import MediaEncoder
 from tokenmill.engine.request import Client
 from tokenmill.engine.scheduling.scheduler import Scheduler
 from tokenmill.engine.scheduling.sequence import Sequence
-from tokenmill.engine.scheduling.step_time import StepTimeModel, load_of
+from tokenmill.engine.scheduling.step_time import StepTimeModel, load_of, media_seconds
 from tokenmill.engine.stats import Stats
 from tokenmill.errors import EngineError, TokenmillError
 from tokenmill.runtime.batch import Batch, Entry, Runner, Scores
@@ -243,7 +243,9 @@ class EngineLoop:
                 self._step()
             except BaseException as error:  # A Rust library's panic is not an Exception.
                 _log.exception("a step failed")
-                scheduled = [self._tasks[s] for s in scheduler.scheduled if s in self._tasks]
+                # The batch may have had to copy a page for a prompt at a bidirectional span.
+                spoilt = scheduler.scheduled + [s for s in scheduler.blocked if s.bidirectional]
+                scheduled = [self._tasks[s] for s in spoilt if s in self._tasks]
                 self._fail(scheduled or self._all_tasks(), f"a step failed: {error!r}")
 
     def _receive(self) -> None:
@@ -313,8 +315,11 @@ class EngineLoop:
                         task.started_at = started
                     task.advance(sequence, entry, scores)
             totals.step_seconds += perf_counter() - stepped
-        if scheduler.blocked and not self.cancels:  # A cancellation may make the work needless.
-            self._encode_media()
+        elif batch.copies or batch.window_copies:  # for a prompt that starts within a picture
+            self.runner.run(batch)
+        # A cancellation may make the work needless.
+        if (scheduler.blocked or self._media.busy) and not self.cancels:
+            self._encode_media(perf_counter() - started)
 
     def _prepare(self, batch: Batch) -> list[Entry]:
         """The batch's entries as the sequences' hooks want the runner to see them."""
@@ -325,16 +330,21 @@ class EngineLoop:
             entries.append(entry)
         return entries
 
-    def _encode_media(self) -> None:
-        """Encode some of the media that kept prompts out of the step."""
+    def _encode_media(self, step_seconds: float) -> None:
+        """Work for a while on the media that kept prompts out of the step."""
         self.wake_readers()
         started = perf_counter()
-        for sequence, error in self._media.encode_next(self.scheduler.blocked):
+        end = started + media_seconds(step_seconds, decoding=bool(self.scheduler.decoding))
+        served = self._media.work(self.scheduler.blocked, lambda: perf_counter() < end)
+        for sequence, result in served:
             if task := self._tasks.get(sequence):
                 if task.started_at is None:
                     task.started_at = started
-                if error is not None:
-                    task.fail(error)
+                if isinstance(result, Exception):
+                    task.fail(result)
+                elif result is not None:
+                    self.totals.computed_tokens += len(result.tokens)
+                    task.advance(sequence, result, [])
 
     def _all_tasks(self) -> list[EngineTask]:
         return [*self._tasks.values(), *self.encoder_tasks]

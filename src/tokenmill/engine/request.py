@@ -15,6 +15,7 @@ from tokenmill.options import ContextOptions, GuidanceOptions, OutputOptions, Sa
 from tokenmill.options.declaration import Option, OptionRecord, is_integer, refuse, with_fields_of
 from tokenmill.options.generation import MAX_CHOICES, parse_scales
 from tokenmill.runtime.encoder import Input
+from tokenmill.runtime.slices import Slices
 from tokenmill.text import StopMatcher, Stops
 
 Scales = Mapping[Any, float]
@@ -50,12 +51,14 @@ class MediaSpan:
     length: int
     key: bytes
     """A hash of everything that the embeddings depend on."""
-    rows: Callable[[], Floats]
+    rows: Callable[[], Floats | Slices[Floats]]
     """Computes the embeddings, on the engine's thread, and only if the cache lacks some."""
     positions: Sequence[Sequence[int]] | None = None
     """For each row, its RoPE position on each of three axes, relative to the span's start."""
     extent: int | None = None
     """How far the span advances the position of what follows, if by less than its length."""
+    bidirectional: bool = False
+    """Its tokens attend to each other, so they are computed together. Text must follow it."""
 
     def __post_init__(self) -> None:
         _check_integer(self, "start")
@@ -180,6 +183,8 @@ class Request(OptionRecord):
         for span in self.spans:
             if span.start < end or span.end > len(self.prompt):
                 raise RequestError("spans must lie within the prompt, in order and apart")
+            if span.bidirectional and span.end == len(self.prompt):
+                raise RequestError("a prompt cannot end with a bidirectional span")
             end = span.end
         if self.spans and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be used with media")

@@ -385,6 +385,8 @@ class Attend:
     sinks: Tensor | None = None
     bias: Bias | None = field(default=None, repr=False)
     cross: bool = False
+    bidirectional: bool = field(default=False, repr=False)
+    """The step has one entry, whose queries see all its keys, the later ones too."""
 
 
 @dataclass(frozen=True)

@@ -187,10 +187,11 @@ class Ops:
 
     # For decoders.
 
-    def substitute(self, x: Rows) -> Rows:
-        """x, but for the rows whose entry brings `embeddings`."""
-        _expect(ALL, x.width, x)
-        return self._formula(Term("substitute", (_X, _Y)), x, self.inputs(x.width))
+    def substitute(self, x: Rows, y: Rows | None = None) -> Rows:
+        """x, but y for the rows whose entry brings `embeddings`. By default y is those."""
+        y = y or self.inputs(x.width)
+        _expect(ALL, x.width, x, y)
+        return self._formula(Term("substitute", (_X, _Y)), x, y)
 
     def embed_ngrams(self, shards: Sequence[Tensor], layer: Ngrams) -> Rows:
         """Each head's row of a table, side by side. The table stays in its file, in shards."""
@@ -427,7 +428,8 @@ class EncoderNetwork(Matrices, Protocol):
     context: int
     """The most rows in an input. Positions are below this."""
 
-    def forward(self, ops: Ops) -> Rows: ...
+    def forward(self, ops: Ops) -> Rows | Sequence[Rows]:
+        """A tower may have several outputs, whose rows go to the decoder side by side."""
 
 
 def trace_decoder(network: Network) -> Graph:
@@ -447,9 +449,12 @@ def trace_projection(network: CrossNetwork) -> Graph:
 
 
 def trace_encoder(network: EncoderNetwork) -> Graph:
-    """Its output is "rows"."""
+    """Its outputs are "rows", and any others that a tower has."""
     ops = Ops(network.vocab_size, network.type_count)
-    ops.graph.outputs["rows"] = network.forward(ops)
+    result = network.forward(ops)
+    first, *others = [result] if isinstance(result, Rows) else result
+    _require(all(x.rows == first.rows for x in others), "its outputs are of different rows")
+    ops.graph.outputs.update({"rows": first} | {f"rows {i}": x for i, x in enumerate(others, 1)})
     widths = [x.width for x in ops.graph.inputs.values()] or [0]
     _require(widths == [network.input_width], f"its inputs are not {network.input_width} wide")
     return ops.graph

@@ -75,7 +75,11 @@ def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Model
             log.info("%s: %s", checkpoint.name, runner.summary)
             return runner
 
-        decoders = [start(devices.start, networks.decoder, target, place) for place in places]
+        both_ways = tower.tower.bidirectional if tower else None
+        decoders = [
+            start(devices.start, networks.decoder, target, replace(place, bidirectional=both_ways))
+            for place in places
+        ]
         first, *others = (
             ReplicaRunners(
                 decoder,

@@ -53,6 +53,16 @@ def size_within(size: Size, unit: int, least: int, most: int) -> Size:
     return width * unit, height * unit
 
 
+def size_filling(size: Size, unit: int, count: int) -> Size:
+    """Gemma 4's resize: edges in whole units, a similar aspect, and nearly `count` squares."""
+    factor = math.sqrt(count * unit**2 / (size[0] * size[1]))
+    width, height = (math.floor(factor * edge / unit) for edge in size)
+    if not (width and height):  # too slim, so it becomes a single row or column
+        length = min(max(size) // min(size), count)
+        width, height = (length, 1) if width else (1, length)
+    return width * unit, height * unit
+
+
 def patches(pixels: NDArray[np.uint8], patch: int, colours: Colours) -> NDArray[np.float32]:
     """From (height, width, 3) to (rows, columns, 3 * patch * patch), channel by channel."""
     height, width = pixels.shape[0] // patch, pixels.shape[1] // patch

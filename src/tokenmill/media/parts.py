@@ -66,6 +66,9 @@ class Markup(NamedTuple):
     before: str = ""
     after: str = ""
     """The text that the chat template writes before and after the placeholder."""
+    gap: str = ""
+    """White space that the model's processor adds on both sides. It is tokenized together with the
+    text beside it."""
 
 
 def finite(values: object, what: str) -> NDArray[np.float32]:

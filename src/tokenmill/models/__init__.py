@@ -19,6 +19,7 @@ from tokenmill.models import (
     llama,
     muse,
     qwen3_5,
+    qwen3_vl,
     qwen4,
     t5,
     whisper,
@@ -42,6 +43,7 @@ DECODERS: dict[str, Family[Decoder]] = {
     **llama.FAMILIES,
     **deepseek.FAMILIES,
     **gemma.FAMILIES,
+    **qwen3_vl.FAMILIES,
     **qwen3_5.FAMILIES,
     **qwen4.FAMILIES,
     **lfm.FAMILIES,
@@ -65,6 +67,8 @@ WRAPPERS = {
     "qwen2_audio": "qwen2",
     "mistral3": "mistral",
     "muse_glimmer": "muse_glimmer_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen4": "qwen4_text",
@@ -104,6 +108,8 @@ _FAMILY_OPTIONS = {
 
 _TOWER = re.compile(
     r"(model\.)?(vision_model|connector|visual|audio_tower|multi_modal_projector\.linear)\."
+    r"|(model\.)?(embed_vision\.|vision_embedder\.|multi_modal_projector\.mm_|vision_tower\."
+    r"(vision_model|encoder|embeddings|post_layernorm|head|patch_embedder|std_))"
 )
 """Tensors that `towers` reads."""
 
@@ -259,6 +265,8 @@ def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     if (usual := WRAPPERS.get(str(config.get("model_type")))) is None:
         return config
     text = {"model_type": usual, **Config(config).section("text_config")}
+    if blocks := qwen3_vl.deepstack_blocks(Config(config)):
+        text["deepstack_layers"] = len(blocks)
     # Either level may be the one that ties the head, while the other repeats a default.
     if config.get("tie_word_embeddings"):
         text["tie_word_embeddings"] = True

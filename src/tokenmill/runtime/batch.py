@@ -1,6 +1,6 @@
 """What one step computes, and what comes back: the contract between the engine and a runner."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -190,6 +190,8 @@ class Runner(Protocol):
     """The most tokens in one batch."""
     min_chunk: int = 0
     """Fewer rows of a prompt would hardly shorten a step, since it waits for weights from disk."""
+    bidirectional_rows: int
+    """The most tokens that `prefill_bidirectional` takes, or 0 if the model is only causal."""
     summary: str
     """One line for the log: where and how the model runs."""
     memory_bytes: int
@@ -213,6 +215,13 @@ class Runner(Protocol):
 
     def run(self, batch: Batch) -> list[list[Scores]]:
         """For each entry, the scores of its wanted rows. An invalid batch is a ValueError."""
+        ...
+
+    def prefill_bidirectional(self, entry: Entry) -> Iterator[bool]:
+        """Cache tokens that attend to each other, in `Slices`. Nothing comes back.
+
+        Between two slices, batches may run that leave the entry's pages alone.
+        """
         ...
 
     def hidden(self, entry: int) -> Floats:

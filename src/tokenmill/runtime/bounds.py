@@ -22,7 +22,7 @@ from tokenmill.runtime.batch import (
 from tokenmill.runtime.page_list import PageList, all_below
 
 
-def check(batch: Batch, runner: Runner) -> None:
+def check(batch: Batch, runner: Runner, max_rows: int | None = None) -> None:
     """Refuse whatever would take generated code, which checks nothing, out of its buffers."""
     rows = 0
     for entry in batch.entries:
@@ -43,8 +43,8 @@ def check(batch: Batch, runner: Runner) -> None:
             _check_states(entry, runner)
         if want.hidden or entry.adapters or entry.positions or entry.embeddings or entry.cross:
             _check_extras(entry, runner)
-    if rows > runner.max_rows:
-        raise ValueError(f"{rows} rows are more than the {runner.max_rows} that a batch holds")
+    if rows > (most := runner.max_rows if max_rows is None else max_rows):
+        raise ValueError(f"{rows} rows are more than the {most} that a batch holds")
     for copies, count in (batch.copies, runner.pages), (batch.window_copies, runner.window_pages):
         if copies and any(not 0 <= page < count for copy in copies for page in copy):
             raise ValueError("a copied page is outside the cache")

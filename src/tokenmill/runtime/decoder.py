@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.errors import ModelError
 from tokenmill.graph import lora, ops
+from tokenmill.graph.bidirectional import bidirectional_prefill
 from tokenmill.graph.draft_head import draft_head_of, trace_with_head
 from tokenmill.graph.graph import WANTED, Graph, Rows
 from tokenmill.graph.ops import Kind
@@ -19,9 +21,10 @@ from tokenmill.runtime.bounds import check, check_slot
 from tokenmill.runtime.device import Device
 from tokenmill.runtime.draft_head import DraftHeadRunner
 from tokenmill.runtime.options import RunnerOptions
-from tokenmill.runtime.runner import OpenDevice, PlacedNetwork
+from tokenmill.runtime.runner import OpenDevice, PlacedNetwork, SlicedRunner
 from tokenmill.runtime.scores import read_scores
 from tokenmill.runtime.sizing import CacheSize, Footprint, size_memory
+from tokenmill.runtime.slices import Slices
 from tokenmill.runtime.step import Step, StepLimits
 
 _DRAFTS_ON_A_CARD = 64
@@ -75,6 +78,16 @@ class DecoderRunner:
             named = dict(zip(traced, self.graphs, strict=True))
             self.head = DraftHeadRunner(head, named, partial(check, runner=self))
             self.summary += ", with a draft head"
+        self.bidirectional_rows, self._bidirectional = 0, None
+        if how := options.bidirectional:
+            if self.states:
+                raise ModelError("recurrent layers cannot read a picture in both directions")
+            self.bidirectional_rows = how.rows
+            prefill = bidirectional_prefill(self.graphs[0].graph, how)
+            with placed.loading():
+                # With as many rows as a step has, both graphs use the same compiled kernels.
+                own = StepLimits(max(how.rows, rows), 1, self.context, sliced=True)
+                self._bidirectional = SlicedRunner(prefill, self.devices, own)
 
         self._rotaries = {
             op.layer: op.rope.rotary(self.context) if op.rope else None
@@ -110,6 +123,11 @@ class DecoderRunner:
             self.head.follow(self._step)
         return read_scores(self.graphs[0], self._step)
 
+    def prefill_bidirectional(self, entry: Entry) -> Slices[None]:
+        check(Batch([entry]), self, self.bidirectional_rows)
+        assert self._bidirectional
+        return self._bidirectional.slices(Step([entry]))
+
     def hidden(self, entry: int) -> Floats:
         counts = self._step.runs(WANTED).counts
         count = counts[entry] * self._step.entries[entry].want.hidden
@@ -137,7 +155,7 @@ class DecoderRunner:
 
     def close(self) -> None:
         """Gives back the memory. With no pages left, any later batch is refused."""
-        self.pages, self.graphs = 0, []
+        self.pages, self.graphs, self._bidirectional = 0, [], None
         if self.head:
             self.head.close()
         while self.devices:

@@ -1,7 +1,7 @@
 """What a device implements: its weights and cache memory, and a kernel launch for each op."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, NamedTuple, TypeVar, assert_never
 
@@ -100,6 +100,17 @@ class Executable(ABC, Generic[Buffer]):
     @abstractmethod
     def cut(self) -> Callable[[], None]:
         """End the program being recorded, start another, and return a call that runs the first."""
+
+    def cut_in_slices(self) -> Callable[[int], Iterator[None]]:
+        """As `cut`, for a program of one node. The call takes the node's multiply-adds, and yields
+        after each part that it runs. By default there is only one."""
+        program = self.cut()
+
+        def run(products: int) -> Iterator[None]:
+            program()
+            yield
+
+        return run
 
     def warm_up(self) -> None:
         """Called once, after the last cut."""

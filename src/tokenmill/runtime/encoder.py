@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from tokenmill.graph.placement import Placement
 from tokenmill.graph.tensor import Floats
 from tokenmill.graph.trace import EncoderNetwork, trace_encoder
 from tokenmill.runtime.batch import KINDS, Entry
 from tokenmill.runtime.bounds import check_floats, check_positions
 from tokenmill.runtime.options import RunnerOptions
-from tokenmill.runtime.runner import OpenDevice, PlacedNetwork
+from tokenmill.runtime.runner import GraphRunner, OpenDevice, PlacedNetwork, SlicedRunner
 from tokenmill.runtime.sizing import check_weights
+from tokenmill.runtime.slices import Slices, row_ranges
 from tokenmill.runtime.step import Step, StepLimits
 
 
@@ -57,7 +60,9 @@ class EncoderRunner:
         options: RunnerOptions,
         placement: Placement,
         open_device: OpenDevice,
+        sliced: bool = False,
     ) -> None:
+        """Only one that is `sliced` has `run_in_slices`."""
         self._network, self.context = network, network.context
         placed = PlacedNetwork(network, [trace_encoder(network)], options, placement, open_device)
         for group in placed.sharing_memory():
@@ -67,13 +72,10 @@ class EncoderRunner:
         self.summary = f"{placed.summary}, context {self.context}"
         self._pack_rows = min(device.pack_rows for device in self.devices.values())
         limits = StepLimits(max(self.context, self._pack_rows), self._pack_rows, self.context)
-        self.graphs = placed.load([limits], dict.fromkeys(KINDS, 0))
+        self.graphs = placed.load([limits._replace(sliced=sliced)], dict.fromkeys(KINDS, 0))
 
     def run(self, inputs: Sequence[Input]) -> list[Floats]:
-        if not self.graphs:
-            raise ValueError("the encoder is closed")
-        check(inputs, self._network)
-        runner, outputs = self.graphs[0], []
+        runner, outputs = self._runner_for(inputs), []
         for pack in packs(inputs, self._pack_rows):
             runner.run(step := Step([_entry(given) for given in pack]))
             first = 0
@@ -82,10 +84,30 @@ class EncoderRunner:
                 first += count
         return outputs
 
+    def run_in_slices(self, given: Input) -> Slices[Floats]:
+        """The rows for one input, with all of the graph's outputs side by side."""
+        runner, step = self._runner_for([given]), Step([_entry(given)])
+        assert isinstance(runner, SlicedRunner)
+        yield from runner.slices(step)
+        outputs = runner.graph.outputs
+        count, width = step.count(outputs["rows"].rows), sum(x.width for x in outputs.values())
+        rows = np.empty((count, width), np.float32)
+        for part in row_ranges(count, width):
+            yield True
+            columns = [runner.read(name, part.start, part.stop - part.start) for name in outputs]
+            np.concatenate(columns, axis=1, out=rows[part])
+        return rows
+
     def close(self) -> None:
         self.graphs = []
         while self.devices:
             self.devices.popitem()[1].close()
+
+    def _runner_for(self, inputs: Sequence[Input]) -> GraphRunner:
+        if not self.graphs:
+            raise ValueError("the encoder is closed")
+        check(inputs, self._network)
+        return self.graphs[0]
 
 
 def _entry(given: Input) -> Entry:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenmill.errors import ModelError
 from tokenmill.graph import Matrices
+from tokenmill.graph.bidirectional import Bidirectional
 from tokenmill.graph.tensor import FLOAT_FORMATS, Tensor
 from tokenmill.options.loading import WEIGHT_FORMATS, resolve_load_options
 
@@ -42,6 +43,8 @@ class RunnerOptions:
     """Which of how many on this device. They share the weights, and split cores and memory."""
     parallel: int | None = None
     """How many sequences will run at once, if the user says. The cache then holds so many."""
+    bidirectional: Bidirectional | None = None
+    """For a decoder whose tower asks for it."""
 
     def __post_init__(self) -> None:
         if not _DEVICE.fullmatch(str(self.device)):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenmill.graph import lora
 from tokenmill.graph.fusion import fuse
-from tokenmill.graph.graph import Graph, Rows
+from tokenmill.graph.graph import Graph, Node, Rows
 from tokenmill.graph.liveness import last_uses
 from tokenmill.graph.ops import DeviceCopy, Kind, Placeholder
 from tokenmill.graph.placement import Placement, place
@@ -18,6 +18,7 @@ from tokenmill.graph.tensor import Floats
 from tokenmill.graph.trace import EncoderNetwork, Network, check_context
 from tokenmill.runtime.device import Device, Executable, Shard
 from tokenmill.runtime.options import RunnerOptions
+from tokenmill.runtime.slices import Slices, products, row_ranges
 from tokenmill.runtime.step import Step, StepLimits
 
 OpenDevice = Callable[[Shard, RunnerOptions], Device[Any]]
@@ -41,6 +42,8 @@ class GraphRunner:
             if isinstance(node.op, Placeholder) and node.op.of_positions
         ]
         self._lower()
+        for executable in self.executables.values():
+            executable.warm_up()
         self.kernel_seconds = 0.0
 
     def run(self, step: Step) -> None:
@@ -73,22 +76,57 @@ class GraphRunner:
     def _lower(self) -> None:
         """Consecutive nodes of one device become one program, with the copies between programs."""
         recording: Executable[Any] | None = None
-        for node, dead in zip(self.graph.nodes, last_uses(self.graph), strict=True):
+        for node in self._nodes():
             executable, copies = self.executables[node.device], isinstance(node.op, DeviceCopy)
             if recording and (copies or recording is not executable):
                 self._actions.append(partial(_launch, recording.cut()))
             recording = None if copies else executable
             executable.lower(node)
-            self._home |= dict.fromkeys(node.outputs, executable)
             if copies:
                 [x], [copy] = node.inputs, node.outputs
                 self._actions.append(partial(_copy, self._home[x], x, executable, copy))
-            for each in self.executables.values():
-                each.buffers.release(dead)
         if recording:
             self._actions.append(partial(_launch, recording.cut()))
+
+    def _nodes(self) -> Iterator[Node]:
+        """Each node in turn, to be lowered. After it, the buffers that it last used are free."""
+        for node, dead in zip(self.graph.nodes, last_uses(self.graph), strict=True):
+            self._home |= dict.fromkeys(node.outputs, self.executables[node.device])
+            yield node
+            for each in self.executables.values():
+                each.buffers.release(dead)
+
+
+class SlicedRunner(GraphRunner):
+    """A graph whose step may be interrupted, to run another graph on the same devices."""
+
+    def run(self, step: Step) -> None:
+        for _ in self.slices(step):
+            pass
+
+    def slices(self, step: Step) -> Slices[None]:
+        """Starting a step ends the use of any that is unfinished."""
         for executable in self.executables.values():
-            executable.warm_up()
+            executable.feed(step)
+        for x in self.graph.inputs.values():
+            for first, values in step.given:
+                for part in row_ranges(len(values), x.width):
+                    self._home[x].write(x, first + part.start, values[part])
+                    yield True
+        for node, program in self._programs:
+            if isinstance(node.op, DeviceCopy):
+                [x], [copy] = node.inputs, node.outputs
+                _copy(self._home[x], x, self._home[copy], copy, step)
+            for _ in program(products(node, step)):
+                for device in self._devices:
+                    device.wait()
+                yield True
+
+    def _lower(self) -> None:
+        self._programs: list[tuple[Node, Callable[[int], Iterator[None]]]] = []
+        for node in self._nodes():
+            self.executables[node.device].lower(node)
+            self._programs.append((node, self.executables[node.device].cut_in_slices()))
 
 
 def _launch(program: Callable[[], None], step: Step) -> None:
@@ -150,16 +188,18 @@ class PlacedNetwork:
             check_context(graph, own.context)
         rules = {name: device.fusion for name, device in self.devices.items() if device.fusion}
         graphs = [fuse(graph, rules) for graph in self._graphs]
-        with self._loading():
+        with self.loading():
             for name, device in self.devices.items():
                 device.caches.allocate(slots, device.zeros)
                 device.load([n for graph in graphs for n in graph.nodes if n.device == name])
             return [
-                GraphRunner(g, self.devices, own) for g, own in zip(graphs, limits, strict=True)
+                (SlicedRunner if own.sliced else GraphRunner)(graph, self.devices, own)
+                for graph, own in zip(graphs, limits, strict=True)
             ]
 
     @contextmanager
-    def _loading(self) -> Iterator[None]:
+    def loading(self) -> Iterator[None]:
+        """Surrounds all that allocates the devices' memory."""
         with ExitStack() as stack:
             for device in self.devices.values():
                 stack.enter_context(device.loading())

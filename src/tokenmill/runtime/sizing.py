@@ -130,10 +130,11 @@ def size_cache(
     if window and (head := draft_head_of(network)) and not head.has_cache:
         window += 1  # Such a head attends from one position before the decoder's next row.
     span = pages_for(window - 1) + 1  # the most pages that one token sees
+    chunk = max(_CHUNK_TOKENS, options.bidirectional.rows if options.bidirectional else 0)
 
     def one_sequence(tokens: int) -> CacheSize:
         pages = pages_for(tokens)
-        window_pages = min(pages, span + pages_for(_CHUNK_TOKENS)) if window else 0
+        window_pages = min(pages, span + pages_for(chunk)) if window else 0
         pages += pages_for(cross)
         return CacheSize(tokens, pages, window, window_pages, min(footprint.state, 1))
 

@@ -20,6 +20,8 @@ class StepLimits(NamedTuple):
     entries: int
     context: int
     cross_context: int = 0
+    sliced: bool = False
+    """Whether its steps can run in slices, for which each node is a program of its own."""
 
     def capacity(self, rows: RowSet) -> int:
         """The most rows that a row set has."""

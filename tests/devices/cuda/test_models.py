@@ -101,6 +101,18 @@ def test_images_and_audio_match_transformers(tmp_path, family):
 
 
 @slow
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_bidirectional_pictures_and_deepstack_match_transformers(tmp_path, name):
+    from tests.media import samples, towers, vision
+
+    theirs, image = vision.Seeing(name, tmp_path), samples.noise(30, 20)
+    messages = samples.asking("What is it?", image)
+    with load(theirs.folder, "cuda", weights="f32") as model:
+        ours = model.generate(messages, max_tokens=1, temperature=0, logprobs=20)
+    towers.assert_same_logprobs(ours, theirs.model, theirs.inputs(messages, [image]), 2e-4)
+
+
+@slow
 def test_whisper_matches_the_cpu(tmp_path, monkeypatch):
     import transformers
 

@@ -100,14 +100,16 @@ def for_placeholders(text: str, markup: Markup, shown: Sequence[str]) -> str:
             f"the chat template shows {len(rest)} of the {len(shown)} {markup.kind} parts: "
             "it may take them only from the user"
         )
-    return first + "".join(map(str.__add__, shown, rest))
+    spaced = (markup.gap + stand_in + markup.gap for stand_in in shown)
+    return first + "".join(map(str.__add__, spaced, rest))
 
 
 def wrapped(text: str, markup: Markup | None) -> str:
     """For a template that knows only text: write around each stand-in what the model expects."""
     if markup is None:
         return text
-    return _STAND_IN.sub(lambda found: markup.before + found[0] + markup.after, text)
+    before, after = markup.before + markup.gap, markup.gap + markup.after
+    return _STAND_IN.sub(lambda found: before + found[0] + after, text)
 
 
 def with_ids(parts: Iterable[str | int]) -> list[str | int]:
@@ -115,15 +117,19 @@ def with_ids(parts: Iterable[str | int]) -> list[str | int]:
     return [p for part in parts for p in (_split(part) if isinstance(part, str) else [part])]
 
 
-def marked(pieces: Iterable[str | int], count: int) -> list[str | int]:
-    """Split a raw prompt at its media markers, and put the id `~i` in the place of marker i."""
+def marked(pieces: Iterable[str | int], gaps: Sequence[str]) -> list[str | int]:
+    """Split a raw prompt at its media markers, and put the id `~i` in the place of marker i.
+
+    `gaps` has the `Markup.gap` of each item.
+    """
     parts: list[str | int] = []
-    found = 0
+    found, count = 0, len(gaps)
     for piece in pieces:
         first, *rest = piece.split(MARKER) if isinstance(piece, str) else [piece]
         parts.append(first)
         for text in rest:
-            parts += [~found, text]
+            gap = gaps[found] if found < count else ""
+            parts[-1:] = f"{parts[-1]}{gap}", ~found, f"{gap}{text}"
             found += 1
     if found != count:
         raise RequestError(

@@ -233,6 +233,10 @@ ARCHITECTURES = {
     "qwen2": Architecture("qwen2", configs.qwen2, _LLAMA),
     "qwen3": Architecture("qwen3", configs.qwen3, _LLAMA | _QK_NORMS | _CLASSIFIER),
     "qwen3moe": Architecture("qwen3_moe", configs.qwen3_moe, _LLAMA | _QK_NORMS | _EXPERTS),
+    "qwen3vl": Architecture("qwen3_vl_text", configs.qwen3_vl, _LLAMA | _QK_NORMS | _CLASSIFIER),
+    "qwen3vlmoe": Architecture(
+        "qwen3_vl_moe_text", configs.qwen3_vl, _LLAMA | _QK_NORMS | _EXPERTS
+    ),
     "qwen35": _QWEN3_5,
     "qwen35moe": _QWEN3_5._replace(
         model_type="qwen3_5_moe_text",

@@ -82,6 +82,13 @@ def qwen3_moe(keys: ArchitectureKeys) -> Config:
     return qwen3(keys) | _experts(keys) | sizes
 
 
+def qwen3_vl(keys: ArchitectureKeys) -> Config:
+    return (qwen3_moe(keys) if "expert_count" in keys else qwen3(keys)) | {
+        "mrope_section": keys.values("rope.dimension_sections", int, [24, 20, 20])[:3],
+        "deepstack_layers": keys.value("n_deepstack_layers", int, 0),
+    }
+
+
 def qwen3_5(keys: ArchitectureKeys) -> Config:
     if "attention.recurrent_layers" in keys:
         recurrent = keys.per_layer("attention.recurrent_layers", bool)

@@ -1,6 +1,6 @@
 """Lowers a graph's nodes to calls of the CPU's kernels."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple, TypeVar, cast
 
@@ -32,7 +32,7 @@ from tokenmill.devices.cpu.kernels.rotation import pairs_of
 from tokenmill.devices.cpu.paging import PagedMatmul
 from tokenmill.devices.cpu.panels import CHUNK, round_up, row_bytes
 from tokenmill.devices.cpu.pool import SCRATCH_BYTES
-from tokenmill.devices.cpu.program import Argument, Launcher, Tasks
+from tokenmill.devices.cpu.program import Argument, Launcher, Program, Tasks
 from tokenmill.devices.cpu.weights import PackedWeights
 from tokenmill.errors import ModelError
 from tokenmill.graph import ops
@@ -43,6 +43,7 @@ from tokenmill.runtime.batch import PAGE_TOKENS
 from tokenmill.runtime.cache import CacheStorage
 from tokenmill.runtime.device import Executable
 from tokenmill.runtime.index_page import IndexPage
+from tokenmill.runtime.slices import SLICE_PRODUCTS
 from tokenmill.runtime.step import Step, StepLimits, TableKind
 
 Arrays = TypeVar("Arrays", bound=arrays.StepArrays)
@@ -74,6 +75,8 @@ class CpuExecutable(Executable[Bytes]):
         self._weights, self._caches, self._cache_type = weights, caches, cache_type
         self._stages: list[Callable[[], None]] = []
         """What runs before the program being recorded, if paged experts have interrupted it."""
+        self._paged: tuple[PagedMatmul, Program] | None = None
+        """The latest matmul of paged experts, with the program that each of its waves runs."""
         self._stored: dict[Rows, Strided] = {}
         self._views: dict[Rows, Floats] = {}
         self._bytes: dict[Rows, tuple[memoryview, int]] = {}
@@ -91,6 +94,20 @@ class CpuExecutable(Executable[Bytes]):
         program, self._program = self._program, self._launcher.program()
         program.link()
         return lambda: self._launcher.run(program, self._meanwhile)
+
+    def cut_in_slices(self) -> Callable[[int], Iterator[None]]:
+        launcher, (paged, program) = self._launcher, self._paged or (None, self._program)
+        self._paged = None
+        self.cut()
+
+        def run(products: int) -> Iterator[None]:
+            count = -(-products // (SLICE_PRODUCTS * launcher.threads))
+            for _ in paged.waves() if paged else [None]:
+                for part in program.parts(count, launcher.threads) if count > 1 else [program]:
+                    launcher.run(part)
+                    yield
+
+        return run
 
     def feed(self, step: Step) -> None:
         self._meanwhile = step.meanwhile
@@ -211,6 +228,7 @@ class CpuExecutable(Executable[Bytes]):
             **self._named(out=outputs[0], residual=residual or outputs[0]),
         )
         if paged:
+            self._paged = paged, self._program
             self._stages.append(partial(paged.run, self._end_program()))
 
     def choose_experts(self, op: ops.ChooseExperts, scores: Rows) -> None:
@@ -284,7 +302,8 @@ class CpuExecutable(Executable[Bytes]):
             heads = latent.in_groups(heads, SCRATCH_BYTES)
         scratch = (latent if layer.latent else attention_tile).scratch_bytes(heads)
         _check_scratch(scratch, f"{heads.queries} heads of {heads.value_size}")
-        size = arrays.MAX_PARTIALS * layer.heads * attention_tile.partial_bytes(heads)
+        partials = max(arrays.MAX_PARTIALS, self.limits.rows)
+        size = partials * layer.heads * attention_tile.partial_bytes(heads)
         shared = {"header": rows.header, "rows": rows.records, "partials": self.buffers.take(size)}
         self._program.add(
             "attention",
@@ -295,6 +314,7 @@ class CpuExecutable(Executable[Bytes]):
             layer.scale,
             op.bias.reach if op.bias else None,
             mask is not None,
+            op.bidirectional,
             blocks=rows.blocks,
             mask=list(mask) if mask else 0,
             bias=self._bias_table(op.bias, reverse=False) if op.bias else 0,
@@ -309,6 +329,7 @@ class CpuExecutable(Executable[Bytes]):
             attention.merge,
             heads,
             op.sinks is not None,
+            op.bidirectional,
             sinks=op.sinks.floats() * np.float32(LOG2_E) if op.sinks else 0,
             **self._new(out) | shared,
         )

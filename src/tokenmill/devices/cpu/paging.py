@@ -129,9 +129,14 @@ class PagedMatmul:
         self.count, self.blocks = np.zeros(1, np.int64), np.zeros_like(self._routed)
 
     def run(self, launch: Callable[[], None]) -> None:
+        for _ in self.waves():
+            launch()
+
+    def waves(self) -> Iterator[None]:
+        """Yields whenever `count` and `blocks` are ready for a launch."""
         routed = self._routed[: self._routed_count[0]]
         experts = routed[:, _EXPERT]
         for ready in self._pager.waves(self._offset, experts, routed[:, _TOKENS]):
             wave = routed[ready[experts]]
             self.count[0], self.blocks[: len(wave)] = len(wave), wave
-            launch()
+            yield

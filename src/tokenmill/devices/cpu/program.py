@@ -12,7 +12,8 @@ import numpy as np
 
 from tokenmill.devices.cpu import jit
 from tokenmill.devices.cpu.isa import Isa
-from tokenmill.devices.cpu.kernels import timing, walk
+from tokenmill.devices.cpu.kernels import task_range, timing, walk
+from tokenmill.devices.cpu.panels import round_up
 from tokenmill.devices.cpu.pool import POOL, Pool
 
 Argument: TypeAlias = "int | np.ndarray | list[Argument]"
@@ -78,6 +79,27 @@ class Program:
 
     def run(self, threads: int, meanwhile: Callable[[], None] | None = None) -> None:
         self.pool.run(self._address, threads, meanwhile)
+
+    def parts(self, count: int, threads: int) -> Iterator["Program"]:
+        """Programs that do the same work if each is run before the next is asked for.
+
+        Each launch is cut into `count` of them, or into fewer if a thread would lack a task.
+        """
+        for label, tasks, op in zip(self._labels, self._tasks, self._table, strict=False):
+            total = tasks.count_now()
+            size = round_up(max(-(-total // count), 1), threads)
+            for offset in range(0, total, size):
+                part = Program(self.isa, self.pool)
+                part.add(
+                    label,
+                    Tasks(np.array([min(size, total - offset)], np.int64)),
+                    task_range.run_tasks,
+                    code=int(op[walk.CODE]),
+                    arguments=op[walk.ARGUMENTS :],
+                    offset=offset,
+                )
+                part.link()
+                yield part
 
     def profile(self, threads: int) -> Counter[str]:
         """Run once, and count the clock ticks under each label."""

@@ -279,7 +279,7 @@ class CudaExecutable(Executable[torch.Tensor]):
     def attend(self, op: ops.Attend, q: Rows, out: Rows) -> None:
         paging, key_count = (
             self._pages(op.layer, op.cross),
-            records.CROSS_ROWS if op.cross else None,
+            records.CROSS_ROWS if op.cross else records.END if op.bidirectional else None,
         )
         self._attend(q, out, op.layer, paging, key_count, op.rope, op.bias, op.sinks)
 

@@ -174,6 +174,7 @@ class StepRecords:
                 tables += pages[:count]
         send(self.tables, np.array(tables, np.int32))
         entries[:, r.CROSS_ROWS] = step.cross_lengths
+        entries[:, r.END] = [entry.start + len(entry.tokens) for entry in step.entries]
         if any(layer.kind == "state" for layer in self._shard.caches):
             entries[:, r.STATE], rows[:, r.SAVE] = step.states, step.saves
         entries[:, r.TOP_K], temperatures = zip(*step.wants(2**31 - 1), strict=True)

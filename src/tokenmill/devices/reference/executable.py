@@ -163,6 +163,8 @@ class ReferenceExecutable(Executable[Bytes]):
         for (entry, place), query in zip(self._tokens(q.rows), queries, strict=True):
             pages = entry.window_pages if layer.window else entry.pages
             seen = range(max(place + 1 - layer.window, 0) if layer.window else 0, place + 1)
+            if op.bidirectional:
+                seen = range(seen.start, entry.start + len(entry.tokens))
             if op.cross and entry.cross:
                 pages, seen = entry.cross.pages, range(entry.cross.rows)
             pairs, distance = cache[_in_pages(pages, seen)], seen.start - place

@@ -207,6 +207,9 @@ class CacheManager:
         end = min(end, (len(table.pages) + self.pool.available) * PAGE_TOKENS + dropped)
         if table.layout:
             end = min(end, table.layout.next_move(table.computed))
+        for span in table.bidirectional:
+            if table.computed < span.start < end:
+                end = span.start
         for layers in layer_caches:
             end = min(end, layers.reach(table))
         if end > table.computed:

@@ -77,6 +77,9 @@ class PageTable:
         """The lengths at which a later prompt may branch off, with grades. See `marks.py`."""
         self.media_end = 0
         """The end of the prompt's last image or sound, or 0."""
+        self.bidirectional: Sequence[range] = ()
+        """The pictures whose tokens attend to each other. Work may resume within one, from the
+        cache, but never stop there."""
         self.encoder_table: PageTable | None = None
         """For cross-attention: the encoder's output. It is adopted and released with this table."""
 
@@ -115,6 +118,10 @@ class PageTable:
     def positions_needed(self) -> int:
         """How many positions the pages must have to compute all known tokens."""
         return min(len(self.tokens), self.layout.capacity) if self.layout else len(self.tokens)
+
+    def bidirectional_end(self, start: int) -> int:
+        """The end of the bidirectional span that has the token of this index, or else 0."""
+        return next((span.stop for span in self.bidirectional if start in span), 0)
 
     def keys(self, start: int, end: int) -> Tokens:
         return keys_of(self.tokens, self.salts, start, end)

@@ -28,12 +28,14 @@ class WindowCache:
         return length
 
     def fits(self, table: PageTable, path: list[int], length: int, spare: int) -> bool:
+        least_end = table.bidirectional_end(length) or length + 1
         if table.pages and length == table.computed:
-            return self.reach(table) > length
+            return self.reach(table) >= least_end
         first, counts = first_seen(length, self._window), self.pool.ref_counts
         shared = {self.by_page[page] for page in path[first : length // PAGE_TOKENS]}
         own = set(table.window_pages[table.window_start :]) - shared
         needed = min(pages_for(len(table.tokens)) - first, self.span)
+        needed = max(needed, pages_for(least_end) - first)
         needed -= sum(page in counts for page in shared) + sum(counts[page] == 1 for page in own)
         return needed + spare <= self.pool.available
 

@@ -101,6 +101,7 @@ class SequenceFactory:
             sequence.hooks += (MediaHook(self._media, cache, spec.spans, spec.source),)
         if spec.spans:
             sequence.media_end = spec.spans[-1].end
+            sequence.bidirectional = [range(s.start, s.end) for s in spec.spans if s.bidirectional]
         if source := spec.source:
             # Each output row depends on the whole input, so the pages are keyed by its hash alone.
             blanks = [0] * (pages_for(source.length) * PAGE_TOKENS)
@@ -138,6 +139,7 @@ class SequenceFactory:
         salts = self._salts(scope, adapters)
         for span in spans:
             salts[span.start] += salt_of("span", span.key, span.length, span.positions, span.extent)
+            salts[span.start] += salt_of("bidirectional") if span.bidirectional else 0
         if request.source:
             salts[0] += salt_of("source", request.source.key)
         if request.cache_reuse:
@@ -179,6 +181,9 @@ class SequenceFactory:
         source = request.source
         if request.spans and not self._runner.embedding_width:
             raise RequestError("this model takes no media or embeddings in its prompt")
+        for span in request.spans:
+            if span.bidirectional and span.length > (most := self._runner.bidirectional_rows):
+                raise RequestError(f"a picture may have {most} tokens, and not {span.length}")
         if self._has_encoder != (source is not None):
             does = "needs an input for its" if self._has_encoder else "has no"
             raise RequestError(f"this model {does} encoder")
@@ -201,6 +206,7 @@ class SequenceFactory:
             "has recurrent layers": runner.states,
             "has layers with a sliding window": runner.window,
             "does not place tokens by RoPE alone": not runner.movable or self._has_encoder,
+            "reads pictures in both directions": any(s.bidirectional for s in request.spans),
             "gives media positions of their own": any(
                 span.positions or span.extent for span in request.spans
             ),

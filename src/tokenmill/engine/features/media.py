@@ -3,13 +3,17 @@
 They are encoded on demand, since the prefix cache often makes that unnecessary. When a prompt's
 next chunk needs one, `MediaHook` reports that it is not ready. The scheduler skips the prompt, and
 after the step the loop has `MediaEncoder` encode what was missing.
+
+A span may take far longer than a step. So it is encoded in slices, as many after each step as there
+is time for. If its tokens attend to each other, the decoder then prefills it in the same way.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from collections.abc import Sequence as Items
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +22,9 @@ from tokenmill.engine.request import EncoderSource, MediaSpan
 from tokenmill.engine.scheduling.sequence import Sequence, SequenceHook
 from tokenmill.errors import RequestError
 from tokenmill.graph.tensor import Floats
-from tokenmill.runtime.batch import Batch, Cross, Entry, Runner
+from tokenmill.runtime.batch import Batch, Cross, Entry, Runner, Want
 from tokenmill.runtime.encoder import Encoder, Input
+from tokenmill.runtime.slices import Slices
 
 _CACHE_BYTES = 64 << 20
 _MAX_SOURCE_ROWS = 512
@@ -27,36 +32,97 @@ _MAX_SOURCE_ROWS = 512
 
 _Encodable = MediaSpan | EncoderSource
 _Encoded = dict[_Encodable, Floats]
+_Served = tuple[Sequence, Entry | Exception | None]
+"""A sequence that was worked for, and any entry that is now computed or error that ended it."""
+
+
+class _Job(NamedTuple):
+    """A span that is being encoded or prefilled for a sequence."""
+
+    sequence: Sequence
+    slices: Slices[Entry | None]
 
 
 class MediaEncoder:
-    """Runs encoders between steps. An engine has one of these."""
+    """Runs encoders, and prefills bidirectional spans, between steps. An engine has one."""
 
-    def __init__(self, runner: Runner, encoder: Encoder | None) -> None:
-        self._runner, self._encoder = runner, encoder
+    def __init__(self, runner: Runner, encoder: Encoder | None, pages: CacheManager) -> None:
+        self._runner, self._encoder, self._pages = runner, encoder, pages
         self.missing: dict[Sequence, tuple[_Encodable, _Encoded]] = {}
         """What each sequence was last blocked on, and where the result is to go."""
+        self._job: _Job | None = None  # only one, since its activations fill the runner's buffers
         # The latest spans' embeddings. Unlike their pages, they can be reused after any prefix.
         self._cache: OrderedDict[bytes, Floats] = OrderedDict()
         self._cache_bytes = 0
 
-    def encode_next(self, blocked: list[Sequence]) -> list[tuple[Sequence, Exception | None]]:
-        """Encode one span or a few sources, so that decoding is not held up for long.
+    @property
+    def busy(self) -> bool:
+        """Whether a span is half done."""
+        return self._job is not None
 
-        Returns the sequences that were served, each with its error if it failed.
-        """
-        wanted = [self.missing[sequence][0] for sequence in blocked]
-        if isinstance(wanted[0], MediaSpan):
-            outputs = [self._encode_span(wanted[0])]
-        else:
-            sources = []
-            for media in wanted:  # The outputs must line up with the start of `blocked`.
-                if not isinstance(media, EncoderSource):
-                    break
-                sources.append(media)
-            outputs = self._encode_sources(sources)
-        served: list[tuple[Sequence, Exception | None]] = []
-        for sequence, rows in zip(blocked, outputs, strict=False):
+    def work(self, blocked: list[Sequence], has_time: Callable[[], bool]) -> list[_Served]:
+        """Work on one span while there is time, or encode a few sources."""
+        if not self._job:
+            sequence = blocked[0]
+            if sequence not in self.missing:
+                self._job = _Job(sequence, self._prefill(sequence))
+            elif isinstance(span := self.missing[sequence][0], MediaSpan):
+                self._job = _Job(sequence, self._encode_span(span, self.missing[sequence][1]))
+            else:
+                return self._serve_sources(blocked)
+        sequence, slices = self._job
+        try:
+            while next(slices) and has_time():
+                pass
+        except StopIteration as done:
+            self._job = None
+            return [(sequence, done.value)]
+        except Exception as error:
+            self._job = None
+            return [(sequence, error)]
+        return [(sequence, None)]
+
+    def forget(self, sequence: Sequence) -> None:
+        """Stop all work for a sequence that is about to lose its pages."""
+        self.missing.pop(sequence, None)
+        if self._job and self._job.sequence is sequence:
+            self._job.slices.close()
+            self._job = None
+
+    def _prefill(self, sequence: Sequence) -> Slices[Entry | None]:
+        """The rest of a bidirectional span, for which the scheduler has allocated the pages."""
+        start = sequence.computed
+        tokens = sequence.tokens[start : sequence.bidirectional_end(start)]
+        entry = prepared = self._pages.entry(sequence, tokens, start, Want())
+        for hook in sequence.hooks:
+            prepared = hook.prepare(sequence, prepared, Batch())
+        for worked in self._runner.prefill_bidirectional(prepared):
+            yield worked
+            if sequence.computed != start:  # It has found more in the cache, and has other pages.
+                return None
+        return entry
+
+    def _encode_span(self, span: MediaSpan, encoded: _Encoded) -> Slices[None]:
+        if (rows := self._cache.get(span.key)) is None:
+            result = span.rows()
+            rows = (yield from result) if isinstance(result, Generator) else result
+            rows = self._cache[span.key] = np.ascontiguousarray(rows, np.float32)
+            self._cache_bytes += rows.nbytes
+        self._cache.move_to_end(span.key)
+        while self._cache_bytes > _CACHE_BYTES:
+            self._cache_bytes -= self._cache.popitem(last=False)[1].nbytes
+        if rows.shape != (shape := (span.length, self._runner.embedding_width)):
+            raise RequestError(f"a span's embeddings have the shape {rows.shape}, not {shape}")
+        encoded[span] = rows
+
+    def _serve_sources(self, blocked: list[Sequence]) -> list[_Served]:
+        sources = []
+        for sequence in blocked:  # The outputs must line up with the start of `blocked`.
+            if not isinstance(media := self.missing[sequence][0], EncoderSource):
+                break
+            sources.append(media)
+        served: list[_Served] = []
+        for sequence, rows in zip(blocked, self._encode_sources(sources), strict=False):
             if isinstance(rows, Exception):
                 served.append((sequence, rows))
             else:
@@ -64,20 +130,6 @@ class MediaEncoder:
                 encoded[media] = rows
                 served.append((sequence, None))
         return served
-
-    def _encode_span(self, span: MediaSpan) -> Floats | Exception:
-        if (rows := self._cache.get(span.key)) is None:
-            try:
-                rows = self._cache[span.key] = np.ascontiguousarray(span.rows(), np.float32)
-            except Exception as error:
-                return error
-            self._cache_bytes += rows.nbytes
-        self._cache.move_to_end(span.key)
-        while self._cache_bytes > _CACHE_BYTES:
-            self._cache_bytes -= self._cache.popitem(last=False)[1].nbytes
-        if rows.shape != (shape := (span.length, self._runner.embedding_width)):
-            return RequestError(f"a span's embeddings have the shape {rows.shape}, not {shape}")
-        return rows
 
     def _encode_sources(self, sources: list[EncoderSource]) -> list[Floats | Exception]:
         """The outputs of the first source, and of as many more as fit in one run."""
@@ -107,6 +159,7 @@ class MediaHook(SequenceHook):
             if media not in self._encoded:
                 self._encoder.missing[sequence] = media, self._encoded
                 return False
+        self._encoder.missing.pop(sequence, None)
         return True
 
     def prepare(self, sequence: Sequence, entry: Entry, batch: Batch) -> Entry:
@@ -123,7 +176,7 @@ class MediaHook(SequenceHook):
         )
 
     def on_release(self, sequence: Sequence) -> None:
-        self._encoder.missing.pop(sequence, None)
+        self._encoder.forget(sequence)
 
     def _spans_within(self, start: int, end: int) -> list[MediaSpan]:
         if not self._spans or start >= self._spans[-1].end:

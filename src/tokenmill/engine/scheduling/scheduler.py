@@ -65,7 +65,8 @@ class Scheduler:
         self.scheduled: list[Sequence] = []
         """The sequence of each entry in the latest batch."""
         self.blocked: list[Sequence] = []
-        """The prompts that the latest batch skipped, because a hook was not ready."""
+        """The prompts that the latest batch skipped, because a hook was not ready, or because
+        they are at a bidirectional span, which is computed between steps."""
         self.preemptions = 0
         self._max_rows, self._step_time, self._speculator = max_rows, step_time, speculator
         self._admission = AdmissionPolicy(
@@ -167,8 +168,6 @@ class Scheduler:
 
     def _release(self, sequence: Sequence, *, failed: bool) -> None:
         self._dequeue(sequence)
-        if sequence in self.blocked:
-            self.blocked.remove(sequence)
         for hook in sequence.hooks:
             hook.on_release(sequence)
         self.cache.release(sequence, failed=failed)
@@ -232,6 +231,10 @@ class Scheduler:
             spare = 0 if sequence.pages or sequence is preemptor else len(self.decoding)
             if not self._allocate(sequence, match, batch, spare):
                 out_of_pages.add(sequence.client)
+                continue
+            if span_end := sequence.bidirectional_end(sequence.computed):
+                self.cache.extend(sequence, span_end)
+                self.blocked.append(sequence)
                 continue
             behind = len(sequence.tokens) - sequence.computed
             chunks = -(-behind // max_chunk)  # of equal size: a tiny last one would cost a step
@@ -314,7 +317,7 @@ class Scheduler:
     def _dequeue(self, sequence: Sequence) -> None:
         self._admission.on_dequeued(sequence)
         self.waiting.discard(sequence)
-        for queue in self.paused, self.prefilling, self.decoding:
+        for queue in self.paused, self.prefilling, self.decoding, self.blocked:
             if sequence in queue:
                 queue.remove(sequence)
 

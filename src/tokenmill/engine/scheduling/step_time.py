@@ -75,6 +75,15 @@ class StepTimeModel:
         return max(self.rows_within(seconds, position), least, 1)
 
 
+def media_seconds(step_seconds: float, *, decoding: bool) -> float:
+    """How long to work on media after a step: as long as a prompt could have added to it.
+
+    However slow the steps are, media get a quarter of the time.
+    """
+    target = DECODE_STEP_SECONDS if decoding else PREFILL_STEP_SECONDS
+    return max(target - step_seconds, step_seconds / 3)
+
+
 def depth_of(start: int, rows: int) -> int:
     """The sum of the positions of consecutive rows."""
     return rows * start + rows * (rows - 1) // 2

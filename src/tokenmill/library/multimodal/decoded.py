@@ -41,7 +41,7 @@ class LazyImage:
         self._image: Image | None = None
 
     def get(self) -> "Image":
-        """The image, for the engine's thread. It raises instead of waiting for memory."""
+        """The image, for its tower. It raises instead of waiting for memory."""
         try:
             return self.decode(wait=False)
         except OverloadedError:

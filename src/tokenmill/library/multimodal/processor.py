@@ -22,6 +22,7 @@ from tokenmill.media import Embedded, Kind, Markup, Part
 from tokenmill.media.parts import MAX_PARTS
 from tokenmill.media.sounds import Samples, Sound, TooLong, joined
 from tokenmill.runtime.batch import Runner
+from tokenmill.runtime.slices import Slices
 from tokenmill.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -42,8 +43,9 @@ class _UnplacedSpan(NamedTuple):
 
     length: int
     key: bytes
-    rows: Callable[[], Floats]
+    rows: Callable[[], Floats | Slices[Floats]]
     grid: tuple[int, int] | None
+    bidirectional: bool = False
 
 
 class _MediaItem(NamedTuple):
@@ -96,15 +98,17 @@ class MediaProcessor:
         if not isinstance(pieces, list | tuple) or {type(p) for p in pieces} - {str, int}:
             raise RequestError("media is for a text prompt: in messages, use parts of the content")
         encode = partial(self._tokenizer.encode, add_special=False, parse_special=special)
+        parts = [Part(source, f"media[{index}]") for index, source in enumerate(media)]
+        gap = self.markup.gap if self.markup else ""
         tokens = [
             token
-            for piece in marked(pieces, len(media))
+            for piece in marked(pieces, ["" if _is_embeddings(part) else gap for part in parts])
             for token in (encode(piece) if isinstance(piece, str) else [piece])
         ]
         prefix = list(self._tokenizer.prefix)
         if pieces and isinstance(pieces[0], str) and tokens[: len(prefix)] != prefix:
             tokens = prefix + tokens
-        return tokens, [Part(source, f"media[{index}]") for index, source in enumerate(media)]
+        return tokens, parts
 
     def expand(
         self, prompt: Sequence[int], media: Sequence[Part], scope: CacheScope
@@ -132,6 +136,8 @@ class MediaProcessor:
         from tokenmill.media.reading import naming
 
         filler = self._encode(self.markup.placeholder if self.markup else "")
+        if self._running and self._running.tower.filler is not None:
+            filler = [self._running.tower.filler]
         tokens: list[int] = []
         spans: list[MediaSpan] = []
         items: dict[bytes, tuple[Part, _MediaItem]] = {}  # A repeated item is decoded once.
@@ -191,7 +197,7 @@ class MediaProcessor:
 
         if _is_embeddings(part):
             rows = self._embedding_rows(embedded(part.source), scope)
-            return _MediaItem(rows.key, [rows])
+            return _MediaItem(rows.key, self._framed([rows]) if part.kind else [rows])
         assert self._running
         tower, run, identity = self._running.tower, self._running.run, self._running.identity
         held: LazyImage | DecodedAudio
@@ -217,7 +223,16 @@ class MediaProcessor:
             )
             for at, piece in enumerate(layout.pieces)
         ]
-        return _MediaItem(key, pieces, check)
+        return _MediaItem(key, self._framed(pieces), check)
+
+    def _framed(self, pieces: list[str | _UnplacedSpan]) -> list[str | _UnplacedSpan]:
+        """An item's text and spans as the decoder reads those of its tower."""
+        if not self._running:
+            return pieces
+        tower = self._running.tower
+        if tower.bidirectional:
+            pieces = [p if isinstance(p, str) else p._replace(bidirectional=True) for p in pieces]
+        return [*tower.edges[:1], *pieces, *tower.edges[1:]]
 
     def _decode_sound(self, sound: Sound, rate: float, start: int, reader: "Reader") -> Samples:
         """Decode a sound, and stop with an error as soon as it would overflow the context."""
@@ -230,14 +245,18 @@ class MediaProcessor:
 
     def _embedding_rows(self, given: Embedded, scope: CacheScope) -> _UnplacedSpan:
         width = self._runner.embedding_width if self._runner else 0
-        if given.rows.shape[1] != width:
+        # With DeepStack, a token's embedding is followed by what to add after the first layers.
+        plain = min(width, self._runner.hidden_width or width) if self._runner else 0
+        if given.rows.shape[1] not in (plain, width):
+            widths = " or ".join(map(str, sorted({plain, width})))
             raise RequestError(
-                f"this model's embeddings have a width of {width}, not {given.rows.shape[1]}"
+                f"this model's embeddings have a width of {widths}, not {given.rows.shape[1]}"
             )
         if given.grid and not (self._running and self._running.tower.has_grid):
             raise RequestError("this model's positions have one axis, so embeddings take no grid")
         key = _scoped(_hash(hashlib.sha256(given.rows.data).digest(), given.grid), scope)
-        return _UnplacedSpan(len(given.rows), key, lambda: given.rows, given.grid)
+        padding = [(0, 0), (0, width - given.rows.shape[1])]
+        return _UnplacedSpan(len(given.rows), key, lambda: np.pad(given.rows, padding), given.grid)
 
     def _check(self, item: _MediaItem) -> None:
         """Decode an image now, to refuse a damaged one before the request starts.
@@ -269,7 +288,7 @@ def _scoped(key: bytes, scope: CacheScope) -> bytes:
 def _placed(rows: _UnplacedSpan, start: int) -> MediaSpan:
     """With a grid, each row gets a position on three axes: time, height and width."""
     if rows.grid is None:
-        return MediaSpan(start, rows.length, rows.key, rows.rows)
+        return MediaSpan(start, rows.length, rows.key, rows.rows, bidirectional=rows.bidirectional)
     positions = np.indices((1, *rows.grid)).reshape(3, -1).T.tolist()
     return MediaSpan(start, rows.length, rows.key, rows.rows, positions, max(rows.grid))
 

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from tokenmill.errors import ModelError
 from tokenmill.graph.tensor import Floats
 from tokenmill.models import Networks
 from tokenmill.models.config import Config
+from tokenmill.runtime.slices import Slices
 
 if TYPE_CHECKING:
     from tokenmill.models.towers import Tower, TowerRun
@@ -26,6 +28,8 @@ log = logging.getLogger(__name__)
 _VERSION = 2
 """Raise this when the same media give other embeddings, since the disk cache is keyed by it."""
 _TOWER_KEYS = {"vision_config", "audio_config"}
+_WAIT = 0.002
+"""The seconds that the engine's thread waits for another, before it runs a step instead."""
 
 
 class FoundTower(NamedTuple):
@@ -59,7 +63,8 @@ class RunningTower:
         own = replace(
             options, weights=self._weights, context=None, fingerprint=fingerprint, sources=sources
         )
-        self.encoder = devices.start_encoder(self.tower, own)
+        self.encoder = devices.start_encoder(self.tower, own, sliced=True)
+        self._preprocessor = ThreadPoolExecutor(1, "tokenmill-media")
         self._lock = threading.Lock()  # All replicas share one tower.
         log.info("The %s tower: %s", self.tower.markup.kind, self.encoder.summary)
 
@@ -70,12 +75,25 @@ class RunningTower:
         facts = _VERSION, files.fingerprint(), self._weights, files.config, files.settings
         return hashlib.sha256(repr(facts).encode()).digest()
 
-    def run(self, segment: "TowerRun", content: Callable[[], object]) -> Floats:
-        given = segment.input(content())
-        with self._lock:
-            return self.encoder.run([given])[0]
+    def run(self, segment: "TowerRun", content: Callable[[], object]) -> Slices[Floats]:
+        """Decoding a picture and cutting it into patches has no slices, so it has a thread."""
+        preparing = self._preprocessor.submit(lambda: segment.input(content()))
+        try:
+            while not wait([preparing], _WAIT).done:
+                yield False
+            given = preparing.result()
+        finally:
+            preparing.cancel()
+            del preparing  # Its error would refer back to it, and keep the picture in memory.
+        while not self._lock.acquire(timeout=_WAIT):
+            yield False
+        try:
+            return (yield from self.encoder.run_in_slices(given))
+        finally:
+            self._lock.release()
 
     def close(self) -> None:
+        self._preprocessor.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             self.encoder.close()
 
@@ -92,8 +110,13 @@ def _open_tower(checkpoint: Checkpoint, networks: Networks, path: Path | None) -
     tower = TOWERS[family](Config(files.config), Config(files.settings), files.tensors)
     if tower.output_width != (width := networks.decoder.vocab_matrices[0].shape[-1]):
         raise ModelError(f"{name} is for a model of width {tower.output_width}, not {width}")
-    if tower.markup.placeholder not in checkpoint.tokenizer.special.by_spelling:
-        raise ModelError(f"{name} is for a model with the token {tower.markup.placeholder}")
+    if tower.deepstack_layers != (own := getattr(networks.decoder, "deepstack_layers", 0)):
+        raise ModelError(
+            f"{name} is for a model with {tower.deepstack_layers} DeepStack layers, not {own}"
+        )
+    for token in tower.markup.placeholder, *tower.edges:
+        if token not in checkpoint.tokenizer.special.by_spelling:
+            raise ModelError(f"{name} is for a model with the token {token}")
     return FoundTower(tower, files, (path,) if path else checkpoint.weight_files)
 
 

@@ -55,6 +55,9 @@ class PreNormEncoder:
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
         for block in ops.layers(self.blocks):
-            x = ops.add(x, block.attention(ops, block.attention_norm(ops, x)))
-            x = ops.add(x, block.mlp(ops, block.mlp_norm(ops, x)))
+            x = self.apply(ops, block, x)
         return x
+
+    def apply(self, ops: Ops, block: Block, x: Rows) -> Rows:
+        x = ops.add(x, block.attention(ops, block.attention_norm(ops, x)))
+        return ops.add(x, block.mlp(ops, block.mlp_norm(ops, x)))

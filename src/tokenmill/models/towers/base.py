@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 from PIL import Image
 
 from tokenmill.errors import ModelError
-from tokenmill.graph import Ops, Rows
+from tokenmill.graph import Ops, Rotary, Rows, Unfolding
+from tokenmill.graph.bidirectional import Bidirectional
 from tokenmill.graph.tensor import Tensor
 from tokenmill.media import Markup
 from tokenmill.media.grids import Colours, Size
@@ -54,17 +57,41 @@ class Tower(ABC, Generic[Content]):
     """For audio."""
     has_grid = False
     """Whether its decoder's positions follow the height and width of a picture."""
+    edges: tuple[str, ...] = ()
+    """The control tokens that open and close a picture, if the chat template writes none."""
+    filler: int | None = None
+    """The token that stands in the prompt for each of its rows, if not the placeholder."""
+    bidirectional: Bidirectional | None = None
+    deepstack_layers = 0
+    """It has a further output for so many of the decoder's first layers."""
 
     def __init__(self, weights: Weights) -> None:
         self.matrices: Sequence[Tensor] = weights.matrices
         self.exact_matrices: Sequence[Tensor] = weights.exact
 
     @abstractmethod
-    def forward(self, ops: Ops) -> Rows: ...
+    def forward(self, ops: Ops) -> Rows | Sequence[Rows]: ...
 
     @abstractmethod
     def lay_out(self, content: Content, small: bool) -> Layout:
         """`small` asks to see a picture at no more than SMALL_EDGE squared."""
+
+
+def average_pool(ops: Ops, x: Rows, count: int) -> Rows:
+    """The mean of each `count` consecutive rows."""
+    beside = ops.unfold(x, Unfolding(count, count))
+    parts = [ops.columns(beside, i * x.width, (i + 1) * x.width) for i in range(count)]
+    return ops.multiply(reduce(ops.add, parts), 1 / count)
+
+
+def axial_rope(vision: Config, head: int, theta: float) -> Rotary:
+    """RoPE over two axes: half of the pairs turn with the first, and half with the second."""
+    if head % 4:
+        raise ModelError(f"RoPE over two axes cannot turn a head of {head} elements")
+    settings = Config(vision.section("rope_parameters"))
+    settings.choice("rope_type", ("axial", "default"), "axial")
+    half = settings.number("rope_theta", theta) ** -(np.arange(head // 4) / (head // 4))
+    return Rotary(np.tile(half, 2).astype(np.float32), axes=(0,) * len(half) + (1,) * len(half))
 
 
 def colours(settings: Config, mean: Sequence[float], deviation: Sequence[float]) -> Colours:

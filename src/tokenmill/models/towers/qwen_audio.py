@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 from tokenmill.errors import RequestError
-from tokenmill.graph import Ops, Rows, Unfolding
+from tokenmill.graph import Ops, Rows
 from tokenmill.graph.tensor import Tensor
 from tokenmill.media import Markup
 from tokenmill.media.mel import HOP, log_mel
 from tokenmill.media.sounds import RATE, Samples
 from tokenmill.models.config import Config
-from tokenmill.models.towers.base import Layout, Tower, TowerRun
+from tokenmill.models.towers.base import Layout, Tower, TowerRun, average_pool
 from tokenmill.models.whisper import ENCODER, FRAMES_PER_ROW, speech_input
 from tokenmill.runtime.encoder import Input
 
@@ -42,15 +42,14 @@ class QwenAudio(Tower[Samples]):
         own = {name: t for name, t in tensors.items() if "language_model" not in name}
         loader = _FAMILY.loader(config.section("audio_config"), own)
         super().__init__(loader.weights)
-        self.encoder, self.width = _FAMILY.network(loader), loader.width
+        self.encoder = _FAMILY.network(loader)
         self.context, self.input_width = self.encoder.context, self.encoder.input_width
         self.output_width = Config(config.section("text_config")).size("hidden_size", 4096)
-        self.projection = loader.weights.linear("projection", self.output_width, self.width)
+        self.projection = loader.weights.linear("projection", self.output_width, loader.width)
 
     def forward(self, ops: Ops) -> Rows:
-        pairs, width = ops.unfold(self.encoder.before_norm(ops), Unfolding(2, 2)), self.width
-        x = ops.add(ops.columns(pairs, 0, width), ops.columns(pairs, width, 2 * width))
-        return ops.linear(self.encoder.norm(ops, ops.multiply(x, 0.5)), self.projection)
+        x = average_pool(ops, self.encoder.before_norm(ops), 2)
+        return ops.linear(self.encoder.norm(ops, x), self.projection)
 
     def lay_out(self, content: Samples, small: bool) -> Layout:
         """Audio that is longer than the encoder's window takes one segment after another."""

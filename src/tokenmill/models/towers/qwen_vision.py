@@ -1,4 +1,7 @@
-"""Qwen3.5's vision tower: a ViT over the whole image, with RoPE over its height and width."""
+"""The tower of Qwen3-VL and later Qwens: a ViT over the whole image, with RoPE over two axes.
+
+Qwen3-VL adds DeepStack: some blocks' outputs go to the decoder's first layers too.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from tokenmill.errors import ModelError
-from tokenmill.graph import Linear, Ops, Rotary, Rows, Unfolding
+from tokenmill.graph import Linear, Ops, Rows, Unfolding
 from tokenmill.graph.tensor import Floats, Tensor
 from tokenmill.media import Markup, grids
 from tokenmill.media.pictures import MAX_ASPECT, Picture
@@ -15,13 +18,17 @@ from tokenmill.models import layouts
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family
 from tokenmill.models.layers.encoder import PreNormEncoder
-from tokenmill.models.layers.norms import layer_norm
+from tokenmill.models.layers.loader import Loader
+from tokenmill.models.layers.mlp import Mlp
+from tokenmill.models.layers.norms import Norm, layer_norm
+from tokenmill.models.qwen3_vl import deepstack_blocks
 from tokenmill.models.towers.base import (
     SMALL_EDGE,
     Layout,
     Scaling,
     Tower,
     TowerRun,
+    axial_rope,
     colours,
     resampling,
 )
@@ -48,7 +55,7 @@ _FAMILY = Family(
     names={
         r"^.*visual\.": "model.",
         r"^model\.blocks": "model.layers",
-        r"merger\.norm": "norm",
+        r"\.merger\.norm": ".norm",
         r"norm1": "input_layernorm",
         r"norm2": "post_attention_layernorm",
         r"attn\.qkv": "self_attn.qkv_proj",
@@ -69,8 +76,6 @@ class QwenVision(Tower[Picture]):
         loader = _FAMILY.loader(config.section("vision_config"), own)
         vision, weights, width = loader.config, loader.weights, loader.width
         super().__init__(weights)
-        if any("deepstack" in name for name in tensors):
-            raise ModelError("a vision tower with DeepStack layers is not supported")
         self.patch = vision.size("patch_size", most=64)
         self.merge = vision.size("spatial_merge_size", most=4)
         self.pixel_width = 3 * self.patch**2
@@ -98,19 +103,32 @@ class QwenVision(Tower[Picture]):
         side = math.isqrt(vision.size("num_position_embeddings"))
         table = weights.take("model.pos_embed.weight", side * side, width)
         self.positions = table.floats().reshape(side, side, width)
-        self.blocks = _FAMILY.network(loader, _rotary(vision))
+        head = width // vision.size("num_attention_heads")
+        self.encoder = _FAMILY.network(loader, axial_rope(vision, head, theta=10000))
         self.norm = layer_norm(loader, "model.norm")
         merged = width * self.merge**2
-        self.up = weights.linear("model.merger.linear_fc1", merged, merged)
-        self.down = weights.linear("model.merger.linear_fc2", self.output_width, merged)
+        self.merger = _merger(loader, "model.merger", merged)
+        self.deepstack: dict[int, tuple[Norm, Mlp]] = {}
+        for index, block in enumerate(deepstack_blocks(config)):
+            if block >= loader.layers or block in self.deepstack:
+                raise ModelError("deepstack_visual_indexes must name different blocks of the tower")
+            at = f"model.deepstack_merger_list.{index}"
+            gain, bias = (weights.take(f"{at}.norm.{end}", merged) for end in ("weight", "bias"))
+            norm = Norm(loader.eps, gain, centered=True, bias=bias)
+            self.deepstack[block] = norm, _merger(loader, at, merged)
+        self.deepstack_layers = len(self.deepstack)
 
-    def forward(self, ops: Ops) -> Rows:
+    def forward(self, ops: Ops) -> list[Rows]:
         x = ops.inputs(self.input_width)
         positions = ops.columns(x, self.pixel_width, self.input_width)
         x = ops.add(ops.linear(ops.columns(x, 0, self.pixel_width), self.embedding), positions)
-        x = self.norm(ops, self.blocks(ops, x))
-        x = ops.unfold(x, Unfolding(self.merge**2, self.merge**2))
-        return ops.linear(ops.activate(ops.linear(x, self.up), "gelu"), self.down)
+        squares, features = Unfolding(self.merge**2, self.merge**2), []
+        for index, block in enumerate(ops.layers(self.encoder.blocks)):
+            x = self.encoder.apply(ops, block, x)
+            if index in self.deepstack:
+                norm, merger = self.deepstack[index]
+                features.append(merger(ops, norm(ops, ops.unfold(x, squares))))
+        return [self.merger(ops, ops.unfold(self.norm(ops, x), squares)), *features]
 
     def lay_out(self, content: Picture, small: bool) -> Layout:
         most = min(self.most, SMALL_EDGE**2) if small else self.most
@@ -135,14 +153,11 @@ class QwenVision(Tower[Picture]):
         return Input(values=values, positions=grids.in_blocks(places, self.merge).T.tolist())
 
 
-def _rotary(vision: Config) -> Rotary:
-    """The first half of the pairs turn with the row, and the second with the column."""
-    head = vision.size("hidden_size") // vision.size("num_attention_heads")
-    if head % 4:
-        raise ModelError(f"RoPE over two axes cannot turn a head of {head} elements")
-    theta = Config(vision.section("rope_parameters")).number("rope_theta", 10000)
-    half = theta ** -(np.arange(head // 4) / (head // 4))
-    return Rotary(np.tile(half, 2).astype(np.float32), axes=(0,) * len(half) + (1,) * len(half))
+def _merger(loader: Loader, at: str, merged: int) -> Mlp:
+    """From a square of patches, side by side, to one token of the decoder."""
+    up = loader.weights.linear(f"{at}.linear_fc1", merged, merged)
+    down = loader.weights.linear(f"{at}.linear_fc2", loader.config.size("out_hidden_size"), merged)
+    return Mlp(up, down, "gelu")
 
 
 def _interpolated(table: Floats, count: int) -> Floats:

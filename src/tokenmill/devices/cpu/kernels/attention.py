@@ -35,6 +35,7 @@ def attend(
     scale: float,
     reach: int | None,
     sparse: bool,
+    bidirectional: bool,
     *,
     header: Pointer,
     rows: Pointer,
@@ -74,6 +75,8 @@ def attend(
             task // splits // block_count,
         )
         first, tokens, shared, segments = (BLOCK.read(k, blocks, block, f) for f in BLOCK.fields)
+        if bidirectional:
+            shared = segments = _last_seen(k, header, rows, first, True) // SEGMENT + 1
         partial = _partial_at(k, heads, header, partials, head, split, first)
         oldest = heads.earliest(k, ROW.read(k, rows, first, "position")) // SEGMENT
         start, stop = k.max(split, oldest), k.select(splits > 1, split + 1, segments)
@@ -96,22 +99,25 @@ def attend(
                 together = k.select(segment < shared, tokens, 1)
                 for token in k.range(0, tokens, together):
                     position = ROW.read(k, rows, first + token, "position")
-                    with k.when(position >= segment * SEGMENT):
-                        last = first + token + together - 1
-                        list_pages(last, ROW.read(k, rows, last, "position"), segment, oldest, head)
+                    last = first + token + together - 1
+                    last_seen = _last_seen(k, header, rows, last, bidirectional)
+                    with k.when(last_seen >= segment * SEGMENT):
+                        list_pages(last, last_seen, segment, oldest, head)
                         seen = position + 1 - segment * SEGMENT - token
+                        end = last_seen + 1 - segment * SEGMENT if bidirectional else None
                         if heads.latent:
                             latent.transpose(k, heads, seen + token + together - 1)
                         readers = token * heads.queries, together * heads.queries
                         for row, size in tile_sizes(k, heads, *readers):
                             own = partial + row * partial_bytes(heads)
-                            tile(k, heads, row, size, seen, own, added, readers, chosen).run()
+                            tile(k, heads, row, size, seen, own, added, readers, chosen, end).run()
 
 
 def merge(
     k: Kernel,
     heads: Heads,
     has_sinks: bool,
+    bidirectional: bool,
     *,
     sinks: Pointer,
     header: Pointer,
@@ -127,9 +133,10 @@ def merge(
         row, part = task // parts, task % parts
         position, splits = ROW.read(k, rows, row, "position"), HEADER.read(k, header, 0, "splits")
         start = k.min(heads.earliest(k, position) // SEGMENT, splits - 1)
+        stop = k.min(splits, _last_seen(k, header, rows, row, bidirectional) // SEGMENT + 1)
         for number in k.range(part * count // parts, (part + 1) * count // parts):
             _clear(k, heads, k.scratch)
-            for split in k.range(start, k.min(splits, position // SEGMENT + 1)):
+            for split in k.range(start, stop):
                 partial = _partial_at(
                     k, heads, header, partials, number // heads.queries, split, row
                 )
@@ -145,6 +152,12 @@ def merge(
             share /= k.load(F32, k.scratch + 4 * (heads.padded + 1))
             result = k.load(values, k.scratch) * share
             k.store(out + row * out_stride + number * (4 * heads.value_size), result)
+
+
+def _last_seen(k: Kernel, header: Value, rows: Value, row: Value, bidirectional: bool) -> Value:
+    """The last position that a row sees: its own, or that of the step's last row."""
+    last = HEADER.read(k, header, 0, "rows") - 1 if bidirectional else row
+    return ROW.read(k, rows, last, "position")
 
 
 def _partial_at(

@@ -200,6 +200,9 @@ class Tile(NamedTuple):
     readers: tuple[Value, Value]
     """The first of all the queries that read the segment together, and their number."""
     mask: Mask | None = None
+    end: Value | None = None
+    """If attention is bidirectional: the positions that every query sees from the segment's start,
+    but for those before its window."""
     pages_seen: Value | None = None
 
     def run(self) -> None:
@@ -228,6 +231,8 @@ class Tile(NamedTuple):
         self.mix(pages, hidden, visible)
 
     def visible(self, row: Value) -> Value:
+        if self.end is not None:
+            return self.k.min(self.end, SEGMENT)
         return self.k.min(self.seen + (self.first + row) // self.heads.queries, SEGMENT)
 
     def hidden(self, row: Value) -> Value:

@@ -21,6 +21,7 @@ BLOCK_FIRST, BLOCK_ROWS, BLOCK_EXPERT = map(tl.constexpr, range(10, 13))
 # An entry. Its state is -1 at the start of a sequence, and its temperature is a float.
 FIRST, TOKENS, STATE, TOP_K, TEMPERATURE = map(tl.constexpr, range(13, 18))
 TABLE, WINDOW_TABLE, CROSS_TABLE, CROSS_ROWS = map(tl.constexpr, range(18, 22))
+END = tl.constexpr(22)  # the position after its last token
 
 
 @triton.jit
