@@ -65,7 +65,9 @@ def test_phi_gets_its_rope_factors_from_tensors(tmp_path):
     assert_same_logits(tiny.write_gguf(folder, tmp_path / "m.gguf"), folder)
 
 
-@pytest.mark.parametrize(("family", "format"), [("qwen3_5_moe", "Q4_0"), ("gemma4_moe", "Q8_0")])
+@pytest.mark.parametrize(
+    ("family", "format"), [("qwen3_5_moe", "Q4_0"), ("gemma4_moe", "Q8_0"), ("qwen4_exp", "Q4_0")]
+)
 def test_quantized_experts_give_the_logits_of_their_values(tmp_path, family, format):
     model, kind = families.model(family), gguf.GGMLQuantizationType[format]
     for values in model.state_dict().values():
@@ -171,6 +173,8 @@ def test_only_the_deepest_gemma_3_scales_queries_by_its_width(write):
         ("nemotron_h", "nemotron_h_moe.expert_used_count", [0, 2, 0, 3]),  # as in Puzzle
         ("granite4", "granitehybrid.attention.head_count_kv", [1, 2]),
         ("lfm2", "lfm2.attention.causal", False),
+        ("qwen4_exp", "qwen4exp.attention.compress_ratios", [2, 4]),
+        ("qwen4_exp", "qwen4exp.ple.layers", [0, 1]),
     ],
 )
 def test_a_key_that_is_not_honoured_is_refused_by_name(write, family, key, value):

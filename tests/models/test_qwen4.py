@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 import shutil
 from functools import partial
 
@@ -15,6 +16,7 @@ import transformers
 from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 import tokenmill
+from tests.adapters import trained
 from tests.devices.networks import outputs, stored
 from tests.engine.conftest import clock  # noqa: F401
 from tests.engine.test_equal_bits import check_schedules
@@ -28,6 +30,7 @@ from tokenmill.devices.reference.device import ReferenceDevice
 from tokenmill.errors import ModelError
 from tokenmill.graph.tensor import Tensor
 from tokenmill.graph.trace import trace_decoder
+from tokenmill.runtime.batch import Adapting
 from tokenmill.runtime.runner import PlacedNetwork
 
 large = partial(pytest.param, marks=pytest.mark.large)
@@ -66,7 +69,9 @@ def test_of_blocks_with_equal_scores_the_first_are_chosen(tmp_path, monkeypatch)
     in_order = partial(modeling_qwen4_exp.select_topk_indices, deterministic=True)
     monkeypatch.setattr(modeling_qwen4_exp, "select_topk_indices", in_order)
     folder = families.write_folder(tmp_path, "qwen4_exp", indexer_n_heads=1)
-    assert_close(logits(build(folder)), transformers_logits(folder, TOKENS))
+    want = transformers_logits(folder, TOKENS)
+    assert_close(logits(build(folder)), want)
+    assert np.abs(logits(build(folder, {"indexer_budget": 28})) - want).max() > 0.01
 
 
 @pytest.mark.large
@@ -75,6 +80,20 @@ def test_the_other_types_have_equal_bits(tmp_path, clock, changes):  # noqa: F81
     repetitive = {"tie_word_embeddings": True, "initializer_range": 0.04}
     folder = families.write_folder(tmp_path, "qwen4_exp", **changes | repetitive)
     check_schedules(open_checkpoint(folder), clock, "q8", "q16")
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("qwen3_next", ["in_proj_qkvz", "in_proj_ba", "out_proj"]),
+        large("qwen4_exp", ["index_qk_proj", "input_mix_weight_up", "key_proj", "in_proj_z"]),
+    ],
+)
+def test_an_adapter_of_the_fused_layers_matches_peft(folder_of, tmp_path, family, targets):
+    model = trained.write_peft(folder_of(family), tmp_path, target_modules=targets)
+    runner = trained.runner_of(folder_of(family), tmp_path, device="reference")
+    [got] = trained.logits(runner, trained.entry(TOKENS[:40], [Adapting(0, 1.0)]))
+    assert_close(got, trained.peft_logits(model, TOKENS[:40]))
 
 
 def test_heads_that_lie_outside_the_table_are_refused(folder_of):
@@ -193,6 +212,7 @@ def test_a_published_size_loads_by_shapes_alone(model_type, sizes, table_rows):
     network, options = models.build(config.to_dict(), tensors), devices.RunnerOptions("q8")
     graphs = [trace_decoder(network)]
     placed = PlacedNetwork(network, graphs, options, devices.Placement(), open_device)
-    loaded = sum(values.numel() for values in model.parameters()) - 160 * table_rows
-    assert sum(math.prod(m.shape) for m in network.matrices) == pytest.approx(loaded, rel=1e-4)
+    matrices = (s for name, s in shapes.items() if s[1:] and not re.search("conv1d|ngram", name))
+    loaded = sum(map(math.prod, matrices))
+    assert sum(math.prod(m.shape) for m in network.matrices if m.name[-4:] != "sums") == loaded
     assert loaded < placed.weight_bytes < 1.125 * loaded  # 8 bits each, and their scales
