@@ -39,7 +39,9 @@ def test_figures_as_text(folder, capsys, monkeypatch):
     assert "12.5 GB/s" in lines[0]
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "gemma3", "qwen3_5", pytest.param("qwen4_exp", marks=pytest.mark.large)]
+)
 def test_a_simulation_accounts_for_all_of_its_time(tmp_path, family, capsys, monkeypatch):
     monkeypatch.setattr(limits, "bandwidth", lambda isa, threads: 12.5e9)
     folder = str(families.write_folder(tmp_path, family))

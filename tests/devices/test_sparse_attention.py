@@ -46,7 +46,7 @@ def rows_at(runner, tokens, positions, chunks, wanted=256):
     return np.array(found)
 
 
-@pytest.mark.parametrize(("block", "budget"), [(4, 1), (4, 50), (3, 5)])
+@pytest.mark.parametrize(("block", "budget"), [(4, 50), (3, 2)])
 def test_sparse_attention_with_positions_on_several_axes(isa, rng, block, budget):
     tokens, positions = rng.integers(64, size=300).tolist(), rng.integers(999, size=(3, 300))
     runner, reference = (

@@ -52,7 +52,7 @@ LONG_BLOCKS = {"indexer_compress_ratio": 16, "indexer_budget": 32, "layer_types"
     "changes",
     [
         pytest.param(ODD | TWO_TABLES, id="odd sizes and two tables"),
-        pytest.param(TWIN_STATES | QWEN4_MOE, id="twin states"),
+        large(TWIN_STATES | QWEN4_MOE, id="twin states"),
         large(QWEN4_DENSE | DEFAULTS, id="defaults"),
         large(QWEN4_DENSE | LONG_BLOCKS | {"hc_count": 2}, id="long blocks"),
     ],

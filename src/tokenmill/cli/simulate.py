@@ -96,8 +96,9 @@ class Recording:
             [page % runner.window_pages for page in pages] if runner.window else (),
         )
         runs: list[list[TimedLaunch]] = []
-        with self._launcher.instrumented(lambda program: runs.append(program.record())):
+        with self._launcher.instrumented(lambda program: runs[-1].extend(program.record())):
             for _ in range(self._rounds + 1):
+                runs.append([])  # A step has two programs if the host looks up n-grams in between.
                 runner.run(Batch([entry]))
         launches = [
             same[0]._replace(seconds=np.min([launch.seconds for launch in same], axis=0))
