@@ -20,8 +20,8 @@ if [ ! -e "$root/ready" ]; then
 fi
 
 # Of the tests for encoders and entries, a few quick ones: `-k neon` runs them all.
-chosen="test_kernels or largest_narrow or outlier or shift or sparse"
+chosen="test_kernels or largest_narrow or outlier or shift or sparse or latent"
 PYTHONPATH="src:$root/packages" TOKENMILL_CACHE="$root/cache" \
     qemu-aarch64 -cpu neoverse-n1 -L "$root/system" "$root/system/usr/bin/python3.11" -m pytest \
-    tests/devices/test_{kernels,encoders,entries,sparse_attention}.py -k "neon and ($chosen)" \
+    tests/devices/test_{kernels,encoders,entries,latent,sparse_attention}.py -k "neon and ($chosen)" \
     -p no:cacheprovider "$@"
