@@ -55,6 +55,7 @@ def test_activated_lora_matches_peft(base, tmp_path, device):
         ("qwen3_5", "all-linear"),  # gated queries, and value heads in another order
         ("gemma4", "all-linear"),  # layers that share a cache
         ("qwen3_moe", ["q_proj", "o_proj"]),
+        ("glm4_moe_lite", ["q_b_proj", "kv_a_proj_with_mqa"]),  # whose rotary rows are reordered
     ],
 )
 def test_either_format_of_adapter_runs_on_either_format_of_model(tmp_path, family, targets):

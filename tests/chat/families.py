@@ -96,7 +96,7 @@ TEMPLATES = {
         + END,
         TURN,
     ),
-    # Like the real one, it shows no tools, and takes the arguments only as text.
+    # Like the real one, it shows no tools, and adds the arguments to a string.
     "deepseek": template(
         TURN,
         HEAD

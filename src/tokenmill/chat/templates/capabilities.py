@@ -5,7 +5,6 @@ from functools import cache, cached_property
 from typing import Any
 
 from tokenmill.chat.dialects import GENERIC, Call, Dialect, find_dialect
-from tokenmill.chat.dialects.base import dumps
 from tokenmill.chat.options import thinking_switches
 from tokenmill.chat.parser import ReplyParser
 from tokenmill.chat.reasoning import Tags
@@ -35,14 +34,6 @@ def _calling(**fields: str) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "tool_calls": calls, **fields}
 
 
-def with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
-    calls = [
-        call | {"function": call["function"] | {"arguments": dumps(call["function"]["arguments"])}}
-        for call in message["tool_calls"]
-    ]
-    return message | {"tool_calls": calls}
-
-
 class TemplateCapabilities:
     """Each property is probed on first use, so a chat without tools renders few probes."""
 
@@ -68,15 +59,6 @@ class TemplateCapabilities:
     @cached_property
     def shows_tools(self) -> bool:
         return _TOOL.name in self._render(_QUESTION, tools=[_TOOL.definition])
-
-    @cached_property
-    def takes_arguments_as_text(self) -> bool:
-        """Whether it fails on a call's arguments unless they are JSON text, as DeepSeek's do."""
-        as_object, as_text = (
-            self._render(_QUESTION, call, _RESULT, tools=[_TOOL.definition])
-            for call in (_calling(), with_text_arguments(_calling()))
-        )
-        return bool(as_text) and not as_object
 
     @cached_property
     def shows_calls(self) -> bool:
@@ -178,7 +160,6 @@ class TemplateCapabilities:
         return self.dialect is not GENERIC and text in self._render_tool_loop(_calling())
 
     def _render_tool_loop(self, call: dict[str, Any]) -> str:
-        call = with_text_arguments(call) if self.takes_arguments_as_text else call
         return self._render(_QUESTION, call, _RESULT, tools=[_TOOL.definition])
 
     def _render(self, *messages: dict[str, Any], **variables: object) -> str:

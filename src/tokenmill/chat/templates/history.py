@@ -10,7 +10,7 @@ from itertools import chain, groupby
 from typing import Any
 
 from tokenmill.chat.dialects import GENERIC, Call
-from tokenmill.chat.templates.capabilities import TemplateCapabilities, with_text_arguments
+from tokenmill.chat.templates.capabilities import TemplateCapabilities
 
 Message = dict[str, Any]
 
@@ -121,8 +121,6 @@ def _adapt_call(message: Message, template: TemplateCapabilities) -> Message:
         content = _joined(content, template.dialect.write(calls), between="\n")
     elif content and not template.dialect.allows_content_with_calls:
         content, message["reasoning_content"] = "", _joined(reasoning, content)
-    if template.shows_calls and template.takes_arguments_as_text:
-        message = with_text_arguments(message)
     # The model needs its reasoning to go on once it has the results.
     tags = (
         template.tags
