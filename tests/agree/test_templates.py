@@ -64,6 +64,7 @@ FAMILIES = {
     "microsoft-Phi-3.5-mini-instruct": Family("generic", "<|end|>"),
     "google-gemma-2-2b-it": Family("generic", "<end_of_turn>"),
     "google-gemma-4-31B-it": Family("gemma4", "<|tool_response>", True),
+    "muse-glimmer": Family("atem", "<|eot|>", True),
     "openai-gpt-oss-120b": Family("harmony", "<|call|>", True),
 }
 CONTROL = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>|<SPECIAL_\d+>")
@@ -314,6 +315,12 @@ def test_deepseeks_later_editions_of_v3_and_r1_get_their_own_calls(llama_cpp):
 def test_llama_3_3_is_told_the_date(llama_cpp):
     subject, noon = load(llama_cpp, "meta-llama-Llama-3.3-70B-Instruct"), datetime(2031, 2, 3, 12)
     assert "Today Date: 03 Feb 2031" in subject.prompt(QUESTION, template_time=noon.timestamp())
+
+
+def test_muse_glimmer_is_told_the_effort_as_a_strength(llama_cpp):
+    subject = load(llama_cpp, "muse-glimmer")
+    assert "Reasoning strength: low." in subject.prompt(QUESTION, reasoning_effort="minimal")
+    assert "Reasoning strength: high." in subject.prompt(QUESTION)
 
 
 def test_gpt_oss_knows_three_efforts(llama_cpp):

@@ -160,6 +160,38 @@ TEMPLATES = {
         "response:{{ m.name }} {{ m.content }}" + END,
         start=GEMMA_VALUE,
     ),
+    "atem": template(
+        "<|start|>{{ m.role }}{{ ' to=user' if m.role == 'assistant' }}"
+        "<|message|>{{ m.content }}<|eot|>",
+        "<|start|>assistant{% if m.reasoning_content %} to=self<|message|>"
+        "{{ m.reasoning_content }}<|eom|><|start|>assistant{% endif %}"
+        + each(
+            " to={{ f.name }}<|message|><atem:function_calls>\n"
+            '<atem:invoke name="{{ f.name }}">\n{% for k, v in f.arguments.items() %}'
+            '<atem:parameter name="{{ k }}">{{ v if v is string else v | tojson }}'
+            "</atem:parameter>\n{% endfor %}</atem:invoke>\n</atem:function_calls>",
+            "<|eom|><|start|>assistant",
+        )
+        + "<|eot|>",
+        "<|start|>tool {{ m.name }}<|message|>{{ m.content }}<|eot|>",
+        start="Reasoning: {{ reasoning_strength | default('high') }}",
+        opens="<|start|>assistant",
+    ),
+    "inkling": template(  # Like the real one, it has no generation prompt.
+        "{{ header(m) }}<|content_text|>{{ m.content }}<|end_message|>",
+        "{% if m.reasoning_content %}{{ header(m) }}<|content_thinking|>{{ m.reasoning_content }}"
+        "<|end_message|>{% endif %}{% if m.content %}{{ header(m) }}<|content_text|>{{ m.content }}"
+        "<|end_message|>{% endif %}"
+        + each(
+            "{{ header(m) }}{{ f.name }}<|content_invoke_tool_json|>"
+            "{{ {'name': f.name, 'args': f.arguments} | tojson }}<|end_message|>"
+        )
+        + END,
+        "{{ header(m) }}{{ m.name }}<|content_text|>{{ m.content }}<|end_message|>",
+        start="{% macro header(m) %}{{ '<|message_model|>' if m.role == 'assistant' else m.role }}"
+        "{% endmacro %}Effort: {{ reasoning_effort | default('high') }}",
+        opens="",
+    ),
     "harmony": template(
         "<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}"
         "<|message|>{{ m.content }}<|end|>",
@@ -181,6 +213,11 @@ CONTROLS = {
     "granite": ["<|start_of_role|>", "<|tool_call|>"],
     "lfm": ["<|tool_call_start|>", "<|tool_call_end|>"],
     "gemma4": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
+    "atem": ["<|start|>", "<|message|>", "<|eom|>", "<|eot|>"],
+    "inkling": [
+        *("<|message_model|>", "<|end_message|>", "<|content_text|>", "<|content_thinking|>"),
+        "<|content_invoke_tool_json|>",
+    ],
     "harmony": ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"],
     **dict.fromkeys(("deepseek", "deepseek-fenced"), (CALLS_BEGIN, *DeepseekDialect.markers)),
     **dict.fromkeys(("mistral", "mistral-ids", "mistral-list"), _MISTRAL),

@@ -76,7 +76,7 @@ def test_a_tool_may_have_more_arguments_than_a_rule_has_bits():
     assert arguments_of("hermes", {"a1": 1}, tools) is None
 
 
-@pytest.mark.parametrize("family", ["qwen-xml", "gemma4", "glm", "lfm"])
+@pytest.mark.parametrize("family", ["qwen-xml", "gemma4", "glm", "atem", "lfm"])
 @pytest.mark.parametrize(
     ("rules", "valid", "invalid"),
     [
@@ -110,7 +110,7 @@ def test_a_string_with_rules_is_still_bare_text(family, rules, valid, invalid):
         ({"type": "object", "additionalProperties": INTEGER}, {"b": 1, "a": 2}),
     ],
 )
-@pytest.mark.parametrize("family", ["qwen-xml", "glm"])
+@pytest.mark.parametrize("family", ["qwen-xml", "glm", "atem"])
 def test_the_schema_tells_the_type_of_a_value_between_tags(family, schema, value):
     tools = offered({"properties": {"x": schema, "y": INTEGER}})
     assert arguments_of(family, {"x": value, "y": 1}, tools) == {"x": value, "y": 1}

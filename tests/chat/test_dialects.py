@@ -191,6 +191,7 @@ def test_whatever_the_grammar_allows_parses_into_valid_calls(family):
         *'{}[],:"<>=/_\n 1a2bc.-',
         *"()'\\" * (family == "lfm"),
         "</arg_value>" if family == "glm" else "</parameter>",
+        *["</atem:parameter>\n"] * (family == "atem"),
         "true",
         "null",
         "None",
@@ -293,13 +294,31 @@ def test_a_call_cut_at_any_position_streams_the_same_and_is_unfinished(family):
             ("Hm.", "So.", [("search", '{"q": " 42\\n", "limit": 7}')]),
         ),
         ("glm", "<tool_call>search me", ("", "<tool_call>search me", [])),
+        (
+            "atem",
+            " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>So.<|eom|>"
+            "<|start|>assistant to=search<|message|><atem:function_calls>\n"
+            '<atem:invoke name="search">\n<atem:parameter name="q"> 42\n</atem:parameter>\n'
+            "</atem:invoke>\n</atem:function_calls>",
+            ("Hm.", "So.", [("search", '{"q": " 42\\n"}')]),
+        ),
+        ("atem", " to=search<|message|>No call.", ("", "No call.", [])),
+        ("atem", "<|message|>Go to=user.", ("", "Go to=user.", [])),
+        (
+            "inkling",
+            "<|message_model|><|content_thinking|>Hm.<|end_message|>"
+            "<|message_model|><|content_text|>So.<|end_message|><|message_model|>add"
+            '<|content_invoke_tool_json|>{"name":"add","args":{"a":1,"b":2}}<|end_message|>',
+            ("Hm.", "So.", [("add", '{"a":1,"b":2}')]),
+        ),
+        ("inkling", "<|message_model|>f<|content_invoke_tool_json|>No.", ("", "No.", [])),
         ("harmony", "No header.", ("", "No header.", [])),
         ("gemma4", "<|channel>thought\nHm.\n<channel|>Yes.", ("Hm.", "Yes.", [])),
     ],
 )
 def test_outputs_as_models_write_them(family, text, wanted):
     assert parse(parser_for(family), text)[:3] == wanted
-    if family in ("harmony", "glm") and wanted[2]:
+    if family in ("harmony", "inkling", "glm") and wanted[2]:
         assert accepts(family, text, tools=RICH)
 
 
@@ -332,3 +351,28 @@ def test_a_prefill_cannot_open_reasoning_with_a_control_token(family):
     tag = format.capabilities.tags.open
     prompt = format.turn([*HI, {"role": "assistant", "content": tag}], {}).prompt
     assert tokenizer.decode(prompt).endswith(tag)
+
+
+@pytest.mark.parametrize(
+    ("family", "reasoning", "end"),
+    [
+        ("atem", " to=self<|message|>Hm.<|eom|><|start|>assistant", ""),
+        ("inkling", "<|message_model|><|content_thinking|>Hm.<|end_message|>", "<|end_message|>"),
+    ],
+)
+def test_an_answer_of_several_messages_takes_a_schema_a_budget_and_a_switch(family, reasoning, end):
+    start = BY_NAME[family].content_start
+    with speaking(family, *[f'{reasoning}{start}{{"a": 1}}{end}'] * 2, f"{start}No.{end}") as model:
+        for options in {}, {"json_schema": {"type": "object"}, "reasoning_budget": 50}:
+            answer = model.generate(HI, temperature=0, **options)
+            assert (answer.reasoning, answer.text) == ("Hm.", '{"a": 1}')
+        assert model.generate(HI, temperature=0, enable_thinking=False).text == "No."
+        off = model.prompt(2)
+    assert (
+        "Effort: none" in off if family == "inkling" else off.endswith("<|eom|><|start|>assistant")
+    )
+
+
+def test_atem_refuses_a_tool_that_has_the_name_of_a_recipient():
+    with pytest.raises(RequestError, match="tool named 'self'"):
+        matcher_for("atem", tools=[{"function": {"name": "self"}}])

@@ -182,7 +182,7 @@ class ChatFormat:
                 shown[:] = found
             return {
                 **defaults,
-                **given["variables"],
+                **self.capabilities.native_dialect.template_variables(given["variables"]),
                 **adapted,
                 "add_generation_prompt": settings.add_generation_prompt,
                 "strftime_now": lambda format: now.strftime(format),

@@ -79,7 +79,7 @@ class ReplyParser:
         scanner = self._scanner
         if tags and phase == "before":
             scanner.mark()
-            if (yield from scanner.accept(tags.open)):
+            if (yield from scanner.accept(tags.open.lstrip())):
                 scanner.unmark()
                 phase = "inside"
             else:

@@ -1,5 +1,6 @@
 """The formats in which models write tool calls. To add one, write a module and list it below."""
 
+from tokenmill.chat.dialects.atem import AtemDialect
 from tokenmill.chat.dialects.base import Call, Dialect
 from tokenmill.chat.dialects.deepseek import DeepseekDialect, DeepseekFencedDialect
 from tokenmill.chat.dialects.gemma import GemmaDialect
@@ -7,6 +8,7 @@ from tokenmill.chat.dialects.glm import GlmDialect
 from tokenmill.chat.dialects.granite import GraniteDialect
 from tokenmill.chat.dialects.harmony import HarmonyDialect
 from tokenmill.chat.dialects.hermes import GenericDialect, HermesDialect
+from tokenmill.chat.dialects.inkling import InklingDialect
 from tokenmill.chat.dialects.lfm import LfmDialect
 from tokenmill.chat.dialects.llama import LlamaDialect
 from tokenmill.chat.dialects.mistral import (
@@ -21,6 +23,8 @@ __all__ = ["DIALECTS", "GENERIC", "Call", "Dialect", "find_dialect"]
 
 GENERIC = GenericDialect()
 DIALECTS = (
+    AtemDialect(),
+    InklingDialect(),
     HarmonyDialect(),
     GemmaDialect(),
     QwenXmlDialect(),

@@ -60,6 +60,8 @@ class Dialect(ABC):
     """The start of a call that ends the reasoning, for models that leave out the closing tag."""
     content_markers: tuple[str, ...] = ()
     """Markers in the content that start something other than a call. See `read_content_marker`."""
+    effort_variable = "reasoning_effort"
+    """The template's name for the reasoning effort."""
 
     @abstractmethod
     def read_calls(
@@ -90,6 +92,16 @@ class Dialect(ABC):
 
     def openers(self, tools: Sequence[Tool]) -> tuple[str, ...]:
         return (self.opener,)
+
+    def template_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """`given`, with the options for reasoning under the template's own names too."""
+        return dict(given)
+
+    def leaves_free(self, tools: Toolset, answer: Grammar | None) -> bool:
+        """For a dialect whose answers are several messages: whether those need no grammar."""
+        if answer and answer.triggers and tools.offered:
+            raise RequestError("grammar_lazy cannot be used with tools on this model")
+        return bool(answer.triggers) if answer else not tools.offered
 
     def call_id(self, id: str) -> str:
         """Convert a call's id to the form that the template requires."""

@@ -3,7 +3,6 @@
 Before 4.7, each tag starts a line. A string has no quotes, so only the schema tells its type.
 """
 
-import re
 from collections.abc import Sequence
 
 from tokenmill.chat.dialects.base import (
@@ -11,19 +10,17 @@ from tokenmill.chat.dialects.base import (
     Call,
     Dialect,
     Tools,
-    dumps,
     open_call,
     read_arguments,
 )
-from tokenmill.chat.dialects.objects import expect
-from tokenmill.chat.dialects.tagged import read_value, written
+from tokenmill.chat.dialects.tagged import PairTags, read_pairs, written
 from tokenmill.chat.reply import ReplyBuilder
 from tokenmill.chat.scanner import Reading, Scanner
 from tokenmill.chat.tools import Tool
 from tokenmill.engine.grammar import GLM_VALUE_END, Either, Marker, Part, Seq
 
 _CLOSER = "</tool_call>"
-_KEY = re.compile(r"[^<\n]*")
+_PAIRS = PairTags("<arg_key>", ("</arg_key>", "<arg_value>"), GLM_VALUE_END, _CLOSER)
 
 
 class GlmDialect(Dialect):
@@ -43,7 +40,7 @@ class GlmDialect(Dialect):
             yield from text.until((_CLOSER,), lambda _: None)
         else:
             open_call(text, reply, name)
-            yield from _read_pairs(text, reply, tools[name])
+            yield from read_pairs(text, reply, tools[name], _PAIRS)
 
     def write(self, calls: Sequence[Call]) -> str:
         def pairs(call: Call) -> str:
@@ -56,17 +53,3 @@ class GlmDialect(Dialect):
 
     def call_grammar(self, tools: Sequence[Tool]) -> Part:
         return Seq(Marker(self.opener), Either(*(Seq(t.name, t.arguments("glm")) for t in tools)))
-
-
-def _read_pairs(text: Scanner, reply: ReplyBuilder, tool: Tool) -> Reading[None]:
-    reply.add_arguments("{")
-    comma = ""
-    while (yield from text.accept("<arg_key>")):
-        key = yield from text.run(_KEY)
-        yield from expect(text, "</arg_key>", "<arg_value>")
-        reply.add_arguments(f"{comma}{dumps(key)}: ")
-        comma = ", "
-        yield from read_value(text, reply, tool, key, GLM_VALUE_END)
-    if (yield from expect(text, _CLOSER)):
-        reply.add_arguments("}")
-        reply.close_call()

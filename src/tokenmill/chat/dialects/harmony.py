@@ -18,7 +18,6 @@ from tokenmill.engine.grammar import (
     Until,
     optional,
 )
-from tokenmill.errors import RequestError
 
 _START, _MESSAGE, _END = "<|start|>assistant", "<|message|>", "<|end|>"
 _COMMENTARY, _ANALYSIS, _FINAL = (f"<|channel|>{c}" for c in ("commentary", "analysis", "final"))
@@ -79,12 +78,8 @@ class HarmonyDialect(Dialect):
         return Either(Seq(channel, calls()), calls(channel))
 
     def grammar(self, tools: Toolset, answer: Grammar | None, limited: bool) -> Grammar | None:
-        if answer and answer.triggers:
-            if tools.offered:
-                raise RequestError("grammar_lazy cannot be used with tools on this model")
+        if self.leaves_free(tools, answer):
             return answer
-        if answer is None and not tools.offered:
-            return None
         # gpt-oss-20b at times writes a commentary header with no message before another header.
         stray = optional(Marker(_COMMENTARY), optional(" to=assistant"))
         rest = Marker(_MESSAGE), Until(_END), Marker(_START)

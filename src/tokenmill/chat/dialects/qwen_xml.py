@@ -1,7 +1,6 @@
 """`<tool_call><function=f><parameter=x>text</parameter></function></tool_call>`, each on a line
 of its own: Qwen3-Coder and Qwen 3.5. A string has no quotes, so only the schema tells its type."""
 
-import re
 from collections.abc import Sequence
 
 from tokenmill.chat.dialects.base import (
@@ -9,12 +8,11 @@ from tokenmill.chat.dialects.base import (
     Call,
     Dialect,
     Tools,
-    dumps,
     open_call,
     read_arguments,
 )
 from tokenmill.chat.dialects.objects import expect
-from tokenmill.chat.dialects.tagged import read_value, written
+from tokenmill.chat.dialects.tagged import PairTags, read_pairs, written
 from tokenmill.chat.reply import ReplyBuilder
 from tokenmill.chat.scanner import Reading, Scanner
 from tokenmill.chat.tools import Tool, Toolset
@@ -31,8 +29,7 @@ from tokenmill.engine.grammar import (
 )
 
 _CLOSER, _FUNCTION = "</tool_call>", "<function="
-_VALUE_END = "\n" + QWEN_VALUE_END
-_KEY = re.compile(r"[^>\n]*")
+_PAIRS = PairTags("<parameter=", (">",), "\n" + QWEN_VALUE_END, "</function>")
 
 
 class QwenXmlDialect(Dialect):
@@ -59,7 +56,7 @@ class QwenXmlDialect(Dialect):
                 return
         if not (yield from read_arguments(text, reply, name)):
             open_call(text, reply, name)
-            yield from _read_parameters(text, reply, tools[name])
+            yield from read_pairs(text, reply, tools[name], _PAIRS)
         if opener == self.opener:
             yield from text.until((_CLOSER,), lambda _: None)
         else:
@@ -91,18 +88,3 @@ class QwenXmlDialect(Dialect):
 def _function(tools: Sequence[Tool]) -> Part:
     """The grammar from the function's name to `</function>`."""
     return Either(*(Seq(f"{tool.name}>\n", tool.arguments("qwen")) for tool in tools))
-
-
-def _read_parameters(text: Scanner, reply: ReplyBuilder, tool: Tool) -> Reading[None]:
-    reply.add_arguments("{")
-    comma = ""
-    while (yield from text.accept("<parameter=")):
-        key = yield from text.run(_KEY)
-        yield from expect(text, ">")
-        yield from text.accept_here("\n")
-        reply.add_arguments(f"{comma}{dumps(key)}: ")
-        comma = ", "
-        yield from read_value(text, reply, tool, key, _VALUE_END)
-    if (yield from expect(text, "</function>")):
-        reply.add_arguments("}")
-        reply.close_call()

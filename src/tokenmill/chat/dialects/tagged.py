@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 from tokenmill.chat.dialects.base import PYTHON_WORDS, dumps
 from tokenmill.chat.dialects.objects import expect
@@ -18,11 +19,40 @@ _READ_AS = {
 }
 
 
+class PairTags(NamedTuple):
+    key_start: str
+    key_end: tuple[str, ...]
+    """The tags between a key and its value."""
+    value_end: str
+    """If this starts a line, then so may the value."""
+    end: str
+    """What follows the last pair."""
+
+
 def written(value: object) -> str:
     return value if isinstance(value, str) else dumps(value)
 
 
-def read_value(text: Scanner, reply: ReplyBuilder, tool: Tool, key: str, end: str) -> Reading[None]:
+def read_pairs(text: Scanner, reply: ReplyBuilder, tool: Tool, tags: PairTags) -> Reading[None]:
+    """Parse the arguments of an open call, and close it."""
+    reply.add_arguments("{")
+    comma = ""
+    while (yield from text.accept(tags.key_start)):
+        key = yield from text.run(re.compile(rf"[^{tags.key_end[0][0]}\n]*"))
+        yield from expect(text, *tags.key_end)
+        if tags.value_end.startswith("\n"):
+            yield from text.accept_here("\n")
+        reply.add_arguments(f"{comma}{dumps(key)}: ")
+        comma = ", "
+        yield from _read_value(text, reply, tool, key, tags.value_end)
+    if (yield from expect(text, tags.end)):
+        reply.add_arguments("}")
+        reply.close_call()
+
+
+def _read_value(
+    text: Scanner, reply: ReplyBuilder, tool: Tool, key: str, end: str
+) -> Reading[None]:
     """Convert an argument to JSON, as far as the text `end`. The tool's schema tells its type."""
     types = property_types(tool.schema, key, nullable=not tool.strict)
     if (yield from text.accept_here(end.strip())):

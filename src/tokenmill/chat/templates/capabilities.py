@@ -78,11 +78,11 @@ class TemplateCapabilities:
         """Whether the content of a message with calls is gone after the next user message."""
         if not self.shows_calls:
             return False  # The calls are written into the content.
-        if not self.dialect.allows_content_with_calls:
-            return True  # The content joins the reasoning, which later turns leave out.
-        calling = _calling(content="probe-remark")
+        # Where the template has no place for such content, it joins the reasoning.
+        field = "content" if self.dialect.allows_content_with_calls else "reasoning_content"
+        calling = _calling(**{field: "probe-remark"})
         text = self._render(_QUESTION, calling, _RESULT, _ANSWER, _AGAIN, tools=[_TOOL.definition])
-        return bool(text) and calling["content"] not in text
+        return bool(text) and calling[field] not in text
 
     @cached_property
     def takes_null_type(self) -> bool:
@@ -139,7 +139,7 @@ class TemplateCapabilities:
         source spells it out.
         """
         source = self._template.source or ""
-        if "reasoning_effort" not in source:
+        if self.native_dialect.effort_variable not in source:
             return []
         return [
             level
@@ -164,6 +164,7 @@ class TemplateCapabilities:
 
     def _render(self, *messages: dict[str, Any], **variables: object) -> str:
         """The rendered text, or an empty one if the template fails on these messages."""
+        variables = self.native_dialect.template_variables(variables)
         try:
             return self._template.render_trusted({"messages": list(messages), **variables})
         except RenderError:

@@ -9,6 +9,7 @@ from tokenmill.engine.grammar.compiler import Compiler
 from tokenmill.engine.grammar.grammar import EarlyCall, Grammar, Trigger
 from tokenmill.engine.grammar.matcher import Matcher
 from tokenmill.engine.grammar.parts import (
+    ATEM_VALUE_END,
     GEMMA_QUOTE,
     GLM_VALUE_END,
     QWEN_VALUE_END,
@@ -31,6 +32,7 @@ from tokenmill.engine.grammar.schema.alternatives import property_types
 from tokenmill.engine.grammar.schema.keywords import repaired
 
 __all__ = [
+    "ATEM_VALUE_END",
     "GEMMA_QUOTE",
     "GLM_VALUE_END",
     "QWEN_VALUE_END",

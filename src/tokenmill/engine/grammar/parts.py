@@ -13,14 +13,15 @@ MAX_LENGTH = 1 << 20
 MAX_RULES_LENGTH = 1 << 18
 """The most characters in GBNF or a list of choices. Each character becomes a Python object."""
 
-Notation = Literal["answer", "arguments", "gemma", "qwen", "glm", "python"]
+Notation = Literal["answer", "arguments", "gemma", "qwen", "glm", "atem", "python"]
 """How a value is written. An answer is JSON with its keys in the schema's order. The others are a
-tool's arguments, in any order: as JSON, in Gemma 4's or Python's syntax, or in Qwen's or GLM's
-tags."""
+tool's arguments, in any order: as JSON, in Gemma 4's or Python's syntax, or in the tags of Qwen,
+GLM or Muse-Glimmer."""
 GEMMA_QUOTE = '<|"|>'
 QWEN_VALUE_END = "</parameter>"
 """This ends a value only at the start of a line, so that a value can contain the tag."""
 GLM_VALUE_END = "</arg_value>"
+ATEM_VALUE_END = "</atem:parameter>"
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from tokenmill.engine.grammar.cfg.rules import MAX_REQUIRED
 from tokenmill.engine.grammar.checks import lark_error, size_error
 from tokenmill.engine.grammar.definitions import ANY, Definitions, quoted, without
 from tokenmill.engine.grammar.parts import (
+    ATEM_VALUE_END,
     GEMMA_QUOTE,
     GLM_VALUE_END,
     QWEN_VALUE_END,
@@ -210,6 +211,29 @@ class QwenNotation(TaggedNotation):
 
     def as_json(self, value: str) -> str:
         return f"{value} " + quoted("\n</function>")
+
+
+class AtemNotation(TaggedNotation):
+    """`<atem:parameter name="city">Rome</atem:parameter>\\n` for each, then `</atem:invoke>`."""
+
+    _END = f"{ATEM_VALUE_END}\n"
+    _CLOSE = quoted("</atem:invoke>")
+
+    def brackets(self, open: str, close: str, depth: int, *, deepest: bool) -> Brackets:
+        return Brackets("", "", self._CLOSE, self._CLOSE)
+
+    def key(self, name: str) -> str:
+        return quoted(f'<atem:parameter name="{name}">')
+
+    def other_key(self, names: list[str]) -> str:
+        return self._unlike(r'/<atem:parameter name="[^"\n]+">/', names)
+
+    def string(self, own: Alternative, in_json: Callable[[], str | None]) -> str | None:
+        text = self._bare_text(own, ATEM_VALUE_END)
+        return text and self._definitions.lazy(self._ended_text(text))
+
+    def as_json(self, value: str) -> str:
+        return f"{value} {self._CLOSE}"
 
 
 class GlmNotation(TaggedNotation):

@@ -15,6 +15,7 @@ from tokenmill.engine.grammar.definitions import Definitions
 from tokenmill.engine.grammar.parts import Json
 from tokenmill.engine.grammar.schema.alternatives import Alternative, TooComplex, alternatives
 from tokenmill.engine.grammar.schema.notations import (
+    AtemNotation,
     Brackets,
     GemmaNotation,
     GlmNotation,
@@ -43,6 +44,8 @@ def value_rule(part: Json, definitions: Definitions, controls: Mapping[str, int]
     notation = JsonNotation(definitions, margin=2 * (part.notation == "arguments"))
     if part.notation == "gemma":
         notation = GemmaNotation(definitions, controls)
+    elif part.notation == "atem":
+        notation = AtemNotation(definitions)
     elif part.notation == "qwen":
         notation = QwenNotation(definitions)
     elif part.notation == "glm":
