@@ -8,6 +8,8 @@ from tokenmill import models
 WITHOUT_CONVERTER = {
     "bart": "BartForConditionalGeneration",
     "lfm3": "Lfm3ForCausalLM",
+    "inkling2": "Inkling2ForConditionalGeneration",
+    "inkling2_text": "Inkling2ForCausalLM",
     "ministral": "MinistralForCausalLM",
     "mpnet": "MPNetModel",
     "qwen4": "Qwen4ForConditionalGeneration",

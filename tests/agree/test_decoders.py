@@ -91,7 +91,7 @@ def _rope(parameters):
 CASES = {family: Case(family) for family in families.WITH_GGUF} | {
     f"{name} with a tower": Case(family, wrapper=name)
     for name, (family, *_) in families.WRAPPERS.items()
-    if name not in ("qwen3_5_moe", "qwen4", "qwen4_moe")
+    if name not in ("qwen3_5_moe", "qwen4", "qwen4_moe", "inkling2")
 }
 CASES |= {
     "qwen3_5_moe": Case("qwen3_5_moe", {}, ("--fuse-gate-up-exps",), "qwen3_5_moe"),

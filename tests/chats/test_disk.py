@@ -63,6 +63,7 @@ def test_a_prompt_from_disk_has_the_same_bits(run, family, length):
         "qwen4_exp",
         "ministral3",
         "muse_glimmer",
+        "inkling2",
     ],
 )
 def test_a_shared_system_prompt_comes_from_disk(run, family):

@@ -30,7 +30,7 @@ from tokenmill.devices.cpu.kernels import (
     walk,
 )
 from tokenmill.errors import ModelError
-from tokenmill.graph import Attention, DeltaRule, Linear
+from tokenmill.graph import Attention, DeltaRule, Linear, Routing
 from tokenmill.graph.formats import FORMATS
 from tokenmill.graph.ops import Term
 from tokenmill.runtime import host
@@ -128,13 +128,13 @@ def test_kernels_compile_for_other_machines_and_call_no_library(monkeypatch, nam
         format: prepare.InputFormat.of(format, isa, 256)
         for format in ("Q8_0", "Q6_K", "IQ4_XS", "F16")
     }
-    term = Term("normalize", (Term.input(0),), (1e-5, True, 300))
+    term = Term("normalize", (Term.input(0),), (1e-5, True, 0.0, 300))
     for function in ("silu", "gelu", "softplus"):
         term = Term(function, (term,))
     for kernel, *constants in [
         *[(matmul.matmul, *pair, True, True, True, "F16") for pair in forms.items()],
         (prepare.evaluate, term, 300, 300, forms["Q6_K"]._replace(mixed=True)),
-        (experts.choose, 128, 8, True),
+        (experts.choose, 128, Routing(8)),
         (experts.sort, 128, 8),
         (recurrent.convolve, 300, 4),
         (recurrent.delta_rule, DeltaRule(0, 2, 4, 128, 128)),
@@ -144,8 +144,8 @@ def test_kernels_compile_for_other_machines_and_call_no_library(monkeypatch, nam
         (key_blocks.pack, shape, (0,) * 36),
         (unmasked.attend, shape, (0,) * 36, 0.125, 128),
         (embed.gather, 300, 3),
-        (attention.attend, heads, (0,) * 32, 0.125, 128),
-        (attention.merge, heads, True),
+        (attention.attend, heads, (0,) * 32, 0.125, 128, 16, False, False),
+        (attention.merge, heads, True, False),
         (embed.embed, "F16"),
         (scores.top_k, 1000),
     ]:

@@ -136,6 +136,31 @@ FAMILIES = {
             "moe_intermediate_size": 32,
         },
     ),
+    "inkling2": (
+        "inkling2_text",
+        {
+            "intermediate_size": None,
+            "unpadded_vocab_size": 384,
+            "num_hidden_layers": 3,
+            "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding"],
+            "n_layers_per_attn_res_block": 2,
+            **dict.fromkeys(("head_dim", "swa_head_dim"), 32),
+            "swa_num_attention_heads": 4,
+            "swa_num_key_value_heads": 2,
+            "sliding_window_size": 40,
+            "d_rel": 8,
+            "rel_extent": 50,
+            "log_scaling_n_floor": 30,
+            "qk_l2_clip_threshold": 4.0,
+            "rel_l2_clip_threshold": 2.0,
+            "n_routed_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "mlp_gate_softcap": 1.0,
+            "mlp_up_softcap": 2.0,
+            "final_logit_softcapping": 3.0,
+        },
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3_moe": ("qwen3_moe", {**_WIDE_HEADS, **_EXPERTS, "norm_topk_prob": True}),
     "gpt_oss": (
@@ -220,13 +245,15 @@ FAMILIES = {
     ),
 }
 
-WITHOUT_GGUF = {"lfm3"}
+WITHOUT_GGUF = {"inkling2", "lfm3"}
 """llama.cpp has no architecture for these."""
 WITH_GGUF = [family for family in FAMILIES if family not in WITHOUT_GGUF]
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 _SIGLIP = {**_TOWER, "num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
 _QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "depth": 1}
+_INKLING_TOWER = _TOWER | {"num_hidden_layers": 1, "text_hidden_size": 64}
+_INKLING_TOWER |= {"projection_hidden_dim": 32, "posemb_grid_size": 2}
 _UNIFIED = {"model_type": "gemma4_unified_text", "hidden_size_per_layer_input": None}
 _DEEPSTACK = {**_QWEN_TOWER, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
 _MROPE = {
@@ -240,6 +267,7 @@ WRAPPERS = {
     "gemma4": ("gemma4", {}, {**_TOWER, "num_hidden_layers": 1}),
     "gemma4_unified": ("gemma4", _UNIFIED, {"mm_embed_dim": 32}),
     "idefics3": ("llama", {}, _SIGLIP),
+    "inkling2": ("inkling2", {}, _INKLING_TOWER),
     "smolvlm": ("llama", {}, _SIGLIP),
     "mistral3": ("mistral", {}, {**_SIGLIP, "model_type": "pixtral"}),
     "muse_glimmer": ("muse_glimmer", {}, {**_TOWER, "num_hidden_layers": 1}),
@@ -279,6 +307,10 @@ def randomize(model):
         for name, values in model.state_dict().items():
             if name.endswith(("sinks", "dt_bias")):
                 values.normal_(std=1.5)
+            elif name.endswith("_input.query"):
+                values.normal_(std=2)
+            elif name.endswith(("norm.scale", "static_weight", "position_bias.proj")):
+                values.add_(torch.randn_like(values) / 2)
             elif name.endswith("A_log"):
                 values.uniform_(-5, 1)  # from heads that remember a whole prompt to quick ones
             elif name.endswith("gate_up_proj_bias"):

@@ -35,6 +35,13 @@ VARIANTS = [
     ("gemma3", {"final_logit_softcapping": 2.0, "rope_local_base_freq": 50.0, "rope_theta": 900.0}),
     ("gemma4", {"attention_k_eq_v": True, "use_bidirectional_attention": "vision"}),
     ("gemma4_moe", {"layer_types": None, "attention_k_eq_v": False, "global_head_dim": 512}),
+    (
+        "inkling2",
+        {**ODD_SIZES, "swa_head_dim": 12, "swa_num_attention_heads": 3, "d_rel": 3}
+        | {"swa_num_key_value_heads": 1, "sconv_kernel_size": 3, "num_hidden_layers": 4}
+        | {"layer_types": ["hybrid", "hybrid_sliding", "hybrid", "hybrid"]}
+        | {"n_layers_per_attn_res_block": 1},
+    ),
     ("mixtral", {**WINDOW, **ODD_SIZES}),
     ("qwen3_moe", {**CHOSEN_WINDOW, "norm_topk_prob": None, "mlp_only_layers": [1]}),
     ("qwen3_moe", {"decoder_sparse_step": 2}),

@@ -16,6 +16,7 @@ PUBLISHED = {
     "Mistral-Small-3.2-24B": ("mistral3", None, 24),
     "Ministral-3-8B": ("mistral3", "ministral3", 8),
     "Muse-Glimmer-30B": ("muse_glimmer", None, 28),
+    "Inkling-2-Small": ("inkling2", None, 594),
 }
 
 
@@ -30,4 +31,6 @@ def test_a_published_size_loads(name):
     tensors = {key: Tensor(key, "BF16", tuple(t.shape), None) for key, t in stored.items()}
     network = models.build(config.to_dict(), tensors)
     check_context(trace_decoder(network), network.trained_context)
-    assert round(sum(math.prod(matrix.shape) for matrix in network.matrices) / 1e9) == billions
+    ours = sum(math.prod(matrix.shape) for matrix in network.matrices)
+    theirs = model.model.language_model.num_parameters() + model.lm_head.weight.numel()
+    assert ours == pytest.approx(theirs, rel=1e-4) and round(theirs / 1e9) == billions

@@ -19,6 +19,7 @@ from tokenmill.devices import RunnerOptions
 from tokenmill.errors import ModelError
 
 LEFT_OUT = {
+    "inkling2": "model.vision_tower",
     "mistral3": "multi_modal_projector, vision_tower",
     "muse_glimmer": "model.vision_adapter, model.vision_projection, model.vision_tower",
 }

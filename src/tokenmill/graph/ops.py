@@ -276,7 +276,8 @@ class Term(NamedTuple):
     | add, multiply            | x, y        |                                                 |
     | an `Activation`          | x           |                                                 |
     | clamp                    | x           | low, high                                       |
-    | normalize                | x           | epsilon, whether centered, columns in each norm |
+    | normalize                | x           | epsilon, whether centered, the least mean       |
+    |                          |             | square to divide by, columns in each norm       |
     | repeat                   | one column  |                                                 |
     | tile                     | x           | its width, after which it starts again          |
     | stretch                  | x           | how many columns each of its own fills          |
@@ -387,6 +388,15 @@ class Attend:
     cross: bool = False
     bidirectional: bool = field(default=False, repr=False)
     """The step has one entry, whose queries see all its keys, the later ones too."""
+    profiles: Tensor | None = None
+    """If set, it also takes each head's mixture of these biases, and its sink."""
+
+    def biases(self) -> Bias | None:
+        """A row for each head, or else for each of the `profiles`."""
+        if self.profiles is None:
+            return self.bias
+        rising = self.profiles.floats()[:, ::-1]
+        return Bias(np.pad(rising, [(0, 0), (1, rising.shape[1])]))
 
 
 @dataclass(frozen=True)

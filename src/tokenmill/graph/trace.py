@@ -93,14 +93,21 @@ class Ops:
             self.graph.nodes.insert(0, Node(source, (), (Rows(ALL, 1),)))
         return next(node.outputs[0] for node in self.graph.nodes if node.op == source)
 
-    def normalize(self, x: Rows, eps: float, size: int = 0, centered: bool = False) -> Rows:
-        """x / sqrt(mean(x * x) + eps), over each `size` columns or else the whole row.
+    def normalize(
+        self, x: Rows, eps: float, size: int = 0, centered: bool = False, floor: float = 0.0
+    ) -> Rows:
+        """x / sqrt(max(mean(x * x), floor) + eps), over each `size` columns or the whole row.
 
         If `centered`, the mean is taken off first.
         """
         size = size or x.width
         _require(size > 0 and x.width % size == 0, f"norms of {size} do not fit rows of {x.width}")
-        return self._formula(Term("normalize", (_X,), (eps, centered, size)), x)
+        return self._formula(Term("normalize", (_X,), (eps, centered, floor, size)), x)
+
+    def clip_norm(self, x: Rows, limit: float, size: int) -> Rows:
+        """Each `size` columns, scaled down to an L2 norm of `limit` if theirs is larger."""
+        floor = limit * limit / size
+        return self.multiply(self.normalize(x, 0.0, size, floor=floor), floor**0.5)
 
     def add(self, x: Rows, y: Rows | Tensor | float) -> Rows:
         """A shorter vector repeats along the row, and so do rows of one column."""
@@ -228,6 +235,19 @@ class Ops:
         return self._add(
             op.Attend(layer, rope, sinks, bias), (q,), ALL, layer.heads * layer.value_size
         )
+
+    def attend_relative(
+        self, q: Rows, layer: Attention, profiles: Tensor, mixture: Rows, sinks: Rows
+    ) -> Rows:
+        """As `attend` without RoPE, but each query's head has a sink and a bias of its own.
+
+        The bias of the key d tokens back is mixture @ profiles[:, d], and 0 beyond the profiles.
+        """
+        self._expect_cache(layer)
+        _expect_queries(q, ALL, layer, None)
+        _expect(ALL, layer.heads * profiles.rows, mixture)
+        _expect(ALL, layer.heads, sinks)
+        return self._add(op.Attend(layer, profiles=profiles), (q, mixture, sinks), ALL, q.width)
 
     def cache_blocks(self, k: Rows, layer: Indexer, rope: Rope) -> None:
         """Keep the key of each block's last token, rotated to the position of its first."""

@@ -15,6 +15,7 @@ from tokenmill.models import (
     deepseek,
     gemma,
     gpt2,
+    inkling,
     lfm,
     llama,
     muse,
@@ -50,6 +51,7 @@ DECODERS: dict[str, Family[Decoder]] = {
     "granitemoehybrid": GRANITE4,
     "nemotron_h": NEMOTRON_H,
     "gpt2": gpt2.GPT2,
+    "inkling2_text": inkling.INKLING2,
     "muse_glimmer_text": muse.GLIMMER,
 }
 ENCODERS = bert.FAMILIES
@@ -63,6 +65,7 @@ WRAPPERS = {
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
+    "inkling2": "inkling2_text",
     "smolvlm": "llama",
     "qwen2_audio": "qwen2",
     "mistral3": "mistral",
@@ -97,7 +100,7 @@ _FAMILY_OPTIONS = {
         1,
     ),
     "partial_rotary_factor": ("phi3|qwen3_5|qwen3_next|qwen4|gemma4|nomic_bert", 1),
-    "final_logit_softcapping": ("gemma|muse_glimmer", None),
+    "final_logit_softcapping": ("gemma|muse_glimmer|inkling2", None),
     "global_head_dim": ("gemma4", 0),
     "attention_k_eq_v": ("gemma4", 0),
     "num_kv_shared_layers": ("gemma4", 0),

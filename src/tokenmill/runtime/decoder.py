@@ -187,7 +187,7 @@ def _has_absolute_positions(graph: Graph) -> bool:
     """Whether positions enter by a table, a bias or blocks, which no rotation of keys undoes."""
     return any(
         (isinstance(op, ops.Embed) and op.by == "position")
-        or (isinstance(op, ops.Attend) and op.bias is not None)
+        or (isinstance(op, ops.Attend) and bool(op.bias or op.profiles))
         or isinstance(op, ops.CacheBlocks)
         for op in graph.ops
     )

@@ -74,7 +74,7 @@ class Executable(ABC, Generic[Buffer]):
             case ops.CacheKeys():
                 self.cache_keys(op, *values)
             case ops.Attend():
-                self.attend(op, *values)
+                self.attend(op, node.inputs[0], node.outputs[0], node.inputs[1:])
             case ops.CacheBlocks():
                 self.cache_blocks(op, *values)
             case ops.AttendSparsely():
@@ -167,7 +167,8 @@ class Executable(ABC, Generic[Buffer]):
     def cache_keys(self, op: ops.CacheKeys, k: Rows, v: Rows) -> None: ...
 
     @abstractmethod
-    def attend(self, op: ops.Attend, q: Rows, out: Rows) -> None: ...
+    def attend(self, op: ops.Attend, q: Rows, out: Rows, relative: Sequence[Rows]) -> None:
+        """If the op has `profiles`, `relative` is their mixture and the sinks."""
 
     @abstractmethod
     def cache_blocks(self, op: ops.CacheBlocks, k: Rows) -> None: ...

@@ -25,7 +25,6 @@ from tokenmill.devices.cpu.kernels import (
     scores,
     unmasked,
 )
-from tokenmill.devices.cpu.kernels.arithmetic import LOG2_E
 from tokenmill.devices.cpu.kernels.formula import span_of
 from tokenmill.devices.cpu.kernels.records import HEADER, ROW, SEGMENT
 from tokenmill.devices.cpu.kernels.rotation import pairs_of
@@ -293,10 +292,20 @@ class CpuExecutable(Executable[Bytes]):
             **self._named(keys=k, values=v) | self._rope(k.rows, op.rope) | self._pages(op.layer),
         )
 
-    def attend(self, op: ops.Attend, q: Rows, out: Rows, mask: Strided | None = None) -> None:
-        layer = op.layer
+    def attend(
+        self,
+        op: ops.Attend,
+        q: Rows,
+        out: Rows,
+        relative: Sequence[Rows],
+        mask: Strided | None = None,
+    ) -> None:
+        layer, biases = op.layer, op.biases()
+        mixture, sinks = [self._stored[x] for x in relative] or (None, None)
+        if op.sinks:  # All rows have the same.
+            sinks = Strided(op.sinks.floats().view(np.uint8), 0)
         # A window and a bias depend on each row's position, even in pages that all rows share.
-        rows = self._paged_rows(q.rows, not (layer.window or op.bias or op.cross), op.cross)
+        rows = self._paged_rows(q.rows, not (layer.window or biases or op.cross), op.cross)
         heads = pages.Heads.of(layer, self._cache_type)
         if layer.latent:
             heads = latent.in_groups(heads, SCRATCH_BYTES)
@@ -312,12 +321,14 @@ class CpuExecutable(Executable[Bytes]):
             heads,
             pairs_of(self.rotary(op.rope)),
             layer.scale,
-            op.bias.reach if op.bias else None,
+            biases.reach if biases else None,
+            op.profiles.rows if op.profiles else 0,
             mask is not None,
             op.bidirectional,
             blocks=rows.blocks,
             mask=list(mask) if mask else 0,
-            bias=self._bias_table(op.bias, reverse=False) if op.bias else 0,
+            bias=self._bias_table(biases, reverse=False) if biases else 0,
+            mixture=list(mixture) if mixture else 0,
             **self._named(q=q)
             | self._rope(q.rows, op.rope)
             | self._pages(layer, op.cross)
@@ -328,9 +339,10 @@ class CpuExecutable(Executable[Bytes]):
             Tasks(HEADER.view(rows.header, "merge_tasks")),
             attention.merge,
             heads,
-            op.sinks is not None,
+            sinks is not None,
             op.bidirectional,
-            sinks=op.sinks.floats() * np.float32(LOG2_E) if op.sinks else 0,
+            sinks=sinks.start if sinks else 0,
+            sinks_stride=sinks.stride if sinks else 0,
             **self._new(out) | shared,
         )
 
@@ -372,7 +384,7 @@ class CpuExecutable(Executable[Bytes]):
             mask_stride=mask.stride,
             **shared,
         )
-        self.attend(ops.Attend(op.layer, op.rope), q, out, mask)
+        self.attend(ops.Attend(op.layer, op.rope), q, out, (), mask)
 
     def attend_all(self, op: ops.AttendAll, q: Rows, k: Rows, v: Rows, out: Rows) -> None:
         isa, layer, pairs = self._isa, op.layer, pairs_of(self.rotary(op.rope))

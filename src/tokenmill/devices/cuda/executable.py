@@ -72,7 +72,7 @@ class FormulaChain(NamedTuple):
 
     source: int
     picks: bool = False
-    norm: tuple[float | None, bool, int] = (None, False, 0)
+    norm: tuple[float | None, bool, float, int] = (None, False, 0.0, 0)
     steps: tuple[tuple[Term, Term | None], ...] = ()
     """Each with its second operand, which is in memory."""
     tiled: int = 0
@@ -276,12 +276,15 @@ class CudaExecutable(Executable[torch.Tensor]):
     def cache_keys(self, op: ops.CacheKeys, k: Rows, v: Rows) -> None:
         self._store_keys(k, v, op.layer, op.rope, self._pages(op.layer))
 
-    def attend(self, op: ops.Attend, q: Rows, out: Rows) -> None:
+    def attend(self, op: ops.Attend, q: Rows, out: Rows, relative: Sequence[Rows]) -> None:
         paging, key_count = (
             self._pages(op.layer, op.cross),
             records.CROSS_ROWS if op.cross else records.END if op.bidirectional else None,
         )
-        self._attend(q, out, op.layer, paging, key_count, op.rope, op.bias, op.sinks)
+        mixture, sinks = [self._floats(x) for x in relative] or (None, None)
+        if op.sinks:  # All rows have the same.
+            sinks = self._constant(op.sinks.floats()).expand(self.limits.rows, -1)
+        self._attend(q, out, op.layer, paging, key_count, op.rope, op.biases(), sinks, mixture)
 
     def cache_blocks(self, op: ops.CacheBlocks, k: Rows) -> None:
         rows, shared = self._step.rows(k.rows), self._index(k.rows, op.layer, op.rope)
@@ -402,7 +405,7 @@ class CudaExecutable(Executable[torch.Tensor]):
     def _evaluate(
         self, chain: FormulaChain, inputs: Sequence[torch.Tensor], rows: CardRows, out: torch.Tensor
     ) -> None:
-        width, (eps, centered, span) = out.shape[1], chain.norm
+        width, (eps, centered, floor, span) = out.shape[1], chain.norm
         steps, operands = [], []
         for term, other in chain.steps:
             operand, a, b = out, 0.0, 0.0  # as `formula.evaluate` describes a step
@@ -435,6 +438,7 @@ class CudaExecutable(Executable[torch.Tensor]):
             STRETCH=chain.stretch,
             EPS=eps,
             CENTERED=centered,
+            FLOOR=floor,
             STEPS=tuple(steps),
             SPAN=span,
             TILE_ROWS=tile_rows,
@@ -542,7 +546,8 @@ class CudaExecutable(Executable[torch.Tensor]):
         key_count: Any,
         rope: Rope | None,
         bias: Bias | None,
-        sinks: Tensor | None = None,
+        sinks: torch.Tensor | None = None,
+        mixture: torch.Tensor | None = None,
     ) -> None:
         """`key_count` is the field with the number of an entry's keys, or None if it is causal."""
         step, rows, heads = self._step, self._step.rows(q.rows), self._heads(q.rows, layer, rope)
@@ -570,6 +575,9 @@ class CudaExecutable(Executable[torch.Tensor]):
             SCALE=float(layer.scale),
             WINDOW=layer.window,
             REACH=bias.reach if bias else 0,
+            mixture=mixture,
+            PROFILES=0 if mixture is None else mixture.shape[1] // layer.heads,
+            MIXTURE_STRIDE=0 if mixture is None else mixture.stride(0),
             TOGETHER=together,
             KEYS=min(max(2**14 // head_bytes, 16), 64),
             DTYPE=tl.float32 if exact else tl.float16,
@@ -579,7 +587,8 @@ class CudaExecutable(Executable[torch.Tensor]):
         self._program.add(
             attention.merge,
             lambda: (cdiv(rows.rows * layer.heads, int(attention.MERGED)),),
-            sinks=self._constant(sinks.floats()) if sinks else None,
+            sinks=sinks,
+            SINKS_STRIDE=0 if sinks is None else sinks.stride(0),
             # In halves, the output projection can read it as it is.
             out=self._new(out, torch.float32 if self._exact else torch.float16),
             rows=rows.records,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenmill.graph.ops import MAX_TOP_K, TOP_K_WIDTH, Attention, Bias, Indexer, Rotary, Routing
-from tokenmill.graph.tensor import Floats, Tensor
+from tokenmill.graph.tensor import Floats
 
 
 def _softplus(x: Floats) -> Floats:
@@ -17,11 +17,12 @@ def _sigmoid(x: Floats) -> Floats:
     return np.exp(-_softplus(-x))
 
 
-def _normalized(row: Floats, eps: float, centered: bool, size: int) -> Floats:
+def _normalized(row: Floats, eps: float, centered: bool, floor: float, size: int) -> Floats:
     groups = row.reshape(-1, size)
     if centered:
         groups = groups - groups.mean(axis=1, keepdims=True)
-    return np.ravel(groups / np.sqrt(np.mean(groups * groups, axis=1, keepdims=True) + eps))
+    square = np.maximum(np.mean(groups * groups, axis=1, keepdims=True), floor)
+    return np.ravel(groups / np.sqrt(square + eps))
 
 
 FUNCTIONS: dict[str, Callable[..., Floats]] = {
@@ -88,7 +89,7 @@ def attention(
     layer: Attention,
     bias: Bias | None,
     first_distance: int,
-    sinks: Tensor | None = None,
+    sinks: Floats | None = None,
 ) -> Floats:
     """`pairs` has a key and a value for each place, from `first_distance` after the query's on."""
     keys, values = pairs[:, 0], pairs[:, -1, :, -layer.value_size :]  # A latent ends its key.
@@ -98,8 +99,8 @@ def attention(
         distances = np.arange(len(keys)) + first_distance
         columns = distances.clip(-bias.reach, bias.reach) + bias.reach
         logits += bias.values[:, columns].reshape(logits.shape)
-    if sinks:
-        logits = np.dstack([logits, sinks.floats().reshape(layer.kv_heads, -1)])
+    if sinks is not None:
+        logits = np.dstack([logits, sinks.reshape(layer.kv_heads, -1)])
     weights = softmax(logits)[..., : len(keys)]
     return np.ravel(np.einsum("hgp,phd->hgd", weights, values))
 

@@ -157,10 +157,15 @@ class ReferenceExecutable(Executable[Bytes]):
             pages = entry.window_pages if op.layer.window else entry.pages
             cache[_in_pages(pages, [place])] = as_cached(pair, self._cache_type, op.layer.latent)
 
-    def attend(self, op: ops.Attend, q: Rows, out: Rows) -> None:
+    def attend(self, op: ops.Attend, q: Rows, out: Rows, relative: Sequence[Rows]) -> None:
         layer, cache, rows = op.layer, cache_view(self._caches, op.layer), []
         queries = self._heads(q, layer.head_size + layer.latent, op.rope)
-        for (entry, place), query in zip(self._tokens(q.rows), queries, strict=True):
+        bias = biases = op.biases()
+        sinks = op.sinks.floats() if op.sinks else None
+        tokens = zip(self._tokens(q.rows), queries, *map(self._get, relative), strict=True)
+        for (entry, place), query, *own in tokens:
+            if own and biases:
+                bias, sinks = ops.Bias(own[0].reshape(layer.heads, -1) @ biases.values), own[1]
             pages = entry.window_pages if layer.window else entry.pages
             seen = range(max(place + 1 - layer.window, 0) if layer.window else 0, place + 1)
             if op.bidirectional:
@@ -168,7 +173,7 @@ class ReferenceExecutable(Executable[Bytes]):
             if op.cross and entry.cross:
                 pages, seen = entry.cross.pages, range(entry.cross.rows)
             pairs, distance = cache[_in_pages(pages, seen)], seen.start - place
-            rows.append(arithmetic.attention(query, pairs, layer, op.bias, distance, op.sinks))
+            rows.append(arithmetic.attention(query, pairs, layer, bias, distance, sinks))
         self._set(out, rows)
 
     def cache_blocks(self, op: ops.CacheBlocks, k: Rows) -> None:

@@ -6,10 +6,12 @@ blocks of queries enough for every thread. Otherwise a task is a single segment,
 it. Merging with an empty partial is exact, so both ways give the same bits.
 """
 
+import functools
 import math
 
 from tokenmill.devices.cpu.ir import F32, Integer, Pointer, Value, vector
 from tokenmill.devices.cpu.jit import Kernel
+from tokenmill.devices.cpu.kernels import bias as biases
 from tokenmill.devices.cpu.kernels import latent
 from tokenmill.devices.cpu.kernels.arithmetic import LOG2_E
 from tokenmill.devices.cpu.kernels.attention_tile import (
@@ -22,6 +24,7 @@ from tokenmill.devices.cpu.kernels.attention_tile import (
     put_query,
     tile_sizes,
 )
+from tokenmill.devices.cpu.kernels.formula import operand_row
 from tokenmill.devices.cpu.kernels.pages import Heads, page_id
 from tokenmill.devices.cpu.kernels.records import BLOCK, HEADER, ROW, SEGMENT
 from tokenmill.devices.cpu.kernels.rotation import Pairs, angles_of, rotated
@@ -34,6 +37,7 @@ def attend(
     pairs: Pairs,
     scale: float,
     reach: int | None,
+    profiles: int,
     sparse: bool,
     bidirectional: bool,
     *,
@@ -48,12 +52,15 @@ def attend(
     cache: Pointer,
     page_bytes: Integer,
     bias: Pointer,
+    mixture: Pointer,
     mask: Pointer,
     partials: Pointer,
 ) -> None:
     """A task is one key-value head, one block of tokens, and all its segments or one.
 
     If `sparse`, `mask` holds the address and the stride of rows with a bit for each position.
+    If `bias` has so many `profiles` and not a row for each head, `mixture` holds those of rows
+    that weigh them.
     """
     splits, block_count = HEADER.read(k, header, 0, "splits"), HEADER.read(k, header, 0, "blocks")
     tile = latent.LatentTile if heads.latent else Tile
@@ -68,6 +75,14 @@ def attend(
             page += k.select(wraps, head + 1, head) * (0 if heads.latent else heads.head_bytes)
             k.store(k.scratch + Scratch.PAGE_ADDRESSES + i * 8, page)
 
+    def bias_of(first: Value, head: Value, query: Value, distance: Value) -> Value:
+        number = head * heads.queries + query % heads.queries
+        if not profiles:
+            return biases.read(k, bias, reach or 0, number, distance, PAGE_TOKENS)
+        row = operand_row(k, mixture, 0, first + query // heads.queries)
+        weights = row + number * (4 * profiles)
+        return biases.mixed(k, bias, reach or 0, weights, profiles, distance, PAGE_TOKENS)
+
     for task in k.tasks():
         split, block, head = (
             task % splits,
@@ -80,7 +95,7 @@ def attend(
         partial = _partial_at(k, heads, header, partials, head, split, first)
         oldest = heads.earliest(k, ROW.read(k, rows, first, "position")) // SEGMENT
         start, stop = k.max(split, oldest), k.select(splits > 1, split + 1, segments)
-        added = None if reach is None else (bias, reach, head * heads.queries)
+        added = None if reach is None else functools.partial(bias_of, first, head)
 
         with k.when(start < k.min(stop, segments)):
             for row in k.range(0, tokens * heads.queries):
@@ -120,6 +135,7 @@ def merge(
     bidirectional: bool,
     *,
     sinks: Pointer,
+    sinks_stride: Integer,
     header: Pointer,
     rows: Pointer,
     partials: Pointer,
@@ -147,7 +163,7 @@ def merge(
                 k.store(k.scratch, merged)
             share = k.value(1, F32)
             if has_sinks:
-                sink = k.load(F32, sinks + number * 4)
+                sink = k.load(F32, sinks + row * sinks_stride + number * 4) * LOG2_E
                 share, _ = merge_weights(k, heads, k.scratch, sink, share)
             share /= k.load(F32, k.scratch + 4 * (heads.padded + 1))
             result = k.load(values, k.scratch) * share

@@ -8,13 +8,12 @@ under a scale of its own, and both products are exact sums of integers.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
 
 from tokenmill.devices.cpu.ir import F32, I16, I32, I64, PTR, Type, Value, Variable, vector
 from tokenmill.devices.cpu.jit import Kernel
-from tokenmill.devices.cpu.kernels import bias as biases
 from tokenmill.devices.cpu.kernels.arithmetic import (
     ROUNDER,
     exp2,
@@ -195,8 +194,8 @@ class Tile(NamedTuple):
     seen: Value
     """Plus a token's index in the block: the positions that it sees from the segment's start."""
     partial: Value
-    bias: tuple[Value, int, Value] | None
-    """Its table, its reach, and the first of these queries' heads."""
+    bias: Callable[[Value, Value], Value] | None
+    """From a query's index in the block and its distance to a page: the bias of the page's keys."""
     readers: tuple[Value, Value]
     """The first of all the queries that read the segment together, and their number."""
     mask: Mask | None = None
@@ -324,11 +323,11 @@ class Tile(NamedTuple):
         anything there."""
         k, heads, hidden, visible = self.k, self.heads, self.hidden(row), self.visible(row)
         if self.bias:
-            (table, reach, head), query = self.bias, self.first + row
-            head, place = head + query % heads.queries, self.seen + query // heads.queries - 1
+            query = self.first + row
+            place = self.seen + query // heads.queries - 1
             for index in self.each_page(pages):
                 at, distance = self.scores(row, index * PAGE_TOKENS), index * PAGE_TOKENS - place
-                added = biases.read(k, table, reach, head, distance, PAGE_TOKENS)
+                added = self.bias(query, distance)
                 k.store(at, k.load(_PAGE_FLOATS, at) + added)
         if self.mask:
             for index in self.each_page(pages):

@@ -66,16 +66,17 @@ class Span(NamedTuple):
         if operation == "pick":
             return self._replace(row=ROW.read(k, self.rows, self.row, "source")).reader(terms[0])
         if operation == "normalize":
-            return self._normalized(self.reader(terms[0]), *constants[:2])
+            return self._normalized(self.reader(terms[0]), *constants[:3])
         readers, function = list(map(self.reader, terms)), partial(_FUNCTIONS[operation], k)
         return lambda column: function(*(read(column) for read in readers), *constants)
 
-    def _normalized(self, read: Reader, eps: float, centered: bool) -> Reader:
+    def _normalized(self, read: Reader, eps: float, centered: bool, floor: float) -> Reader:
         k = self.k
         if centered:
             mean = self._mean(read, Value.__add__)
-            return self._normalized(lambda column: read(column) - mean, eps, False)
+            return self._normalized(lambda column: read(column) - mean, eps, False, floor)
         square = self._mean(read, lambda x, total: k.isa.fma(x, x, total))
+        square = k.max(square, floor) if floor else square
         scale = k.value(1, F32) / k.intrinsic("sqrt", square + eps)
         return lambda column: read(column) * scale
 

@@ -40,6 +40,7 @@ def attend(
     latents: tl.tensor,
     latent_scales: tl.tensor,
     bias: tl.tensor,
+    mixture: tl.tensor,
     chosen: tl.tensor,
     partials: tl.tensor,
     statistics: tl.tensor,
@@ -58,6 +59,8 @@ def attend(
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     REACH: tl.constexpr,
+    PROFILES: tl.constexpr,
+    MIXTURE_STRIDE: tl.constexpr,
     CHOSEN_STRIDE: tl.constexpr,
     CHOSEN_TOKENS: tl.constexpr,
     LANE_COUNT: tl.constexpr,
@@ -140,7 +143,14 @@ def attend(
                 seen &= tl.load(flags, seen, 0) > 0
             if bias is not None:
                 bucket = tl.minimum(tl.maximum(distance, -REACH), REACH) + REACH
-                scores += tl.load(bias + head * (2 * REACH + 1) + bucket, seen, 0.0) * _LOG2_E
+                if mixture is None:
+                    scores += tl.load(bias + head * (2 * REACH + 1) + bucket, seen, 0.0) * _LOG2_E
+                else:  # The table has a row for each profile, and is 0 beyond its reach.
+                    weights = mixture + row * MIXTURE_STRIDE + head * PROFILES
+                    near = seen & (bucket > 0)
+                    for profile in range(PROFILES):
+                        added = tl.load(bias + profile * (2 * REACH + 1) + bucket, near, 0.0)
+                        scores += added * (tl.load(weights + profile, live, 0.0) * _LOG2_E)
             scores = tl.where(seen, scores, _NOTHING)
             higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
             odds, fade = tl.where(seen, tl.exp2(scores - higher), 0.0), tl.exp2(peak - higher)
@@ -166,6 +176,7 @@ def merge(
     statistics: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
+    SINKS_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
@@ -178,7 +189,8 @@ def merge(
         element, live, lanes = tl.arange(0, TILE)[None, :], index < count, tl.load(rows + LANES)
         peak, mass = tl.full((MERGED, 1), _NOTHING, tl.float32), tl.zeros((MERGED, 1), tl.float32)
         if sinks is not None:
-            peak, mass = tl.load(sinks + index % HEADS) * _LOG2_E, mass + 1
+            sink = tl.load(sinks + index // HEADS * SINKS_STRIDE + index % HEADS, live, 0.0)
+            peak, mass = sink * _LOG2_E, mass + 1
         total = tl.zeros((MERGED, TILE), tl.float32)
         for lane in range(lanes):
             place = index * LANE_COUNT + lane

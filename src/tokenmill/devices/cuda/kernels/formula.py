@@ -24,6 +24,7 @@ def evaluate(
     STRETCH: tl.constexpr,
     EPS: tl.constexpr,
     CENTERED: tl.constexpr,
+    FLOOR: tl.constexpr,
     STEPS: tl.constexpr,
     SPAN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -49,7 +50,10 @@ def evaluate(
         if EPS is not None:
             if CENTERED:
                 y = tl.where(live, y - tl.sum(y, 1, keep_dims=True) / SPAN, 0.0)
-            y *= 1.0 / tl.sqrt(tl.sum(y * y, 1, keep_dims=True) / SPAN + EPS)
+            square = tl.sum(y * y, 1, keep_dims=True) / SPAN
+            if FLOOR > 0:
+                square = tl.maximum(square, FLOOR)
+            y *= 1.0 / tl.sqrt(square + EPS)
         for i in tl.static_range(len(operands)):
             y = _step(
                 y, rows, row, column, live, operands[i], STEPS[i][0], STEPS[i][1], STEPS[i][2]
