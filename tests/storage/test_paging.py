@@ -173,9 +173,12 @@ def test_replicas_share_the_hot_experts(paged, want):
     assert np.array_equal(outputs(second, TOKENS), want)
 
 
-def test_load_runs_a_mixture_in_a_third_of_its_size(tmp_path):
-    sizes = {"num_experts": 32, "moe_intermediate_size": 256}
-    folder = families.write_folder(tmp_path, "qwen3_moe", **sizes)
+@pytest.mark.parametrize(
+    ("family", "experts"),
+    [("qwen3_moe", {"num_experts": 32}), ("glm4_moe_lite", {"n_routed_experts": 96})],
+)
+def test_load_runs_a_mixture_in_a_third_of_its_size(tmp_path, family, experts):
+    folder = families.write_folder(tmp_path, family, moe_intermediate_size=256, **experts)
     info, answers = tokenmill.describe(folder), []
     assert 0.9 * info.weight_bytes < info.pageable_bytes < info.weight_bytes
     for room in None, info.weight_bytes // 3:
