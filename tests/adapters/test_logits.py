@@ -55,6 +55,8 @@ def test_activated_lora_matches_peft(base, tmp_path, device):
         ("qwen3_5", "all-linear"),  # gated queries, and value heads in another order
         ("gemma4", "all-linear"),  # layers that share a cache
         ("qwen3_moe", ["q_proj", "o_proj"]),
+        ("nemotron_h", ["in_proj", "q_proj"]),  # saved as "backbone", and adapted as "model"
+        ("lfm2", "all-linear"),
         ("glm4_moe_lite", ["q_b_proj", "kv_a_proj_with_mqa"]),  # whose rotary rows are reordered
     ],
 )

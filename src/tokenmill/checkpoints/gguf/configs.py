@@ -198,7 +198,7 @@ def starcoder2(keys: ArchitectureKeys) -> Config:
     # every StarCoder2 has this window, but no converter stores it
     config = _sizes(keys) | _window(keys, 4096)
     return config | {
-        "rope_parameters": _rope(keys, config["head_dim"]),
+        "rope_parameters": rope_parameters(keys, config["head_dim"]),
         "norm_epsilon": keys.value("attention.layer_norm_epsilon", float),
         "hidden_act": "gelu_pytorch_tanh",
         "use_bias": "blk.0.attn_q.bias" in keys.infos,
@@ -219,7 +219,7 @@ def gemma4(keys: ArchitectureKeys) -> Config:
     keys.require("attention.value_length", full_size)
     keys.require("attention.value_length_swa", size)
     keys.require("rope.dimension_count_swa", size)
-    config = _common_sizes(keys) | _gemma(keys, full_size)
+    config = common_sizes(keys) | _gemma(keys, full_size)
     # "Proportional" RoPE leaves some pairs unrotated, which GGUF stores as huge divisors.
     divisors = keys.take_vector("rope_freqs.weight", full_size // 2)
     config["rope_parameters"][_FULL]["rope_divisors"] = divisors
@@ -288,7 +288,7 @@ def bert(keys: ArchitectureKeys) -> Config:
 
 def nomic_bert(keys: ArchitectureKeys) -> Config:
     config = bert(keys)
-    return config | {"rope_parameters": _rope(keys, config["head_dim"])}
+    return config | {"rope_parameters": rope_parameters(keys, config["head_dim"])}
 
 
 def _embeddings(keys: ArchitectureKeys) -> Config:
@@ -298,7 +298,7 @@ def _embeddings(keys: ArchitectureKeys) -> Config:
     }
 
 
-def _common_sizes(keys: ArchitectureKeys) -> Config:
+def common_sizes(keys: ArchitectureKeys) -> Config:
     return _embeddings(keys) | {
         "hidden_size": keys.count("embedding_length"),
         "num_hidden_layers": keys.layers,
@@ -309,7 +309,7 @@ def _common_sizes(keys: ArchitectureKeys) -> Config:
 
 def _sizes(keys: ArchitectureKeys) -> Config:
     """The sizes of a model whose layers are all alike."""
-    config = _common_sizes(keys)
+    config = common_sizes(keys)
     heads = config["num_attention_heads"]
     config["num_key_value_heads"] = keys.count("attention.head_count_kv", heads)
     config["head_dim"] = keys.count("attention.key_length", config["hidden_size"] // heads)
@@ -324,7 +324,7 @@ def _decoder(keys: ArchitectureKeys, partial_rope: bool = False) -> Config:
     return config | {
         "hidden_act": "silu",
         "rms_norm_eps": keys.value("attention.layer_norm_rms_epsilon", float),
-        "rope_parameters": _rope(keys, config["head_dim"], partial_rope),
+        "rope_parameters": rope_parameters(keys, config["head_dim"], partial_rope),
     }
 
 
@@ -333,7 +333,7 @@ def _gemma(keys: ArchitectureKeys, full_head_size: int) -> Config:
     return _windowed_layers(keys, 6) | {
         "hidden_activation": "gelu_pytorch_tanh",
         "rms_norm_eps": keys.value("attention.layer_norm_rms_epsilon", float),
-        "rope_parameters": {_FULL: _rope(keys, full_head_size), _SLIDING: local},
+        "rope_parameters": {_FULL: rope_parameters(keys, full_head_size), _SLIDING: local},
         "final_logit_softcapping": keys.value("final_logit_softcapping", float, 0.0) or None,
     }
 
@@ -375,7 +375,7 @@ def _all_but_every(period: int, layers: int) -> list[bool]:
     return [(layer + 1) % period != 0 for layer in range(layers)]
 
 
-def _rope(keys: ArchitectureKeys, head_size: int, partial: bool = False) -> Config:
+def rope_parameters(keys: ArchitectureKeys, head_size: int, partial: bool = False) -> Config:
     rope: Config = {"rope_theta": keys.value("rope.freq_base", float, 10000.0)}
     rotated = keys.count("rope.dimension_count", head_size)
     if rotated > head_size or (rotated < head_size and not partial):

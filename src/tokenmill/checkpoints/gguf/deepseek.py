@@ -9,7 +9,7 @@ _SIGMOID = 2
 
 
 def config(keys: ArchitectureKeys) -> Config:
-    return configs._common_sizes(keys) | _attention(keys) | _mlps(keys)
+    return configs.common_sizes(keys) | _attention(keys) | _mlps(keys)
 
 
 def _attention(keys: ArchitectureKeys) -> Config:
@@ -20,7 +20,7 @@ def _attention(keys: ArchitectureKeys) -> Config:
         keys.require("attention.key_length", rank + rotary)
         keys.require("attention.value_length", rank)
     keys.require("attention.head_count_kv", 1 if split else keys.count("attention.head_count"))
-    rope = configs._rope(keys, rotary)
+    rope = configs.rope_parameters(keys, rotary)
     if weight := keys.value("rope.scaling.yarn_log_multiplier", float, 0.0):
         # It is a tenth of mscale_all_dim. mscale is not stored, but published models have the
         # two equal, so that the rotary part has no gain beyond that of the whole head.

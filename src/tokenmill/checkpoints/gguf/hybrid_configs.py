@@ -90,7 +90,7 @@ def lfm2_moe(keys: ArchitectureKeys) -> Config:
 
 
 def _sizes(keys: ArchitectureKeys) -> Config:
-    config = configs._common_sizes(keys)
+    config = configs.common_sizes(keys)
     heads = config["num_attention_heads"]
     size = keys.count("attention.key_length", config["hidden_size"] // heads)
     keys.require("attention.value_length", size)
@@ -103,7 +103,7 @@ def _decoder(keys: ArchitectureKeys, other_layers: str) -> Config:
         "layer_types": ["full_attention" if count else other_layers for count in heads],
         "intermediate_size": _one_of(keys, "feed_forward_length"),
         "rms_norm_eps": keys.value("attention.layer_norm_rms_epsilon", float),
-        "rope_parameters": configs._rope(keys, config["head_dim"]),
+        "rope_parameters": configs.rope_parameters(keys, config["head_dim"]),
     }
 
 
