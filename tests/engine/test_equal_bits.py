@@ -37,7 +37,7 @@ class Witness:
         self.pages = CONTEXT // PAGE_TOKENS if tight else runner.pages
         self.window_pages = min(runner.window_pages, 7) if tight else runner.window_pages
         self.states = min(runner.states, 4) if tight else runner.states
-        self.head, self.storage = runner.head, Storage(self)
+        self.head, self.min_chunk, self.storage = runner.head, runner.min_chunk, Storage(self)
         self.rows = []  # (prefix, bits)
         self.widest = 0
 
