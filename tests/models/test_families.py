@@ -21,9 +21,6 @@ VARIANTS = [
     ("qwen2", {**CHOSEN_WINDOW, "max_window_layers": 1}),
     ("qwen3", {**CHOSEN_WINDOW, "layer_types": [SLIDING, FULL], "attention_bias": True}),
     ("mistral", {"layer_types": [FULL, SLIDING], "head_dim": 32}),
-    ("ministral3", {"rope_parameters": None, "num_key_value_heads": 1, **WINDOW}),
-    ("muse_glimmer", {"layer_rope_theta": [0, 1e4], "post_norm_eps": 0.1, "attention_bias": True}),
-    ("muse_glimmer", {**ODD_SIZES, "num_hidden_layers": 5, "qk_scale_factor": 2.0}),
     ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 262144}),  # as Phi-4-mini
     ("granite", {"attention_bias": True, "mlp_bias": True}),
     ("smollm3", {**CHOSEN_WINDOW, "no_rope_layer_interval": 2}),
@@ -35,13 +32,6 @@ VARIANTS = [
     ("gemma3", {"final_logit_softcapping": 2.0, "rope_local_base_freq": 50.0, "rope_theta": 900.0}),
     ("gemma4", {"attention_k_eq_v": True, "use_bidirectional_attention": "vision"}),
     ("gemma4_moe", {"layer_types": None, "attention_k_eq_v": False, "global_head_dim": 512}),
-    (
-        "inkling2",
-        {**ODD_SIZES, "swa_head_dim": 12, "swa_num_attention_heads": 3, "d_rel": 3}
-        | {"swa_num_key_value_heads": 1, "sconv_kernel_size": 3, "num_hidden_layers": 4}
-        | {"layer_types": ["hybrid", "hybrid_sliding", "hybrid", "hybrid"]}
-        | {"n_layers_per_attn_res_block": 1},
-    ),
     ("mixtral", {**WINDOW, **ODD_SIZES}),
     ("qwen3_moe", {**CHOSEN_WINDOW, "norm_topk_prob": None, "mlp_only_layers": [1]}),
     ("qwen3_moe", {"decoder_sparse_step": 2}),
@@ -72,6 +62,19 @@ VARIANTS = [
         },
     ),
 ]
+LARGE_VARIANTS = [
+    ("ministral3", {"rope_parameters": None, "num_key_value_heads": 1, **WINDOW}),
+    ("muse_glimmer", {"layer_rope_theta": [0, 1e4], "post_norm_eps": 0.1, "attention_bias": True}),
+    ("muse_glimmer", {**ODD_SIZES, "num_hidden_layers": 5, "qk_scale_factor": 2.0}),
+    (
+        "inkling2",
+        {**ODD_SIZES, "swa_head_dim": 12, "swa_num_attention_heads": 3, "d_rel": 3}
+        | {"swa_num_key_value_heads": 1, "sconv_kernel_size": 3, "num_hidden_layers": 4}
+        | {"layer_types": ["hybrid", "hybrid_sliding", "hybrid", "hybrid"]}
+        | {"n_layers_per_attn_res_block": 1},
+    ),
+]
+"""These run in `make test-large`, to keep `make test` short."""
 
 
 def assert_matches_transformers(folder, family, overrides):
@@ -89,7 +92,9 @@ def test_a_family_matches_transformers(folder_of, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides"), VARIANTS, ids=[f"{name} {next(iter(own))}" for name, own in VARIANTS]
+    ("family", "overrides"),
+    [*VARIANTS, *(pytest.param(*each, marks=pytest.mark.large) for each in LARGE_VARIANTS)],
+    ids=[f"{name} {next(iter(own))}" for name, own in VARIANTS + LARGE_VARIANTS],
 )
 def test_an_option_matches_transformers(tmp_path, family, overrides):
     folder = families.write_folder(tmp_path, family, **overrides)

@@ -20,6 +20,7 @@ PUBLISHED = {
 }
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_size_loads(name):
     model_type, text, billions = PUBLISHED[name]
