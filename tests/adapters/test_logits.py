@@ -57,7 +57,8 @@ def test_activated_lora_matches_peft(base, tmp_path, device):
         ("qwen3_moe", ["q_proj", "o_proj"]),
         ("nemotron_h", ["in_proj", "q_proj"]),  # saved as "backbone", and adapted as "model"
         ("lfm2", "all-linear"),
-        ("glm4_moe_lite", ["q_b_proj", "kv_a_proj_with_mqa"]),  # whose rotary rows are reordered
+        # The rotary rows of these are reordered.
+        pytest.param("glm4_moe_lite", ["q_b_proj", "kv_a_proj_with_mqa"], marks=pytest.mark.large),
     ],
 )
 def test_either_format_of_adapter_runs_on_either_format_of_model(tmp_path, family, targets):

@@ -175,7 +175,10 @@ def test_replicas_share_the_hot_experts(paged, want):
 
 @pytest.mark.parametrize(
     ("family", "experts"),
-    [("qwen3_moe", {"num_experts": 32}), ("glm4_moe_lite", {"n_routed_experts": 96})],
+    [
+        ("qwen3_moe", {"num_experts": 32}),
+        pytest.param("glm4_moe_lite", {"n_routed_experts": 96}, marks=pytest.mark.large),
+    ],
 )
 def test_load_runs_a_mixture_in_a_third_of_its_size(tmp_path, family, experts):
     folder = families.write_folder(tmp_path, family, moe_intermediate_size=256, **experts)
