@@ -97,8 +97,9 @@ def ratio(one: Callable[[], None], other: Callable[[], None], rounds: int) -> tu
 
 def measure(model: str, rounds: int, tokens: int, layers: int | None) -> dict[str, float]:
     checkpoint = open_checkpoint(prepare.gguf(model))
+    fingerprint = checkpoint.fingerprint  # so that the packed weights are kept, for any depth
     checkpoint = deepened(checkpoint, layers or LAYERS[model.partition(":")[0]])
-    options = devices.RunnerOptions(context=2048)
+    options = devices.RunnerOptions(context=2048, fingerprint=lambda: fingerprint)
     plain, drafting = (
         devices.start(models.assemble(checkpoint, drafts=drafts).decoder, options)
         for drafts in (False, True)

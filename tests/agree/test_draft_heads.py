@@ -21,6 +21,8 @@ def _saved(folder, family, vocabulary):
     [
         ("qwen3_5", False),
         ("qwen4_exp", True),
+        ("nemotron_h", False),
+        pytest.param("nemotron_h", True, marks=pytest.mark.peer),
         ("glm4_moe_lite", False),
         pytest.param("qwen3_next", True, marks=pytest.mark.peer),
         pytest.param("qwen4_exp", False, marks=pytest.mark.peer),

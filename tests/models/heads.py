@@ -23,10 +23,17 @@ _DEEPSEEK = {
     "post_norm": "model.layers.{}.shared_head.norm",
     **{name: f"model.layers.{{}}.{name}" for name in ("eh_proj", "enorm", "hnorm")},
 }
+_NEMOTRON = {
+    **{name: f"mtp.layers.0.{name}" for name in ("eh_proj", "enorm", "hnorm")},
+    "mtp_block": "mtp.layers.0",
+    "experts": "mtp.layers.1",
+    "post_norm": "mtp.layers.1.final_layernorm",
+}
 # For each family, its checkpoints' names for the parts of transformers' MtpLayer.
 MULTI_TOKEN = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp"), _QWEN),
     **dict.fromkeys(("qwen3", "deepseek_v3", "glm4_moe_lite"), _DEEPSEEK),
+    "nemotron_h": _NEMOTRON,
 }
 ASSISTED = ("gemma4", "gemma4_moe")
 FAMILIES = (*MULTI_TOKEN, *ASSISTED)
@@ -41,8 +48,15 @@ class MultiToken:
         self._has_streams = family.startswith("qwen4")
         config.num_mtp_layers = config.num_nextn_predict_layers = 1
         config.mtp_layer_types = ["indexed_attention" if self._has_streams else FULL]
+        if family == "nemotron_h":
+            config.rms_norm_eps = config.layer_norm_epsilon
         config.mtp_mlp_layer_types = ["sparse"]
         self.head, self._names = MtpModel(self.model, 1).eval(), MULTI_TOKEN[family]
+        if family == "nemotron_h":  # transformers has its blocks, but gives a head only one.
+            layer, block = self.head.layers[0], type(self.model.get_decoder().layers[0])
+            layer.mtp_block = block(config, config.layers_block_type.index(FULL))
+            layer.experts = block(config, config.layers_block_type.index("moe"))
+            layer.mtp_block.register_forward_hook(lambda _, inputs, x: layer.experts(x))
         _randomize(self.head.layers, config)
 
     def save(self, path):

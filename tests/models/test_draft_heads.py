@@ -92,6 +92,19 @@ def test_a_head_drafts_on_while_keys_move(saved, monkeypatch, options):
     assert len(passes[-1][0]) > 20 + ask["max_tokens"] - 8
 
 
+def test_the_heads_keys_come_back_from_disk(saved, tmp_path, monkeypatch):
+    (folder, reference), prompt = saved("qwen3_next"), (TOKENS * 4)[:530]
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path))
+    always_draft(monkeypatch)
+    for _ in range(2):
+        with tokenmill.load(folder, disk_cache=True, ctx_size=576, **QUICK) as model:
+            passes = watch(model)
+            cached = model.generate(prompt, max_tokens=4, **FEW_TOKENS).usage.cached_tokens
+    assert cached > 500 and passes
+    for tokens, draft, logits in passes:
+        assert_close(logits, reference.logits(tokens, draft, lost=[cached]))
+
+
 def test_an_assistant_keeps_the_oldest_page_of_its_window(saved):
     with tokenmill.load(saved("gemma4")[0], **QUICK) as model:
         assert model.runner.window == saved("gemma4")[1].model.config.sliding_window + 1

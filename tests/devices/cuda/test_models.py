@@ -10,7 +10,7 @@ from tests import tiny
 from tests.adapters import trained
 from tests.devices.cuda.machine import HAS_CARD
 from tests.devices.networks import assert_close
-from tests.models import encoders, families, running
+from tests.models import drafting, encoders, families, heads, running
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.cli import main
 from tokenmill.runtime.batch import Adapting
@@ -59,6 +59,19 @@ def test_adapters_in_one_batch(tmp_path, weights, tolerance):
     # These two have the same number of rows, and must not replay the same graph.
     for index in (0, 2) if weights == "f16" else ():
         np.testing.assert_array_equal(trained.logits(ours, batch[index])[0], got[index])
+
+
+@slow
+@pytest.mark.parametrize("family", ["qwen3", "gemma4_moe"])
+def test_a_heads_drafts_are_those_of_transformers(tmp_path, monkeypatch, family):
+    reference = heads.write_folder(folder := tmp_path / "model", family)
+    drafting.always_draft(monkeypatch)
+    with tokenmill.load(folder, device="cuda", weights="f32", disk_cache=False) as model:
+        passes = drafting.watch(model)
+        model.generate(TOKENS[:3], max_tokens=4, **drafting.FEW_TOKENS)
+    assert len(passes) >= 2
+    for tokens, draft, logits in passes:
+        running.assert_close(logits, reference.logits(tokens, draft))
 
 
 @slow

@@ -101,7 +101,10 @@ def multi_token_layer(
     if f"blk.{layer}.nextn.eh_proj.weight" not in infos:
         return {}
     names = {f"blk.{{}}.nextn.{part}": f"model.layers.{{}}.{to}" for part, to in _NEXTN.items()}
-    architecture = architecture._replace(names={**names, **architecture.names})
+    # Its block has two norms, even in Nemotron, whose other layers have one.
+    names["blk.{}.post_attention_norm"] = "model.layers.{}.post_attention_layernorm"
+    first_norm = {"blk.{}.attn_norm": "model.layers.{}.input_layernorm"}
+    architecture = architecture._replace(names={**names, **architecture.names, **first_norm})
     own = (item for item in infos.items() if _layer(item[0]) == layer)
     try:
         return dict(to_transformers(path, architecture, config, *item) for item in own)

@@ -22,6 +22,7 @@ _MAX_LAYERS = 8  # of a multi-token head
 _LIKE_LLAMA = "qwen3 qwen3_moe qwen3_5_text qwen3_5_moe_text qwen3_next deepseek_v3 glm4_moe_lite"
 HEADS: dict[str, Callable[[Loader, Any], DraftNetwork]] = {
     **dict.fromkeys(_LIKE_LLAMA.split(), multi_token.like_llama),
+    "nemotron_h": multi_token.nemotron,
     **dict.fromkeys(("qwen4_text", "qwen4_moe_text", "qwen4_exp_text"), StreamsHead),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), GemmaAssistant),
 }
