@@ -108,7 +108,6 @@ def measure(model: str, rounds: int, tokens: int, layers: int | None) -> dict[st
     figures = {
         "plain_step_seconds": seconds,
         "step_with_two_drafts_time_ratio": two,
-        "step_with_no_draft_time_ratio": ratio(step(drafting, 0), step(plain, 0), 3 * rounds)[0],
     }
     if tokens:
         off, on = (

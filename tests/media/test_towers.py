@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 import tokenmill
 from tests import tiny
 from tests.media import towers
 from tests.media.samples import asking, data_url, noise, recorded, saved, tone
-from tests.models import encoders
+from tests.models import drafting, encoders, heads
 from tokenmill import devices
 from tokenmill.errors import ContextLengthError, ModelError, RequestError
 from tokenmill.library import Client
@@ -53,6 +54,30 @@ def conversation(family):
     messages += [{"role": "assistant", "content": "Noise."}, *asking("?", media[1], kind=kind)]
     messages[-1]["content"].insert(0, {"type": "text", "text": "And "})
     return messages, media
+
+
+def test_a_draft_head_goes_on_from_the_positions_that_pictures_leave(
+    reference, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(reference("qwen3_5").folder, tmp_path / "model")
+    heads.write_folder(tmp_path / "text", "qwen3_5")
+    head = load_file(tmp_path / "text" / "model.safetensors")
+    head = {name: values for name, values in head.items() if name.startswith("mtp.")}
+    save_file(load_file(folder / "model.safetensors") | head, folder / "model.safetensors")
+    drafting.always_draft(monkeypatch)
+    with tokenmill.load(folder, device="reference", weights="f32") as model:
+        lags = {}  # by graph: how far the last row's position is behind its place
+        for index, graph in enumerate(model.runner.graphs):
+
+            def run(step, index=index, run=graph.run):
+                [entry] = step.entries
+                end = entry.start + len(entry.tokens) - 1
+                lags[index] = end - entry.positions[0][-1]
+                run(step)
+
+            monkeypatch.setattr(graph, "run", run)
+        model.generate(conversation("qwen3_5")[0], **GREEDY)
+    assert lags[0] == lags[1] == lags[2] > 0
 
 
 def count_encodings(model, monkeypatch):

@@ -15,6 +15,7 @@ from tests.models.drafting import FEW_TOKENS, always_draft, assert_drafts_match,
 from tests.models.running import TOKENS, assert_close
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.checkpoints.naming import choose_head
+from tokenmill.engine.scheduling.draft_cost import DraftCost
 from tokenmill.graph import Linear
 from tokenmill.models.layouts import input_halves
 
@@ -90,6 +91,25 @@ def test_a_head_drafts_on_while_keys_move(saved, monkeypatch, options):
             answers.append(model.generate(TOKENS[:20], **ask, **options).token_ids)
     assert answers[0] == answers[1]
     assert len(passes[-1][0]) > 20 + ask["max_tokens"] - 8
+
+
+def test_keys_that_waited_while_nothing_was_drafted_are_right(saved, monkeypatch):
+    """Two answers cross pages with no drafts. A later prompt copies the last page of one."""
+    folder, reference = saved("qwen3")
+    always_draft(monkeypatch)
+    with tokenmill.load(folder, **QUICK) as model:
+        passes, keys = watch(model), model.runner.graphs[1]
+        runs, run = [], keys.run
+        monkeypatch.setattr(keys, "run", lambda step: (runs.append(1), run(step)))
+        with monkeypatch.context() as patch:
+            patch.setattr(DraftCost, "needs_plain_step", True)
+            answer = model.generate(TOKENS[:20], max_tokens=55, n=2, **FEW_TOKENS).token_ids
+        assert not passes and len(runs) < 10
+        prompt = TOKENS[:20] + answer + [7]
+        assert model.generate(prompt, max_tokens=4, **FEW_TOKENS).usage.cached_tokens == 74
+    assert passes
+    for tokens, draft, logits in passes:
+        assert_close(logits, reference.logits(tokens, draft, lost=[74]))
 
 
 def test_the_heads_keys_come_back_from_disk(saved, tmp_path, monkeypatch):

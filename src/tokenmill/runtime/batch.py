@@ -235,7 +235,8 @@ class Runner(Protocol):
     def read(self, kind: Kind, slot: int, tokens: int = PAGE_TOKENS) -> Bytes:
         """A copy of a slot. Past a page's first `tokens` it has zeros, and nothing of others'.
 
-        Any thread may call this and `write`, for a slot that no running batch changes.
+        Any thread may call this and `write`, for a slot that no running batch changes. With a
+        draft head, they may only be called between batches.
         """
         ...
 

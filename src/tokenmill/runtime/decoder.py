@@ -107,6 +107,7 @@ class DecoderRunner:
     def run(self, batch: Batch) -> list[list[Scores]]:
         check(batch, self)
         if batch.copies or batch.window_copies or batch.moves:
+            self._flush_head()
             for device in self.devices.values():
                 device.copy_slots("page", batch.copies)
                 device.copy_slots("window_page", batch.window_copies)
@@ -139,6 +140,7 @@ class DecoderRunner:
 
     def read(self, kind: Kind, slot: int, tokens: int = PAGE_TOKENS) -> Bytes:
         check_slot(kind, slot, self)
+        self._flush_head()
         parts = []
         for device in self.devices.values():
             parts.append(data := device.read_slot(kind, slot))
@@ -148,6 +150,7 @@ class DecoderRunner:
 
     def write(self, kind: Kind, slot: int, data: Bytes | bytes) -> None:
         check_slot(kind, slot, self, data)
+        self._flush_head()
         rest = np.frombuffer(data, np.uint8)
         for device in self.devices.values():
             own, rest = np.split(rest, [device.caches.slot_bytes[kind]])
@@ -160,6 +163,10 @@ class DecoderRunner:
             self.head.close()
         while self.devices:
             self.devices.popitem()[1].close()
+
+    def _flush_head(self) -> None:
+        if self.head:
+            self.head.flush()
 
     def _project(self, values: Floats, pages: Sequence[int]) -> None:
         for start in range(0, len(values), self.max_rows):

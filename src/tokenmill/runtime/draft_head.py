@@ -4,20 +4,37 @@ A multi-token layer's row for the token at position p takes the decoder's hidden
 its keys depend on no later token, and can lie in the same pages as the decoder's. The first row of
 a sequence has zeros for that state, as in llama.cpp. So has the first row after a cached prefix,
 whose hidden states are gone. At worst that costs a wrong guess.
+
+While nothing is drafted, those keys are computed for up to a page of tokens at once. That reads the
+head's weights once for all of them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.graph.draft_head import HEAD_INPUT, DraftHead
 from tokenmill.graph.tensor import Floats
-from tokenmill.runtime.batch import Batch, Entry, Scores
+from tokenmill.runtime.batch import PAGE_TOKENS, Batch, Entry, Scores
 from tokenmill.runtime.runner import GraphRunner
 from tokenmill.runtime.scores import read_scores
 from tokenmill.runtime.step import Step
 
 _KEPT_ROWS = 32  # more than any draft has
+
+
+class _Deferred(NamedTuple):
+    """Consecutive tokens in one page, whose keys the head has yet to compute."""
+
+    page: int
+    start: int
+    tokens: list[int]
+    hidden: list[Floats]
+    """The state before each."""
+
+    def goes_on_with(self, entry: Entry) -> bool:
+        return entry.start == self.start + len(self.tokens) and _page_of(entry) == self.page
 
 
 class DraftHeadRunner:
@@ -33,6 +50,7 @@ class DraftHeadRunner:
         self._vocab_size = graphs["full"].graph.outputs["logits"].width
         self._common = list(head.common_tokens)
         self.common_tokens = frozenset(self._common)
+        self._deferred: list[_Deferred] = []
 
     def follow(self, step: Step) -> None:
         """After the decoder's step: cache the head's keys, and leave each entry its last states."""
@@ -52,6 +70,7 @@ class DraftHeadRunner:
     def draft(
         self, entries: Sequence[Entry], hidden: Sequence[Floats], *, reduced: bool
     ) -> tuple[list[Scores], Floats]:
+        self.flush()
         if not self.has_cache:  # The decoder has no keys for the token yet: attend to those before.
             entries = [
                 e._replace(start=e.start - 1, positions=e.positions or [[e.start]]) for e in entries
@@ -65,8 +84,20 @@ class DraftHeadRunner:
         scores = [self._expanded(row) if reduced else row for [row] in read_scores(graph, step)]
         return scores, graph.read(HEAD_INPUT, 0, len(entries))
 
+    def flush(self) -> None:
+        """Compute the deferred keys. Call it before anything else uses the head's cache."""
+        deferred, self._deferred = self._deferred, []
+        if deferred:
+            # Writing keys needs no page but the one that they go to.
+            entries = [
+                Entry(own.tokens, own.start, [own.page] * (own.start // PAGE_TOKENS + 1))
+                for own in deferred
+            ]
+            self._run_keys(entries, np.stack([row for own in deferred for row in own.hidden]))
+
     def close(self) -> None:
         self._graphs.clear()
+        self._deferred = []
 
     def _cache_keys(self, entries: Sequence[Entry], hidden: Floats) -> None:
         before, first = np.empty_like(hidden), 0
@@ -75,6 +106,28 @@ class DraftHeadRunner:
             kept = entry.hidden_rows.before(entry.start) if entry.hidden_rows else None
             before[first] = 0 if kept is None else kept
             first += len(entry.tokens)
+        # A recurrent state has to be saved in the step's own slots, and so cannot wait.
+        if self.has_state or first > len(entries) or any(entry.positions for entry in entries):
+            self.flush()
+            self._run_keys(entries, before)
+        else:
+            self._defer(entries, before)
+
+    def _defer(self, entries: Sequence[Entry], before: Floats) -> None:
+        """Each entry has one token."""
+        deferred = self._deferred
+        if not (
+            len(deferred) == len(entries)
+            and (len(deferred[0].tokens) + 1) * len(entries) <= self._graphs["keys"].limits.rows
+            and all(map(_Deferred.goes_on_with, deferred, entries))
+        ):
+            self.flush()
+            self._deferred = [_Deferred(_page_of(e), e.start, [], []) for e in entries]
+        for own, entry, row in zip(self._deferred, entries, before, strict=True):
+            own.tokens.append(entry.tokens[0])
+            own.hidden.append(row)
+
+    def _run_keys(self, entries: Sequence[Entry], before: Floats) -> None:
         step = Step(entries)
         step.given = [(0, before)]
         self._graphs["keys"].run(step)
@@ -88,3 +141,7 @@ class DraftHeadRunner:
             return logits
 
         return Scores([self._common[index] for index in scores.ids], scores.top, scores.mass, row)
+
+
+def _page_of(entry: Entry) -> int:
+    return entry.pages[entry.start // PAGE_TOKENS]

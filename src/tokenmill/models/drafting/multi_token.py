@@ -5,6 +5,7 @@ checkpoint has several such layers, the first drafts every token.
 """
 
 import re
+from typing import cast
 
 from tokenmill.graph import Ops, Rows
 from tokenmill.models.drafting.base import DraftNetwork
@@ -12,6 +13,7 @@ from tokenmill.models.layers.attention import SelfAttention
 from tokenmill.models.layers.block import Block
 from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.layers.loader import Loader
+from tokenmill.models.layers.mlp import LoadMlp
 from tokenmill.models.layers.norms import LoadNorm, rms_norm
 from tokenmill.models.layouts import input_halves
 from tokenmill.models.llama import Llama
@@ -66,7 +68,7 @@ def nemotron(loader: Loader, model: NemotronH) -> MultiTokenHead:
     """Attention and then experts. Nemotron's checkpoints count those as two layers."""
     rename(loader, _NEMOTRON_NAMES)
     attention = SelfAttention(loader, loader.layers, rope=False)
-    block = Block(loader, loader.layers, rms_norm, attention, NemotronMoe)
+    block = Block(loader, loader.layers, rms_norm, attention, cast(LoadMlp, NemotronMoe))
     return MultiTokenHead(loader, model, rms_norm, block)
 
 
