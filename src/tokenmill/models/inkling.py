@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.graph import Convolution, Linear, Ops, Rows
+from tokenmill.graph import Linear, Ops, Rows
 from tokenmill.graph.tensor import Floats, Integers, Tensor
 from tokenmill.models import layouts
 from tokenmill.models.config import FULL, SLIDING, Config
 from tokenmill.models.family import Family
 from tokenmill.models.layers.attention import attention_shape
+from tokenmill.models.layers.convolution import CausalConvolution
 from tokenmill.models.layers.decoder import Decoder, LmHead
 from tokenmill.models.layers.loader import Loader
 from tokenmill.models.layers.mlp import sigmoid_routing
@@ -162,25 +163,13 @@ class LogScaling:
         return np.asarray(scale, np.float32)
 
 
-class CausalFilter:
-    """A causal convolution of each channel. `taps` is (channels, taps), oldest first."""
-
-    def __init__(self, loader: Loader, layer: int, taps: Tensor, part: str = "") -> None:
-        channels, count = taps.shape
-        self.taps, self.state = taps, Convolution(layer, channels, count, part or taps.name)
-        loader.caches.append(self.state)
-
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
-        return ops.convolve(x, self.taps, self.state)
-
-
 class KeyValueConvolution:
     """In a global layer, each token adds to the taps, by one number for each head and tap."""
 
     def __init__(
         self, loader: Loader, layer: int, at: str, heads: int, size: int, kind: str
     ) -> None:
-        self.delays: list[CausalFilter] = []
+        self.delays: list[CausalConvolution] = []
         if kind == SLIDING:
             self.static = _static_convolution(loader, layer, at, heads * size)
             return
@@ -188,9 +177,10 @@ class KeyValueConvolution:
         self.scale = (2 * count + 1) ** -0.5
         stored = weights.take(f"{at}.static_w", count, channels)  # newest first
         taps = layouts.derived(stored, lambda w: _plus_input(w[::-1].T), (channels, count))
-        self.static = CausalFilter(loader, layer, taps)
+        self.static = CausalConvolution(loader, layer, taps)
         delay = layouts.derived(taps, lambda w: np.tile([1, 0], (channels, 1)), (channels, 2))
-        self.delays = [CausalFilter(loader, layer, delay, f"{at}.{lag}") for lag in range(1, count)]
+        parts = (f"{at}.{lag}" for lag in range(1, count))
+        self.delays = [CausalConvolution(loader, layer, delay, part=part) for part in parts]
         fused = Linear(weights.take(f"{at}.weight_proj", heads * count, loader.width))
         self.dynamic = [weights.use(tap, exact=True) for tap in layouts.split(fused, *[1] * count)]
 
@@ -231,12 +221,12 @@ class Inkling2Moe:
         return ops.linear(ops.multiply(gate, softcap(ops, up, self.up_cap)), self.down)
 
 
-def _static_convolution(loader: Loader, layer: int, at: str, channels: int) -> CausalFilter:
+def _static_convolution(loader: Loader, layer: int, at: str, channels: int) -> CausalConvolution:
     """(x + convolution(x)) / sqrt(taps + 1), as one filter."""
     count = _taps(loader)
     stored, scale = loader.weights.take(f"{at}.weight", channels, 1, count), (count + 1) ** -0.5
     taps = layouts.derived(stored, lambda w: _plus_input(w) * scale, (channels, count))
-    return CausalFilter(loader, layer, taps)
+    return CausalConvolution(loader, layer, taps)
 
 
 def _taps(loader: Loader) -> int:

@@ -11,7 +11,7 @@ from tokenmill.graph import Linear, Ops, Rows
 from tokenmill.models.config import FULL, SLIDING, Config
 from tokenmill.models.family import Family
 from tokenmill.models.layers.attention import SelfAttention, TokenMixer
-from tokenmill.models.layers.convolution import CausalConvolution
+from tokenmill.models.layers.convolution import conv1d
 from tokenmill.models.layers.decoder import Decoder
 from tokenmill.models.layers.loader import Loader
 from tokenmill.models.layers.mlp import FeedForward, Moe, gated_mlp, sigmoid_routing
@@ -45,7 +45,7 @@ class ShortConvolution:
     def __init__(self, loader: Loader, layer: int) -> None:
         at, width = f"model.layers.{layer}.conv", loader.width
         self.input = loader.weights.linear(f"{at}.in_proj", 3 * width, width)
-        self.convolution = CausalConvolution(loader, layer, f"{at}.conv", width, "conv_L_cache")
+        self.convolution = conv1d(loader, layer, f"{at}.conv", width, "conv_L_cache")
         self.out = loader.weights.linear(f"{at}.out_proj", width, width)
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:

@@ -8,7 +8,7 @@ from tokenmill.errors import ModelError
 from tokenmill.graph import Activation, Ops, Rows, StateSpace
 from tokenmill.models import layouts
 from tokenmill.models.config import FULL, LINEAR, Config
-from tokenmill.models.layers.convolution import CausalConvolution
+from tokenmill.models.layers.convolution import conv1d
 from tokenmill.models.layers.loader import Loader
 from tokenmill.models.layers.norms import Norm
 
@@ -26,7 +26,7 @@ class Mamba2:
         self.input_widths, self.convolved_widths = (inner, channels, heads), (inner, shared, shared)
 
         self.input = weights.linear(f"{at}.in_proj", sum(self.input_widths), loader.width)
-        self.convolution = CausalConvolution(loader, layer, f"{at}.conv1d", channels, "conv_kernel")
+        self.convolution = conv1d(loader, layer, f"{at}.conv1d", channels, "conv_kernel")
         self.activation = activation
         self.step_bias, self.step_limit = weights.take(f"{at}.dt_bias", heads), _step_limit(config)
         self.rates = layouts.derived(weights.take(f"{at}.A_log", heads), lambda log: -np.exp(log))
