@@ -211,7 +211,7 @@ def test_impossible_tensors_are_refused(folder, values, cause):
         ("config.json", b"{", "config.json is damaged"),
         ("config.json", b"[]", "config.json is damaged"),
         ("config.json", b'{"eos_token_id": "2"}', "eos_token_id"),
-        ("config.json", b'{"quantization_config": {"quant_method": "awq"}}', "awq"),
+        ("config.json", b'{"quantization_config": {"quant_method": "hqq"}}', "hqq"),
         ("tokenizer.json", None, "has no tokenizer.json, tekken.json or tokenizer.model"),
         ("tokenizer.json", b"{}", "tokenizer of .* lacks 'model'"),
         ("model.safetensors", None, "has no model.safetensors"),

@@ -2,15 +2,22 @@
 
 import gguf
 import numpy as np
+import pytest
 
 from tokenmill import devices
 from tokenmill.devices.reference.arithmetic import top_k
 from tokenmill.graph import Attention, Linear, Rotary, Routing
 from tokenmill.graph.formats import FORMATS
+from tokenmill.graph.grouped import GROUPED
 from tokenmill.graph.ops import MAX_TOP_K
 from tokenmill.graph.tensor import Tensor
 from tokenmill.runtime.batch import PAGE_TOKENS, Batch, Entry, Want
 
+# The formats of quantized safetensors are every combination of these ones' traits.
+GROUPED_SAMPLE = ["F8_G128_F32", "U4_ZERO_G128_F16", "U8_BIAS_G64_BF16"] + [
+    pytest.param(name, marks=pytest.mark.large)
+    for name in ("F8_G32_F32", "U2_ZERO_G64_F32", "U3_BIAS_G32_F32", "U6_BIAS_G128_F16")
+]
 # Where a block has its half-precision scales: random bytes there could be NaN.
 HALVES = {
     "Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,),
@@ -39,7 +46,11 @@ def random_tensor(rng, format, *shape):
         return stored(format, shape, np.hstack([blocks, scales.view(np.uint8)]))
     block, size = FORMATS[format].block, FORMATS[format].block_bytes
     data = rng.integers(0, 256, (np.prod(shape) // block, size), np.uint8)
-    for at in HALVES.get(format, (0,)):
+    if layout := GROUPED.get(format):
+        count = 1 + (layout.kind == "bias")
+        scales = floats(rng.normal(0, 1e-3, (len(data), count)), layout.scale_type.upper())
+        data[:, : count * layout.field_bytes[0]] = scales.read(0, len(data))
+    for at in HALVES.get(format, () if layout else (0,)):
         data[:, at : at + 2] = rng.normal(0, 1e-3, (len(data), 1)).astype(np.float16).view(np.uint8)
     if format == "MXFP4":
         data[:, 0] = rng.integers(118, 124, len(data))

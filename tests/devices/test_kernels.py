@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.devices.networks import (
+    GROUPED_SAMPLE,
     SIGMOID_ROUTINGS,
     Network,
     assert_best_tokens,
@@ -32,18 +33,19 @@ from tokenmill.graph import (
     Routing,
     StateSpace,
 )
-from tokenmill.graph.formats import FORMATS
+from tokenmill.graph.formats import FORMATS, GGUF_FORMATS
 from tokenmill.graph.graph import ALL
 from tokenmill.runtime.batch import Batch, Entry, Want
 from tokenmill.runtime.step import Step, StepLimits
 
 # These differ only in their numbers from a format that runs by default on every instruction set.
 VARIANTS = ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "TQ2_0", "Q1_0", "Q2_0_G128", "NVFP4")
-QUANTIZED = [pytest.param(f, marks=[pytest.mark.large] * (f in VARIANTS)) for f in FORMATS]
+QUANTIZED = [pytest.param(f, marks=[pytest.mark.large] * (f in VARIANTS)) for f in GGUF_FORMATS]
 LARGE_ON_STAND_INS = [
-    pytest.param(f, marks=pytest.mark.large) for f in ("IQ2_XS", "TQ1_0", "NVFP4")
+    pytest.param(f, marks=pytest.mark.large)
+    for f in ("IQ2_XS", "TQ1_0", "NVFP4", "U8_BIAS_G64_BF16")
 ]
-ALL_FORMATS = ["F32", "F16", "BF16", *QUANTIZED]
+ALL_FORMATS = ["F32", "F16", "BF16", *QUANTIZED, *GROUPED_SAMPLE]
 
 
 def awkward_width(format):

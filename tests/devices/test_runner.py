@@ -31,7 +31,7 @@ from tokenmill.devices.cpu.kernels import (
 )
 from tokenmill.errors import ModelError
 from tokenmill.graph import Attention, DeltaRule, Linear, Routing
-from tokenmill.graph.formats import FORMATS
+from tokenmill.graph.formats import FORMATS, GGUF_FORMATS
 from tokenmill.graph.ops import Term
 from tokenmill.runtime import host
 from tokenmill.runtime.batch import Batch, Entry, Want
@@ -76,7 +76,7 @@ def test_a_closed_runner_refuses_batches():
         outputs(runner, [1])
 
 
-@pytest.mark.parametrize("format", list(FORMATS))
+@pytest.mark.parametrize("format", list(GGUF_FORMATS))
 def test_weights_run_at_their_stored_size(format):
     table = random_tensor(np.random.default_rng(0), format, 96, 256)  # whole strips in every set
     ratio = start(Network(table, lambda ops, x: x)).device.weight_bytes / table.read(0, 96).nbytes

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import logging
+import math
 import os
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -18,6 +19,7 @@ from tokenmill.checkpoints.facts import Facts, describe
 from tokenmill.checkpoints.files import Stamp, reading, tensor_at, verified_hash
 from tokenmill.checkpoints.heads import read_head
 from tokenmill.checkpoints.locate import ModelFiles, locate
+from tokenmill.checkpoints.quantized import reader_for
 from tokenmill.checkpoints.tables import find_tables, hash_around, mapped_tables
 from tokenmill.errors import ModelError
 from tokenmill.graph.tensor import Tensor
@@ -39,6 +41,10 @@ class Checkpoint:
         self.tables = find_tables(contents.infos)
         """The tensors that stay in their files, and so take no memory."""
         self.tensors: Mapping[str, Tensor] = tensors | mapped_tables(tensors, self.tables, stamps)
+        self._quantized = None if source.is_gguf else reader_for(self.config, source.name)
+        if reader := self._quantized:
+            with reading(source.name):
+                self.config, self.tensors = reader.config, reader.tensors(self.tensors)
         with reading(f"the tokenizer of {source.name}"):
             self.tokenizer = Tokenizer(contents.vocabulary)
         self.chat_template = contents.chat_template
@@ -66,7 +72,11 @@ class Checkpoint:
 
     @cached_property
     def facts(self) -> Facts:
-        return describe(self.path, self.config, self._infos, self.metadata)
+        facts = describe(self.path, self.config, self._infos, self.metadata)
+        if not self._quantized:
+            return facts
+        parameters = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+        return facts._replace(parameters=parameters, quantization=self._quantized.method.upper())
 
     @cached_property
     def projector(self) -> Path | None:
@@ -105,6 +115,8 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A hash of the weights and config. Lazy, so that a model can be refused before hashing."""
         config = json.dumps(self.config, sort_keys=True).encode()
+        if self._quantized:  # Its settings decide what the weights' bytes mean.
+            config += json.dumps(self._quantized.settings, sort_keys=True).encode()
         hashes = map(self._hash, self.weight_files, self._weights)
         return f"{VERSION[0]}-{hashlib.sha256(b''.join([*hashes, config])).hexdigest()}"
 

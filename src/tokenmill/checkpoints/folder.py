@@ -10,6 +10,7 @@ from tokenmill.checkpoints import naming
 from tokenmill.checkpoints.contents import Contents, recommended_sampling, suppressed_tokens
 from tokenmill.checkpoints.facts import fim_tokens_by_spelling
 from tokenmill.checkpoints.files import TensorInfo, read_json, reading
+from tokenmill.checkpoints.quantized import reader_for
 from tokenmill.checkpoints.safetensors import read_tensor_infos
 from tokenmill.checkpoints.sentencepiece import read_sentencepiece
 from tokenmill.checkpoints.tekken import read_tekken
@@ -20,14 +21,8 @@ from tokenmill.text.vocabulary import SPACE, Vocabulary, compile_vocabulary, ids
 
 def read_config(folder: Path, model: str) -> dict[str, Any]:
     config = read_json(folder / "config.json")
-    if quantization := config.get("quantization_config"):
-        with reading(folder / "config.json"):
-            method = quantization.get("quant_method", "an unnamed method")
-        if (method, config.get("model_type")) != ("mxfp4", "gpt_oss"):
-            raise ModelError(
-                f"{model} is quantized with {method}, which is not supported: "
-                "use the original weights or a GGUF file"
-            )
+    with reading(folder / "config.json"):
+        reader_for(config, model)  # refuses a quantization that is not supported
     return config
 
 
@@ -35,8 +30,9 @@ def parse_folder(weights: list[Path], others: Sequence[Path] = ()) -> Contents:
     folder = weights[0].parent
     config = read_config(folder, str(folder))
     infos: dict[str, TensorInfo] = {}
+    quantized = reader_for(config, str(folder)) is not None
     for path in weights:
-        found = read_tensor_infos(path)
+        found = read_tensor_infos(path, quantized=quantized)
         if repeated := found.keys() & infos.keys():
             raise ModelError(f"{path} is damaged: tensor {min(repeated)} is in another shard too")
         infos |= found

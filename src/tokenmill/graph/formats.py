@@ -1,6 +1,6 @@
 """The quantized formats that run at their stored size: for each, a table entry and one function.
 
-The function takes GGUF's blocks apart into integers and scales. From the entry alone, `panels`
+The function takes stored blocks apart into integers and scales. From the entry alone, `panels`
 then lays them out, and the kernels read them. A weight is
 
     gain * scale * (subscale - subscale_offset) * (table[code] - offset)  +  minimum * subminimum
@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.graph.grouped import GROUPED, Grouped
 from tokenmill.graph.tensor import Bytes
 
 Integers = NDArray[np.integer[Any]]
@@ -74,7 +75,7 @@ class Format:
     subscale_bits: int = 0
     subscale_offset: int = 0
     table: tuple[int, ...] = ()
-    scale_type: Literal["f16", "e8m0", "e4m3"] = "f16"
+    scale_type: Literal["f16", "bf16", "f32", "e8m0", "e4m3"] = "f16"
     """Those of one byte count half, since FP4's table holds twice its values."""
     gain: float = 1.0
     odd_subscales: bool = False
@@ -86,6 +87,10 @@ class Format:
     """Weights in a stored block, if that has several groups and no subscales."""
     row_scale: bool = False
     """Each row ends in a float32 that multiplies all its weights."""
+    zero_point: bool = False
+    """The minimum is stored as a byte z, which stands for -z * scale."""
+    float_codes: bool = False
+    """The codes are E4M3 floats, which multiply activations that are not rounded."""
 
     @property
     def block(self) -> int:
@@ -94,12 +99,16 @@ class Format:
 
     @property
     def input_block(self) -> int:
-        """Activations that share a scale when they are rounded to 8 bits."""
-        return 256 if self.subscale_bits else 32
+        """Activations that share a scale when they are rounded to 8 bits; or 0 if they are not."""
+        return 0 if self.float_codes else 256 if self.subscale_bits else 32
 
     @property
     def scale_bytes(self) -> int:
-        return 2 if self.scale_type == "f16" else 1
+        return {"f32": 4, "f16": 2, "bf16": 2}.get(self.scale_type, 1)
+
+    @property
+    def minimum_bytes(self) -> int:
+        return 1 if self.zero_point else self.scale_bytes
 
     @property
     def peak(self) -> int | None:
@@ -315,7 +324,31 @@ _NVFP4 = Format(
     "NVFP4", _nvfp4, 36, bits=4, offset=12, group=16, table=_FP4, scale_type="e4m3", least_block=64
 )
 
-FORMATS = {
+
+def _grouped(layout: Grouped) -> Format:
+    """Unsigned codes of 8 bits become signed ones, and the offset makes up for that."""
+    is_float = layout.kind == "fp8"
+    shift = 128 if layout.bits == 8 and not is_float else 0
+
+    def unpack(b: Bytes) -> Parts:
+        scale, offset, codes = layout.split(b)
+        return Parts(codes ^ np.uint8(shift), scale, None if is_float else offset)
+
+    return Format(
+        layout.name,
+        unpack,
+        sum(layout.field_bytes),
+        layout.bits,
+        offset=-shift,
+        minimum=not is_float,
+        group=layout.group,
+        scale_type=layout.scale_type,
+        zero_point=layout.kind == "zero",
+        float_codes=is_float,
+    )
+
+
+GGUF_FORMATS = {
     format.name: format
     for format in (
         Format("Q8_0", _q8, 34, bits=8),
@@ -347,3 +380,4 @@ FORMATS = {
         Format("Q2_0_G128", _q2_0, 34, bits=2, offset=1, group=128),
     )
 }
+FORMATS = GGUF_FORMATS | {name: _grouped(layout) for name, layout in GROUPED.items()}

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.graph.grouped import GROUPED
+
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
@@ -82,6 +84,8 @@ def dequantize(rows: Bytes, format: str) -> Floats:
         return rows.view(np.float32 if format == "F32" else np.float16).astype(np.float32)
     if format == "NVFP4_SCALED":
         return dequantize(rows[:, :-4], "NVFP4") * rows[:, -4:].copy().view(np.float32)
+    if format in GROUPED:
+        return GROUPED[format].dequantize(rows)
     if format in _LOW_BIT:
         return _dequantize_low_bit(rows, *_LOW_BIT[format])
     import gguf

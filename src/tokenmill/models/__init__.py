@@ -232,8 +232,8 @@ def _decoder_loader(
         quantization = Config(values).section("quantization_config")
         if quantization and (name, quantization.get("quant_method")) != ("gpt_oss", "mxfp4"):
             raise ModelError(
-                "checkpoints with a quantization_config (GPTQ, AWQ, FP8, bitsandbytes) are not "
-                "supported: use the unquantized model, or a GGUF file"
+                f"this quantization_config is not supported for {name}: "
+                "use the unquantized model, or a GGUF file"
             )
     return DECODERS[name], DECODERS[name].loader(given, tensors)
 

@@ -7,6 +7,7 @@ from tests.devices import test_encoders as encoders
 from tests.devices import test_entries as entries
 from tests.devices import test_sparse_attention as sparse
 from tests.devices.networks import (
+    GROUPED_SAMPLE,
     SIGMOID_ROUTINGS,
     Network,
     assert_best_tokens,
@@ -22,7 +23,7 @@ from tests.devices.networks import (
 )
 from tests.devices.test_entries import PAGES, entry, logits
 from tokenmill.graph import Attention, Bias, Linear, Routing, StateSpace, Unfolding
-from tokenmill.graph.formats import FORMATS
+from tokenmill.graph.formats import GGUF_FORMATS
 from tokenmill.runtime.batch import KINDS, Batch, Cross, Entry, Move, Want
 from tokenmill.runtime.encoder import Input
 
@@ -41,7 +42,7 @@ def rows_of(runner, tokens, chunks=(), want=1):
     return np.array(found)
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "F32", "F16", "BF16"])
+@pytest.mark.parametrize("format", [*GGUF_FORMATS, *GROUPED_SAMPLE, "F32", "F16", "BF16"])
 def test_tables_and_matrices_of_every_format(rng, format):
     table, weight = (random_tensor(rng, format, rows, 256) for rows in (9, 20))
     x = table.floats()[[3, 8]]
@@ -54,7 +55,7 @@ def test_tables_and_matrices_of_every_format(rng, format):
     assert_close(got, x * gain @ weight.floats().T, 1e-5 if format == "F32" else 2e-3)
 
 
-@pytest.mark.parametrize("format", list(FORMATS))
+@pytest.mark.parametrize("format", list(GGUF_FORMATS))
 def test_weights_take_their_stored_size(rng, format):
     table = random_tensor(rng, format, 128, 1024)
     weights = start(Network(table, lambda ops, x: x), device="cuda").device.weights

@@ -33,6 +33,8 @@ def bandwidth(isa: Isa, threads: int) -> float:
 
 def products(isa: Isa, threads: int, format: str) -> float:
     """Multiply-adds per second in a format's instructions, with no loads, unpacking or scales."""
+    if format in FORMATS and FORMATS[format].float_codes:
+        format = "F32"
     tasks, program = 500 * threads, Program(isa)
     program.add("multiply", Tasks(np.array([tasks])), _multiply, format, steps=_STEPS)
     per_step = _CHAINS * isa.lanes * (4 if format in FORMATS else 2 if format == "I16" else 1)

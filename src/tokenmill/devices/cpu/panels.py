@@ -12,6 +12,7 @@ A matrix is a list of strips of `Isa.strip` rows, and a strip is a list of chunk
 - with a codebook: behind the subscales, and in two strings like them, what each index has above its
   low byte, topped by its sign if it has only one. Then for each 32 columns the low bytes, also in
   two strings, and a plane of signs;
+- FP8: behind the scales, each column for all the rows;
 - ternary: behind the scales, five steps in each byte, as a fraction of 256 with these digits.
 
 If rows have scales of their own, these follow the strip's last chunk.
@@ -93,14 +94,14 @@ def _chunks(rows: Bytes, format: Format, chunk: int, strip: int) -> Bytes:
     parts = format.unpack(rows.reshape(-1, format.block_bytes))
     fields = [(parts.scale, format.scale_bytes)]
     if parts.minimum is not None:
-        fields.append((parts.minimum, 2))
+        fields.append((parts.minimum, format.minimum_bytes))
     if parts.subscales is not None:
         fields += _two_strings(parts.subscales, format.subscale_bits)
     if format.codebook:
         fields += _codebook_words(parts, format.codebook)
     else:
         codes = _fractions(parts.codes) if format.ternary else _planes(parts.codes, format.bits)
-        fields.append((codes, 4))
+        fields.append((codes, 1 if format.float_codes else 4))
     chunks = rows.shape[1] // (chunk // format.block * format.block_bytes)
     laid = [_across(field.reshape(len(rows), -1), strip, size) for field, size in fields]
     strips = len(rows) // strip

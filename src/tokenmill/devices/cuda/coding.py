@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 
 from tokenmill.devices.cuda.kernels import unpack
 from tokenmill.graph.formats import FORMATS, Format, Parts
+from tokenmill.graph.grouped import GROUPED, e4m3_values
 from tokenmill.graph.tensor import Tensor
 
 STRIP, CHUNK = int(unpack.STRIP), int(unpack.CHUNK)
+_FP8_GAIN = 256
+"""Moves from FP8's values to their scales, which would be too small for halves."""
 _DIGITS = 4
 """Ternary codes that share an index. Their 81 combinations fit in 7 bits."""
 
@@ -82,7 +85,9 @@ class Coding(NamedTuple):
         if (format := FORMATS.get(self.name)) is None:
             return None
         values = (np.array(format.table) - format.offset) * format.gain
-        if format.ternary:
+        if format.float_codes:
+            values = e4m3_values() / _FP8_GAIN
+        elif format.ternary:
             values = np.array(list(product(range(3), repeat=_DIGITS))) - format.offset
         elif book := format.codebook:
             by_sign = values.reshape(2, -1)[: 1 + book.shared_sign]
@@ -144,8 +149,14 @@ def _fields(format: Format) -> dict[Slot, tuple[int, int]]:
 
 def _values(format: Format, parts: Parts) -> dict[Slot, NDArray[Any]]:
     """The unsigned number in each field of each part."""
+    if layout := GROUPED.get(format.name):  # The card keeps their scales and minimums as halves.
+        factors, *minimums = layout.factors(parts.scale, parts.minimum)
+        parts = parts._replace(
+            scale=halves(factors * (_FP8_GAIN if format.float_codes else 1)),
+            minimum=halves(minimums[0]) if minimums else None,
+        )
     codes, scale = parts.codes, parts.scale
-    if format.bits == 8:
+    if format.bits == 8 and not format.float_codes:
         codes = codes ^ np.uint8(128)
     elif format.ternary:
         codes = codes.reshape(-1, _DIGITS) @ 3 ** np.arange(_DIGITS, dtype=np.uint8)[::-1]

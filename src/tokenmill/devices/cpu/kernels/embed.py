@@ -43,6 +43,12 @@ def embed(
 
 def _dequantize(k: Kernel, chunk: unpack.Chunk, group: Value, step: int, place: Value) -> Value:
     panel, lane = place // k.isa.lanes, place % k.isa.lanes
+    if chunk.format.float_codes:
+        four = k.value(0, vector(F32, 4))
+        for i in range(4):
+            column = chunk.floats(group * 32 + (4 * step + i), panel)
+            four = four.with_lane(i, column[lane])
+        return four * chunk.factor(group, step, panel)[lane]
     word = chunk.integers(group, step, panel).view(I32)[lane]
     integers = k.value(word, vector(I32, 1)).view(I8).to(I32) - chunk.format.offset
     weights = integers.to(F32) * chunk.factor(group, step, panel)[lane]

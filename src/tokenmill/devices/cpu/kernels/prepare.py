@@ -43,7 +43,7 @@ class InputFormat(NamedTuple):
 
     @classmethod
     def of(cls, format: str, isa: Isa, rows: int, mixed: bool = False) -> "InputFormat":
-        if format not in FORMATS:
+        if format not in FORMATS or FORMATS[format].float_codes:
             return cls(rows)
         weights = FORMATS[format]
         if weights.subscale_bits:

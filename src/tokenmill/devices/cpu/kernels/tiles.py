@@ -68,31 +68,59 @@ class Tiles:
 
 class _FloatTiles(Tiles):
     def run(self, chunk: Value, groups: Value, x: Value, count: Value) -> None:
-        k = self.k
+        self.chunk_start = chunk
 
         def tile(first: Value, size: int) -> None:
-            cells = list(product(range(size), self.panels))
-            sums = {cell: Variable(k.value(0, k.floats)) for cell in cells}
-            inputs = x + first * self.form.row_bytes
-            column_bytes = self.group_bytes // 32
-            for column in k.range(0, groups * 32, 4):
-                for line in self.ahead(chunk + column * column_bytes, 4 * column_bytes):
-                    k.prefetch(line)
-                for c in range(4):
-                    w = [
-                        unpack.float_column(k, self.name, chunk, column + c, p) for p in self.panels
-                    ]
-                    for t in range(size):
-                        a = k.load(F32, inputs + column * 4 + (t * self.form.row_bytes + 4 * c))
-                        for p in self.panels:
-                            sums[t, p].value = k.isa.pin(k.isa.fma(w[p], a, sums[t, p].value))
-            for t, p in cells:
-                total = self.total(first + t, p)
-                k.store(total, k.load(k.floats, total) + sums[t, p].value)
+            self._tile(x + first * self.form.row_bytes, first, size, groups * 32)
 
-        for first in k.range(0, count - (self.tokens - 1), self.tokens):
+        for first in self.k.range(0, count - (self.tokens - 1), self.tokens):
             tile(first, self.tokens)
         self.remainder(count, tile)
+
+    def _tile(self, inputs: Value, first: Value, size: int, columns: Value) -> None:
+        for (t, p), products in self._sums(inputs, size, 0, columns).items():
+            total = self.total(first + t, p)
+            self.k.store(total, self.k.load(self.k.floats, total) + products)
+
+    def _sums(
+        self, inputs: Value, size: int, start: Value | int, stop: Value
+    ) -> dict[tuple[int, int], Value]:
+        """For each token and panel, the products of these columns."""
+        k = self.k
+        sums = {cell: Variable(k.value(0, k.floats)) for cell in product(range(size), self.panels)}
+        for column in k.range(start, stop, 4):
+            reading = self.chunk_start + column * (self.group_bytes // 32)
+            for line in self.ahead(reading, 4 * (self.group_bytes // 32)):
+                k.prefetch(line)
+            for c in range(4):
+                w = [self._weights(column + c, p) for p in self.panels]
+                for t in range(size):
+                    a = k.load(F32, inputs + column * 4 + (t * self.form.row_bytes + 4 * c))
+                    for p in self.panels:
+                        sums[t, p].value = k.isa.pin(k.isa.fma(w[p], a, sums[t, p].value))
+        return {cell: each.value for cell, each in sums.items()}
+
+    def _weights(self, column: Value, panel: int) -> Value:
+        return unpack.float_column(self.k, self.name, self.chunk_start, column, panel)
+
+
+class _Fp8Tiles(_FloatTiles):
+    """The columns that share a scale are summed, and then scaled."""
+
+    def run(self, chunk: Value, groups: Value, x: Value, count: Value) -> None:
+        scratch = self.k.scratch + self.totals_bytes
+        self.chunk = unpack.Chunk(self.k, FORMATS[self.name], chunk, groups, scratch)
+        super().run(chunk, groups, x, count)
+
+    def _tile(self, inputs: Value, first: Value, size: int, columns: Value) -> None:
+        k, group = self.k, self.chunk.format.group
+        for start in k.range(0, columns, group):
+            for (t, p), products in self._sums(inputs, size, start, start + group).items():
+                total, scale = self.total(first + t, p), self.chunk.factor(start // 32, 0, p)
+                k.store(total, k.isa.fma(products, scale, k.load(k.floats, total)))
+
+    def _weights(self, column: Value, panel: int) -> Value:
+        return self.chunk.floats(column, panel)
 
 
 Weights = Callable[[Value, int, int], list[Value]]
@@ -244,7 +272,11 @@ class _BlockTiles(_QuantizedTiles):
 
     def _factors(self, group: Value, step: int) -> list[list[Value]]:
         kinds = (False, True)[: 1 + self.format.minimum]
-        return [[self.chunk.factor(group, step, p, kind) for kind in kinds] for p in self.panels]
+        factors = [[self.chunk.factor(group, step, p, kind) for kind in kinds] for p in self.panels]
+        if self.format.minimum and (offset := self.k.isa.offset(self.format)):
+            # The inputs' sums apply the minimum, so that has to undo the offset too.
+            return [[scale, minimum - scale * offset] for scale, minimum in factors]
+        return factors
 
     def _add(
         self,
@@ -332,4 +364,6 @@ class _SuperBlockTiles(_QuantizedTiles):
 def tiles_for(format: str) -> type[Tiles]:
     if format not in FORMATS:
         return _FloatTiles
+    if FORMATS[format].float_codes:
+        return _Fp8Tiles
     return _SuperBlockTiles if FORMATS[format].subscale_bits else _BlockTiles

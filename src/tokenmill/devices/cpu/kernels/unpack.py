@@ -1,7 +1,6 @@
 """Reads one chunk of a packed strip back into vectors: the inverse of `panels`."""
 
 from functools import reduce
-from itertools import product
 from operator import or_
 
 from tokenmill.devices.cpu.ir import F32, I8, I16, I32, Operand, Value, vector
@@ -88,6 +87,14 @@ class Chunk:
         is_final = self.is_expanded or not self.format.table
         return codes if is_final else expand.values_of(k, self.format, codes)
 
+    def floats(self, column: Value, panel: Operand) -> Value:
+        """A column's E4M3 codes, before the scales. They are moved into halves, whose exponent's
+        bias is 8 more, so they come out 256 times too small, and `factor` makes up for that."""
+        isa = self.k.isa
+        start = self.codes + column * isa.strip + panel * isa.lanes
+        codes = self.k.load(vector(I8, isa.lanes), start)
+        return isa.from_half(codes.to(I16) << 7 & ~0x4000)
+
     def _index(self, group: Value, step: int) -> Value:
         """Which of the chunk's scales, or subscales, applies to a step."""
         if (size := self.format.group) > 32:
@@ -97,9 +104,21 @@ class Chunk:
     def _unpack_scales(self, groups: Value) -> None:
         count, most = self._index(groups, 0), CHUNK // self.format.group
         for index in self.k.range(0, count):
-            for panel, kind in product(range(self.k.isa.panels), range(1 + self.format.minimum)):
-                scale = self._scale(count * kind + index, panel)
-                self.k.store(self._unpacked_at(index + most * kind, panel), scale)
+            for panel in range(self.k.isa.panels):
+                self.k.store(self._unpacked_at(index, panel), scale := self._scale(index, panel))
+                if self.format.zero_point:
+                    minimum = self._zero_points(count, index, panel) * scale * -1.0
+                elif self.format.minimum:
+                    minimum = self._scale(count + index, panel)
+                else:
+                    continue
+                self.k.store(self._unpacked_at(index + most, panel), minimum)
+
+    def _zero_points(self, count: Value, index: Value, panel: int) -> Value:
+        isa = self.k.isa
+        start = self.address + (count * self.format.scale_bytes + index) * isa.strip
+        stored = self.k.load(vector(I8, isa.lanes), start + panel * isa.lanes)
+        return stored.to(I32, signed=False).to(F32)
 
     def _unpacked_at(self, index: Value | int, panel: Operand) -> Value:
         isa = self.k.isa
@@ -108,6 +127,9 @@ class Chunk:
     def _scale(self, index: Value | int, panel: int) -> Value:
         isa, size = self.k.isa, self.format.scale_bytes
         start = self.address + (index * isa.panels + panel) * (size * isa.lanes)
+        if self.format.scale_type in ("bf16", "f32"):
+            scale = floats(self.k, self.format.scale_type.upper(), start, isa.lanes)
+            return scale * 256.0 if self.format.float_codes else scale
         bits = self.k.load(vector(I16 if size == 2 else I8, isa.lanes), start)
         if size == 2:
             scale = isa.from_half(bits)

@@ -1,0 +1,148 @@
+"""What the readers of quantized safetensors share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.checkpoints.safetensors import is_plain
+from tokenmill.errors import ModelError
+from tokenmill.graph.grouped import GROUPS, Encoding, Grouped, ScaleType
+from tokenmill.graph.tensor import Bytes, Tensor
+
+Rows = Callable[[int, int], NDArray[Any]]
+"""Gives something for each of a matrix's rows from `start` to `stop`."""
+
+_ACTIVATION_SCALES = (
+    *("input_scale", "input_scale_ub", "input_zero_point", "activation_scale"),
+    *("k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale", "output_scale"),
+)
+"""These serve kernels that round activations or the KV cache to the weights' type. Ours do not."""
+
+
+class UnsupportedError(ModelError):
+    def __init__(self, model: str, variant: str) -> None:
+        super().__init__(
+            f"{model} is quantized with {variant}, which is not supported: "
+            "use the original weights or a GGUF file"
+        )
+
+
+class Scales(NamedTuple):
+    """For each row, a scale for every `group` columns."""
+
+    read: Rows
+    type: str
+    group: int
+
+
+class Reader(ABC):
+    """Making one checks the method's settings."""
+
+    def __init__(
+        self, config: Mapping[str, Any], settings: Mapping[str, Any], model: str, method: str
+    ) -> None:
+        self.settings, self._model, self.method = settings, model, method
+        self.config = _unquantized(config)
+        """The config of a model with the joined tensors."""
+        self._tensors: dict[str, Tensor] = {}
+        self.check()
+
+    @abstractmethod
+    def check(self) -> None:
+        """Reads the settings, and refuses those that are not supported."""
+
+    @abstractmethod
+    def join(self, name: str) -> Tensor | None:
+        """If the tensor holds a matrix's codes, takes it and its companions, and joins them."""
+
+    def tensors(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What an unquantized checkpoint would hold. Call it inside `reading`."""
+        self._tensors = {n: t for n, t in stored.items() if not n.endswith(_ACTIVATION_SCALES)}
+        joined = [self.join(name) for name in stored if name in self._tensors]
+        for name, tensor in self._tensors.items():
+            if not is_plain(name, tensor.format):
+                raise self.unsupported(f"and the type {tensor.format} for {name}")
+        return self._tensors | {tensor.name: tensor for tensor in joined if tensor}
+
+    def unsupported(self, detail: str) -> ModelError:
+        return UnsupportedError(self._model, f"{self.method} {detail}")
+
+    def choice(self, settings: Mapping[str, Any], key: str, *known: Any) -> Any:
+        """A setting that must have one of these values. The first is its default."""
+        value = known[0] if settings.get(key) is None else settings[key]
+        value = value.lower() if isinstance(value, str) else value
+        if value not in known:
+            raise self.unsupported(f"and {key} set to {value!r:.60}")
+        return known[known.index(value)]
+
+    def find(self, name: str) -> Tensor | None:
+        return self._tensors.get(name)
+
+    def take(self, name: str, types: tuple[str, ...], *shape: int) -> Tensor:
+        """Takes a tensor out of the checkpoint's, and checks its type, and any given shape."""
+        tensor = self._tensors.pop(name)
+        if tensor.format not in types:
+            raise self.unsupported(f"and the type {tensor.format} for {name}")
+        if tensor.fetch:
+            raise self.unsupported(f"in its n-gram table {name}")
+        if shape and tensor.shape != shape:
+            raise ValueError(f"{name} has the shape {tensor.shape}, but its layer needs {shape}")
+        return tensor
+
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        kind: Encoding,
+        bits: int,
+        codes: Rows,
+        scales: Scales,
+        offsets: Rows | None = None,
+    ) -> Tensor:
+        """A `Grouped` matrix. `codes` are packed as there, and `offsets` lie as the scales do.
+
+        A scale that serves more columns than a format's group is repeated.
+        """
+        columns = shape[-1]
+        if (group := math.gcd(max(GROUPS), scales.group, columns)) not in GROUPS:
+            raise self.unsupported(
+                f"and groups of {scales.group} in the {columns} inputs of {name}"
+            )
+        format = Grouped(kind, bits, group, cast(ScaleType, scales.type.lower()))
+
+        def read(start: int, stop: int) -> Bytes:
+            own, rows = np.arange(0, columns, group) // scales.group, stop - start
+            fields = [each(start, stop)[:, own] for each in (scales.read, offsets) if each]
+            fields.append(codes(start, stop))
+            stored = (np.ascontiguousarray(field).view(np.uint8) for field in fields)
+            return np.dstack([x.reshape(rows, len(own), -1) for x in stored]).reshape(rows, -1)
+
+        return Tensor(name, format.name, shape, read)
+
+
+def items(tensor: Tensor) -> Rows:
+    """Its rows with an unsigned integer for each element, so that the bits can be moved about."""
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        rows = tensor.read(start, stop)
+        return rows.view(f"u{rows.shape[1] // tensor.shape[-1]}")
+
+    return read
+
+
+@lru_cache(maxsize=3)  # a layer's codes, scales and zero points, whose rows are asked for in order
+def whole(tensor: Tensor) -> NDArray[Any]:
+    """For tensors that are stored transposed, or are small."""
+    return items(tensor)(0, tensor.rows)
+
+
+def _unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {k: v for k, v in config.items() if k not in ("quantization", "quantization_config")}
+    if isinstance(text := plain.get("text_config"), dict):
+        plain["text_config"] = _unquantized(text)
+    return plain
