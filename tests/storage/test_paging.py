@@ -173,6 +173,14 @@ def test_replicas_share_the_hot_experts(paged, want):
     assert np.array_equal(outputs(second, TOKENS), want)
 
 
+@pytest.mark.parametrize("family", ["granite4", "deepseek_v3"])
+def test_a_description_counts_the_experts_and_nothing_else(tmp_path, family):
+    model = families.model(family)
+    experts = (p for name, p in model.named_parameters() if p.ndim == 3 and "conv" not in name)
+    info = tokenmill.describe(families.save(model, tmp_path), weights="f32")
+    assert info.pageable_bytes == sum(each.nbytes for each in experts)
+
+
 @pytest.mark.parametrize(
     ("family", "experts"),
     [

@@ -95,8 +95,8 @@ def describe_checkpoint(
 
 
 def _is_experts(matrix: Tensor) -> bool:
-    """The name sets them apart from latent attention's matrices, which are stacked by head."""
-    return len(matrix.shape) == 3 and "experts" in matrix.name
+    """Latent attention's matrices are stacked too, but by head."""
+    return len(matrix.shape) == 3 and ".self_attn." not in matrix.name
 
 
 def weights_for(checkpoint: Checkpoint, networks: models.Networks, asked: str) -> str:
