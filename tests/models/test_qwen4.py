@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 import tokenmill
@@ -20,7 +21,7 @@ from tests.adapters import trained
 from tests.devices.networks import outputs, stored
 from tests.engine.conftest import clock  # noqa: F401
 from tests.engine.test_equal_bits import check_schedules
-from tests.models import families
+from tests.models import families, quantizers
 from tests.models.families import FULL, LINEAR, QWEN4_DENSE, QWEN4_MOE, transformers_logits
 from tests.models.running import TOKENS, assert_close, build, logits
 from tokenmill import devices, models
@@ -101,6 +102,21 @@ def test_heads_that_lie_outside_the_table_are_refused(folder_of):
     offsets = stored("I64", (2,), np.array([0, 2000]))
     with pytest.raises(ModelError, match="do not lie within their table of 2048 rows"):
         logits(build(folder_of("qwen4_exp"), tensors={name: offsets}))
+
+
+def test_an_fp8_table_has_one_scale_for_all_its_shards(folder_of, tmp_path):
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    method = quantizers.fp8(32, 32, "_scale_inv")
+    folders = quantizers.write(folder_of("qwen4_exp"), tmp_path, method, settings)
+    files = [folder / "model.safetensors" for folder in folders]
+    (quantized, plain), scale = map(load_file, files), torch.tensor([0.0013], dtype=torch.bfloat16)
+    for name in [name for name in plain if ".shard_" in name]:
+        quantized[name] = (plain[name] / scale).to(torch.float8_e4m3fn)
+        quantized[name.partition("shard_")[0] + "weight_scale"] = scale
+        plain[name] = quantized[name].float() * scale.float()
+    for tensors, file in zip((quantized, plain), files, strict=True):
+        save_file(tensors, file)
+    assert_close(logits(build(folders[0])), transformers_logits(folders[1], TOKENS))
 
 
 def with_a_hole(folder, target, size):

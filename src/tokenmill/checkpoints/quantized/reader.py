@@ -1,8 +1,10 @@
 """What the readers of quantized safetensors share."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
@@ -11,8 +13,8 @@ from numpy.typing import NDArray
 
 from tokenmill.checkpoints.safetensors import is_plain
 from tokenmill.errors import ModelError
-from tokenmill.graph.grouped import GROUPS, Encoding, Grouped, ScaleType
-from tokenmill.graph.tensor import Bytes, Tensor
+from tokenmill.graph.grouped import GROUPS, Encoding, Grouped, ScaleType, e4m3_values
+from tokenmill.graph.tensor import FLOAT_FORMATS, Bytes, Floats, Integers, Tensor
 
 Rows = Callable[[int, int], NDArray[Any]]
 """Gives something for each of a matrix's rows from `start` to `stop`."""
@@ -63,11 +65,21 @@ class Reader(ABC):
     def tensors(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What an unquantized checkpoint would hold. Call it inside `reading`."""
         self._tensors = {n: t for n, t in stored.items() if not n.endswith(_ACTIVATION_SCALES)}
-        joined = [self.join(name) for name in stored if name in self._tensors]
+        joined = [*self._fp8_tables(), *(self.join(n) for n in stored if n in self._tensors)]
         for name, tensor in self._tensors.items():
             if not is_plain(name, tensor.format):
                 raise self.unsupported(f"and the type {tensor.format} for {name}")
         return self._tensors | {tensor.name: tensor for tensor in joined if tensor}
+
+    def _fp8_tables(self) -> list[Tensor]:
+        """Under any method, an n-gram table may be FP8, with one scale for all its shards."""
+        shards = [t for t in self._tensors.values() if t.fetch and t.format == "F8_E4M3"]
+        names = [re.sub(r"(shard_\d+\.)?weight$", "weight_scale", shard.name) for shard in shards]
+        scales = {name: self.take(name, FLOAT_FORMATS, 1).floats().item() for name in set(names)}
+        return [
+            _looked_up(self._tensors.pop(shard.name), e4m3_values() * scales[name])
+            for shard, name in zip(shards, names, strict=True)
+        ]
 
     def unsupported(self, detail: str) -> ModelError:
         return UnsupportedError(self._model, f"{self.method} {detail}")
@@ -123,6 +135,20 @@ class Reader(ABC):
             return np.dstack([x.reshape(rows, len(own), -1) for x in stored]).reshape(rows, -1)
 
         return Tensor(name, format.name, shape, read)
+
+
+def _looked_up(codes: Tensor, values: Floats) -> Tensor:
+    """A mapped table of one-byte codes as floats, which are made only of the rows that are read."""
+
+    def decoded(rows: Bytes) -> Bytes:
+        return values[rows].view(np.uint8)
+
+    def fetch(rows: Integers) -> Callable[[], Bytes]:
+        assert codes.fetch
+        wait = codes.fetch(rows)
+        return lambda: decoded(wait())
+
+    return replace(codes, format="F32", read=lambda *rows: decoded(codes.read(*rows)), fetch=fetch)
 
 
 def items(tensor: Tensor) -> Rows:
