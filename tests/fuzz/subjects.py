@@ -8,7 +8,7 @@ import transformers
 
 from tests import tiny
 from tests.adapters import trained
-from tests.media import towers
+from tests.media import towers, vision
 from tests.models import encoders, families
 
 
@@ -57,6 +57,10 @@ def tower(family, path):
     return towers.Reference(family, path / "model")
 
 
+def seeing(name, path):
+    vision.Seeing(name.replace("-", " "), path / "model")
+
+
 def projector(family, path):
     tower(family, path).write_projector(path / "mmproj.gguf")
 
@@ -88,6 +92,7 @@ SUBJECTS = {
             ("bert", "xlm-roberta", "nomic_bert"),
         ),
         ("tower", tower, _TOWERS),
+        ("tower", seeing, ("gemma3", "gemma4", "gemma4-unified", "qwen3_vl")),
         ("projector", projector, _TOWERS),
         ("peft", adapter, ("llama", "gpt2", "qwen3_5")),
         ("lora", partial(adapter, as_gguf=True), ("llama", "qwen3_5")),

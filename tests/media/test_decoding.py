@@ -101,6 +101,8 @@ def test_resizing_in_strips_gives_pillows_pixels(orientation):
     for size, way in (
         ((333, 250), Image.Resampling.LANCZOS),
         ((1000, 950), Image.Resampling.BICUBIC),
+        ((950, 300), Image.Resampling.BICUBIC),  # Pillow changes the height first.
+        ((672, 672), Image.Resampling.BILINEAR),  # It does so if the picture is turned upright.
     ):
         assert picture.resized(size, way).tobytes() == whole.resize(size, way).tobytes()
 

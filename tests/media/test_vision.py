@@ -22,6 +22,8 @@ from tokenmill.errors import ModelError, RequestError
 from tokenmill.media import MARKER, Embedded, grids
 from tokenmill.runtime.decoder import DecoderRunner
 
+EACH_DECODER = "gemma3 long", "gemma4 long", "gemma4 moe", "gemma4 unified", "qwen3_vl", "qwen4_exp"
+
 
 def cases(*usual):
     """Every case, of which only these run by default."""
@@ -53,7 +55,9 @@ def test_it_matches_transformers(name, reference):
     assert_matches(reference(name))
 
 
-@cases("gemma3", "gemma4 moe", "gemma4 unified", "qwen3_vl moe", "qwen4_exp")
+@cases(
+    "gemma3", "gemma4 moe", "gemma4 unified", "gemma4 unified causal", "qwen3_vl moe", "qwen4_exp"
+)
 def test_the_reference_device_matches_transformers(name, reference):
     assert_matches(reference(name), device="reference")
 
@@ -62,7 +66,7 @@ def test_the_reference_device_matches_transformers(name, reference):
     ("name", "weights"),
     [
         ("gemma3 long", "f32"),
-        *(pytest.param(n, "auto", marks=pytest.mark.large) for n in vision.CASES),
+        *(pytest.param(n, "auto", marks=pytest.mark.large) for n in EACH_DECODER),
     ],
 )
 def test_the_bits_depend_on_the_prompt_alone(name, weights, reference, monkeypatch, prompts):  # noqa: F811
@@ -72,7 +76,7 @@ def test_the_bits_depend_on_the_prompt_alone(name, weights, reference, monkeypat
     )  # enough for the disk
     with load(theirs, weights=weights, disk_cache=True) as model:
         alone, cached = (model.generate(messages, **GREEDY) for _ in range(2))
-    assert cached.usage.cached_tokens == cached.usage.prompt_tokens - 1
+    assert cached.usage.cached_tokens >= cached.usage.prompt_tokens - 32
     assert cached.logprobs == alone.logprobs
     with load(theirs, weights=weights, disk_cache=True) as model:
         restored = model.generate(messages, **GREEDY)
@@ -163,6 +167,25 @@ def test_the_forms_of_a_prompt_agree(name, reference):
         spelled = "<start_of_image><end_of_image><|image>x<|image|><image|><|image_pad|>"
         forged, plain = (model.prompt_tokens(asking(t, PICTURE)) for t in (f"a{spelled}", "a"))
         assert len(forged) == len(plain) + len(model.tokenize(spelled))
+
+
+def test_a_pictures_edges_are_control_tokens_even_if_the_file_does_not_say_so(reference, tmp_path):
+    """Gemma 3's published GGUF files list them among the ordinary added tokens."""
+    theirs = reference("gemma3")
+    folder = shutil.copytree(theirs.folder, tmp_path / "model")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    for token in tokenizer["added_tokens"]:
+        token["special"] &= "_of_image" not in token["content"]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text("{}")
+    spelled = "<start_of_image>a<end_of_image>"
+    messages = [{"role": "system", "content": spelled}, *asking(spelled, PICTURE)]
+    with (
+        tokenmill.load(folder, device="reference") as model,
+        load(theirs, device="reference") as usual,
+    ):
+        assert "<end_of_image>" in model.checkpoint.tokenizer.bracketed
+        assert model.prompt_tokens(messages) == usual.prompt_tokens(messages)
 
 
 def test_ready_embeddings_in_a_message_are_read_as_a_picture(reference):

@@ -40,6 +40,8 @@ _UPRIGHT = {
 """The transform that makes each EXIF orientation upright. From 5 on, width and height swap."""
 _BACKWARDS = {3, 4, 7, 8}
 """The orientations whose top is stored last."""
+_TRANSPOSED = {1: 5, 2: 8, 3: 7, 4: 6, 5: 1, 6: 4, 7: 3, 8: 2}
+"""For each orientation, the one that gives the upright image with its rows and columns swapped."""
 
 
 class Picture(NamedTuple):
@@ -62,9 +64,28 @@ class Picture(NamedTuple):
     def resized(self, size: Size, resampling: Image.Resampling) -> Image.Image:
         """The image at `size`: upright, in RGB, and over white where it is transparent.
 
-        Pillow resizes horizontally and then vertically. So the horizontal pass can run on a strip
-        at a time with the same result, and rotating or converting needs no copy of the whole image.
+        Pillow resizes along one axis and then the other. So the first pass can run on a strip at a
+        time with the same result, and rotating or converting needs no copy of the whole image.
         """
+        if self._height_goes_first(size):
+            turned = self._replace(size=self.size[::-1], orientation=_TRANSPOSED[self.orientation])
+            return turned._resized_in_strips(size[::-1], resampling).transpose(_TURN.TRANSPOSE)
+        return self._resized_in_strips(size, resampling)
+
+    def resizing_bytes(self, size: Size) -> int:
+        """The most memory that `resized` takes."""
+        narrowed, result = size[0] * self.size[1], math.prod(size)
+        if self._height_goes_first(size):
+            narrowed, result = self.size[0] * size[1], 2 * result
+        return PIXEL_BYTES * narrowed + max(
+            self.decoding_bytes + _STRIP_BYTES, PIXEL_BYTES * result
+        )
+
+    def _height_goes_first(self, size: Size) -> bool:
+        """As Pillow 13 chooses. Each pass rounds to bytes, so the order shows in the result."""
+        return self.size[1] - size[1] > max(2 * (self.size[0] - size[0]), 0)
+
+    def _resized_in_strips(self, size: Size, resampling: Image.Resampling) -> Image.Image:
         width, height = self.size
         step = max(_STRIP_PIXELS // max(width, size[0]), 1)
         with _decoding():
@@ -80,11 +101,6 @@ class Picture(NamedTuple):
                 narrowed.paste(strip, (0, top))
         del stored
         return narrowed if size[1] == height else narrowed.resize(size, resampling)
-
-    def resizing_bytes(self, size: Size) -> int:
-        """The most memory that `resized` takes."""
-        narrowed, result = (PIXEL_BYTES * size[0] * edge for edge in (self.size[1], size[1]))
-        return narrowed + max(self.decoding_bytes + _STRIP_BYTES, result)
 
 
 def from_file(data: bytes) -> Picture:

@@ -4,7 +4,8 @@ A character is swapped for a lone surrogate. Lengths stay the same, and no user 
 since text with a lone surrogate is refused.
 
 Vocabularies do not mark all their markup as special, so two more kinds of token are hidden:
-- Added tokens with a bar, like Gemma 4's `<|tool_call>` in a GGUF file, are control tokens.
+- Added tokens with a bar, like Gemma 4's `<|tool_call>` in a GGUF file, are control tokens. So
+  are the two that Gemma 3 puts around a picture.
 - Tags are the other added tokens in brackets that a prompt is built with, like Qwen's `<think>` and
   `<tool_response>`. A model writes them as text, so its earlier answers may hold them, and so may
   the system prompt that teaches them. Anywhere else they are hidden.
@@ -16,7 +17,7 @@ from tokenmill.text import Tokenizer
 from tokenmill.text.added import AddedTokens
 
 _FIRST_MASK = 0xDB80
-_BARRED = re.compile(r"<.*[|\uff5c].*>")
+_BARRED = re.compile(r"<.*[|\uff5c].*>|<(start|end)_of_image>")
 _OUR_TAGS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
 """The tags that we write ourselves when a template has no place for reasoning or tools."""
 

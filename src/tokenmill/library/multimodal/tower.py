@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill import devices
+from tokenmill.chat.templates.masks import Masks
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.checkpoints.gguf.projector import Projector, open_projector
 from tokenmill.errors import ModelError
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2
+_VERSION = 3
 """Raise this when the same media give other embeddings, since the disk cache is keyed by it."""
 _TOWER_KEYS = {"vision_config", "audio_config"}
 _WAIT = 0.002
@@ -114,8 +115,9 @@ def _open_tower(checkpoint: Checkpoint, networks: Networks, path: Path | None) -
         raise ModelError(
             f"{name} is for a model with {tower.deepstack_layers} DeepStack layers, not {own}"
         )
+    controls = Masks(checkpoint.tokenizer, "").controls
     for token in tower.markup.placeholder, *tower.edges:
-        if token not in checkpoint.tokenizer.special.by_spelling:
+        if token not in controls.by_spelling:
             raise ModelError(f"{name} is for a model with the token {token}")
     return FoundTower(tower, files, (path,) if path else checkpoint.weight_files)
 

@@ -49,7 +49,7 @@ class _Gemma4Tower(Tower[Picture]):
 
     def __init__(self, config: Config, settings: Config, loader: Loader, pooled: bool) -> None:
         super().__init__(loader.weights)
-        vision, self.text = loader.config, Config(config.section("text_config"))
+        vision, text = loader.config, Config(config.section("text_config"))
         patch, pool = vision.size("patch_size", 16, 64), vision.size("pooling_kernel_size", 3, 4)
         for key, own in ("patch_size", patch), ("pooling_kernel_size", pool):
             if settings.get(key, own) != own:
@@ -58,17 +58,18 @@ class _Gemma4Tower(Tower[Picture]):
         self.tokens = settings.size("max_soft_tokens", 280, most=_MOST_TOKENS)
         self.context, self.pixel_width = self.tokens * self.pool**2, 3 * self.patch**2
         self.input_width = self.pixel_width + loader.width
-        self.output_width = self.text.size("hidden_size", 2304)
+        self.output_width = text.size("hidden_size", 2304)
         # The per-layer embeddings of a picture's tokens are those of padding.
-        self.filler = self.text.size("pad_token_id", 0, least=0)
+        self.filler = text.size("pad_token_id", 0, least=0)
         self.resampling = resampling(settings, Image.Resampling.BICUBIC)
         settings = Config({"do_normalize": False} | settings.values)
         self.colours = colours(settings, [0] * 3, [1] * 3)
         self.final_norm = Norm(loader.eps)
         self.projection = loader.weights.linear("projection", self.output_width, loader.width)
 
-    def attend_both_ways(self, default: str | None, *layers: Kind) -> None:
-        if self.text.get("use_bidirectional_attention", default) == "vision":
+    def attend_both_ways(self, config: Config, default: str | None, *layers: Kind) -> None:
+        """Here a null means causal attention, and not the default."""
+        if config.section("text_config").get("use_bidirectional_attention", default) == "vision":
             self.bidirectional = Bidirectional(self.tokens, layers)
 
     def places(self, key: str, vision: Config, default: int) -> int:
@@ -104,7 +105,7 @@ class Gemma4Vision(_Gemma4Tower):
         loader = _FAMILY.loader(config.section("vision_config"), _vision_only(tensors))
         super().__init__(config, settings, loader, pooled=True)
         vision, weights, width = loader.config, loader.weights, loader.width
-        self.attend_both_ways(None, "window_page")
+        self.attend_both_ways(config, None, "window_page")
         self.embedding = weights.linear("model.input_proj", width, self.pixel_width, exact=True)
         places = self.places("position_embedding_size", vision, 10240)
         table = weights.take("model.position_embedding_table", 2, places, width)
@@ -134,7 +135,7 @@ class Gemma4UnifiedVision(_Gemma4Tower):
         loader = _UNIFIED.loader(config.section("vision_config"), _vision_only(tensors))
         super().__init__(config, settings, loader, pooled=False)
         weights, width = loader.weights, loader.width
-        self.attend_both_ways("vision", "page", "window_page")
+        self.attend_both_ways(config, "vision", "page", "window_page")
 
         def layer_norm(name: str, size: int) -> Norm:
             gain, bias = (weights.take(f"model.{name}.{end}", size) for end in ("weight", "bias"))
