@@ -115,7 +115,7 @@ def gguf(model: str) -> Path:
         elif format == "F16":
             _convert(repository(model), partial)
         elif format in IQ_FORMATS:
-            # In the smaller models, only these matrices have rows of whole blocks of 256.
+            # Quantizing is slow, and in the smaller models only these rows are whole blocks of 256.
             flags = ["--imatrix", _importance(name), "--tensor-type", f"ffn_down={format.lower()}"]
             _quantize(gguf(f"{name}:F16"), partial, "Q8_0", *flags)
         else:
@@ -142,7 +142,8 @@ def _importance(name: str) -> Path:
     source = gguf(f"{name}:F16")
     if not (path := source.with_suffix(".imatrix.gguf")).exists():
         program = Path(llama_quantize()).with_name("llama-imatrix")
-        flags = ["--prompt", topics["types"], "--chunks", "2", "--no-ppl", "--output", path]
+        (text := path.with_suffix(".txt")).write_text(topics["types"], encoding="utf-8")
+        flags = ["--file", text, "--chunks", "2", "--no-ppl", "--output", path]
         subprocess.run([program, "--model", source, *flags], check=True, capture_output=True)
     return path
 

@@ -162,7 +162,8 @@ class Code:
             array = self._constants[key] = ir.GlobalVariable(self.module, type, name)
             array.initializer, array.global_constant = type(numbers), True
             array.linkage, array.align, array.type = "private", 64, PTR
-        return Value(self, self._constants[key])
+        # Hidden from LLVM, which would spend an instruction on the address of each part of it.
+        return self.asm("", "=r,0", PTR, Value(self, self._constants[key]))
 
     def alike(self, *operands: Operand) -> list[Value]:
         types = [x.type for x in operands if isinstance(x, Value)]

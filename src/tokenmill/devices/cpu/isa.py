@@ -79,18 +79,17 @@ class Isa:
         """table[code] for each byte, from a table of 16."""
         raise NotImplementedError
 
-    def lookup_words(self, table: Sequence[int], indices: Value, scratch: Value) -> Value:
+    def lookup_words(self, table: Sequence[int], indices: Value) -> Value:
         """table[index] for each 16-bit lane, from a long table whose length is a power of two.
 
-        Lane by lane, since gather instructions are slower than that on many CPUs.
+        Lane by lane, since gather instructions are no faster, and on some CPUs far slower.
         """
         k = indices.k
         start, found = k.constant(list(table), I16), k.value(0, indices.type)
-        k.store(scratch, (indices & len(table) - 1) * 2)
-        k.asm("", "~{memory}", VOID)  # or LLVM would extract each index, which costs more
+        fours = (indices & len(table) - 1).view(I64)  # fewer moves to scalar registers
         for lane in range(len(indices)):
-            offset = k.load(I16, scratch + 2 * lane).to(I64, signed=False)
-            found = found.with_lane(lane, k.load(I16, start + offset))
+            index = fours[lane // 4] >> 16 * (lane % 4) & 0xFFFF
+            found = found.with_lane(lane, k.load(I16, start + index * 2))
         return found
 
     def offset(self, format: Format) -> int:
@@ -245,7 +244,7 @@ class Avx512(AvxVnni):
     name, lanes, registers, panels, tokens = "avx512", 16, 32, 3, 8
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
-    def lookup_words(self, table: Sequence[int], indices: Value, scratch: Value) -> Value:
+    def lookup_words(self, table: Sequence[int], indices: Value) -> Value:
         """One permutation looks among 64 entries, and each higher bit chooses between two such."""
         k = indices.k
         start = k.constant(list(table), I16)

@@ -18,7 +18,6 @@ Ahead = Callable[[Value, int], list[Value]]
 
 
 def expand(k: Kernel, format: Format, chunk: Value, out: Value, ahead: Ahead) -> None:
-    """Overwrites a little past the chunk's bytes, too."""
     if format.codebook:
         _expand_indices(k, format, format.codebook, chunk, out, ahead)
     else:
@@ -31,7 +30,10 @@ def values_of(k: Kernel, format: Format, codes: Value) -> Value:
 
 
 def _expand_digits(k: Kernel, fractions: Value, out: Value, ahead: Ahead) -> None:
-    """A fraction's third is its first digit, and tripling it drops that digit."""
+    """A fraction's first digit is the third that it lies in, and tripling it drops that digit.
+
+    The last word's spare digit is written too, as a step past the chunk's end.
+    """
     word_bytes, panel_bytes = 4 * k.isa.strip, 4 * k.isa.lanes
     for word in k.range(0, -(-CHUNK // 20)):
         for line in ahead(fractions + word * word_bytes, word_bytes):
@@ -55,7 +57,7 @@ def _expand_indices(
     group_words = pairs // 2 + (not book.shared_sign)
     lows = chunk + (block_bytes(format) * isa.strip - 8 * group_words * word_bytes)
     highs = lows + -(8 * pairs * high // 16 * word_bytes)
-    share, spare = strip_group_bytes(format.name, isa.strip), out + CHUNK * isa.strip
+    share = strip_group_bytes(format.name, isa.strip)
 
     for group in k.range(0, 8):
         for line in ahead(chunk + group * share, share):
@@ -73,7 +75,7 @@ def _expand_indices(
                 indices = low >> 8 if pair % 2 else low & 255
                 if high:
                     indices |= tops << 8 - pair * high & ~255
-                found = isa.lookup_words(entries, indices, spare + pair * 4 * isa.lanes)
+                found = isa.lookup_words(entries, indices)
                 for half in range(2):
                     levels = _side_by_side(found, found >> 4, half)
                     for part in range(steps):
