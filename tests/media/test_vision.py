@@ -1,7 +1,9 @@
 """The towers of Gemma 3 and 4, Qwen3-VL and Qwen4, and what their decoders do with a picture."""
 
+import gc
 import json
 import shutil
+import threading
 from functools import cache
 
 import numpy as np
@@ -21,6 +23,7 @@ from tokenmill.engine.scheduling.step_time import DECODE_STEP_SECONDS
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.media import MARKER, Embedded, grids
 from tokenmill.runtime.decoder import DecoderRunner
+from tokenmill.runtime.encoder import EncoderRunner
 
 EACH_DECODER = "gemma3 long", "gemma4 long", "gemma4 moe", "gemma4 unified", "qwen3_vl", "qwen4_exp"
 
@@ -112,6 +115,25 @@ def test_a_picture_may_go_on_from_the_part_that_is_cached(reference, weights):
         resumed = model.generate(messages, **GREEDY)
     assert 256 <= resumed.usage.cached_tokens <= 270
     assert resumed.logprobs == whole.logprobs
+
+
+def test_a_model_that_is_collected_half_way_through_a_picture_closes(reference, monkeypatch):
+    """The collector runs on the engine's thread, which holds the tower's lock."""
+    dropped, closed = threading.Event(), threading.Event()
+    run_in_slices, close = EncoderRunner.run_in_slices, EncoderRunner.close
+
+    def collecting(encoder, given):
+        assert dropped.wait(60)
+        gc.collect()
+        return run_in_slices(encoder, given)
+
+    monkeypatch.setattr(EncoderRunner, "run_in_slices", collecting)
+    monkeypatch.setattr(EncoderRunner, "close", lambda encoder: (close(encoder), closed.set()))
+    cycle = [load(reference("gemma3"), device="reference").stream(asking("Hi", PICTURE))]
+    cycle.append(cycle)
+    del cycle
+    dropped.set()
+    assert closed.wait(20)
 
 
 def test_little_of_a_pictures_work_lies_between_two_tokens_of_a_stream(reference, monkeypatch):

@@ -5,6 +5,7 @@ only, so that none of them imports `Model`.
 """
 
 import io
+import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -103,7 +104,7 @@ class ModelBase:
         self._engine = Replicas(self.engines) if others else self.engines[0]
         self._base, self.client, self.engine = None, None, self._engine
         # The engine's thread keeps it alive, so it must be closed when the model is collected.
-        self._close = weakref.finalize(self, _close, self._engine, self.media)
+        self._finalizer = weakref.finalize(self, _close_collected, self._engine, self.media)
 
     def for_client(self, client: Client) -> Self:
         """A view of this model whose calls use the client's cache and its share of the engine."""
@@ -191,7 +192,8 @@ class ModelBase:
 
     def close(self) -> None:
         """Free the model. Requests that have not finished raise EngineError."""
-        self._close()
+        if self._finalizer.detach():
+            _close(self._engine, self.media)
 
     def __enter__(self) -> Self:
         return self
@@ -233,3 +235,12 @@ class ModelBase:
 def _close(engine: Engine | Replicas, media: MediaProcessor) -> None:
     engine.close()  # first, since its thread runs the vision or audio tower
     media.close()
+
+
+def _close_collected(engine: Engine | Replicas, media: MediaProcessor) -> None:
+    """The garbage collector may run on one of our own threads. That may hold a lock, such as a
+    tower's or the CPU pool's, or owe a result, that closing would wait for."""
+    if threading.current_thread().name.startswith("tokenmill-"):
+        threading.Thread(target=_close, args=(engine, media), name="tokenmill-closing").start()
+    else:
+        _close(engine, media)
