@@ -19,8 +19,9 @@ import llvmlite.binding as llvm
 from tokenmill import storage
 from tokenmill.devices.cpu.ir import F32, I32, I64, PTR, Code, Value, vector
 from tokenmill.devices.cpu.isa import Isa
-from tokenmill.graph import formats
+from tokenmill.graph import formats, grouped
 from tokenmill.graph.ops import AXES, MAX_TOP_K
+from tokenmill.runtime import index_page
 from tokenmill.runtime.batch import PAGE_TOKENS
 
 Source = Callable[..., None]
@@ -110,7 +111,8 @@ def version() -> str:
     """Changes with the code that all kernels are generated from, and with no other."""
     here = Path(__file__).parent
     shared = [here / name for name in ("ir.py", "isa.py", "jit.py", "panels.py")]
-    paths = [*sorted(here.glob("kernels/*.py")), *shared, Path(formats.__file__)]
+    layouts = map(Path, (formats.__file__, grouped.__file__, index_page.__file__))
+    paths = [*sorted(here.glob("kernels/*.py")), *shared, *layouts]
     constants = llvmlite.__version__, AXES, MAX_TOP_K, PAGE_TOKENS
     return hashlib.sha256(repr([constants, *map(_file_hash, paths)]).encode()).hexdigest()
 
