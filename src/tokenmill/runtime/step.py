@@ -75,7 +75,7 @@ class Step:
         self.shape: list[tuple[int, Want]] = []
         """Each entry's number of rows and what it wants, usually as in the previous step."""
         self.starts: list[int] = []
-        """Each entry's."""
+        """For each entry, the place of its first token in its sequence."""
         self._runs: dict[RowSet, Runs] = {}
         self._tables: dict[TableKind, PageLists] = {}
         first = 0

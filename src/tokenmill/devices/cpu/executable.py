@@ -95,6 +95,7 @@ class CpuExecutable(Executable[Bytes]):
         return lambda: self._launcher.run(program, self._meanwhile)
 
     def cut_in_slices(self) -> Callable[[int], Iterator[None]]:
+        """The node's program runs in ranges of tasks, and with paged experts once for each wave."""
         launcher, (paged, program) = self._launcher, self._paged or (None, self._program)
         self._paged = None
         self.cut()

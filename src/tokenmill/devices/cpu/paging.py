@@ -19,9 +19,7 @@ from numpy.typing import NDArray
 from tokenmill.devices.cpu import memory
 from tokenmill.devices.cpu.kernels.matmul import EXPERT_BLOCK
 from tokenmill.devices.cpu.packed_file import PackedFile
-from tokenmill.graph.tensor import Bytes
-
-Integers = NDArray[np.int64]
+from tokenmill.graph.tensor import Bytes, Integers
 
 _READ_AHEAD = 2**25
 """The most bytes that are requested before they are needed. A wave is half as much."""

@@ -9,7 +9,8 @@ import torch
 import triton
 
 from tokenmill.devices.cuda import cache, card, lora
-from tokenmill.devices.cuda.executable import CudaExecutable, chain_of
+from tokenmill.devices.cuda.chains import chain_of
+from tokenmill.devices.cuda.executable import CudaExecutable
 from tokenmill.devices.cuda.program import CardStream
 from tokenmill.devices.cuda.step import MOST_LANES
 from tokenmill.devices.cuda.weights import CardWeights

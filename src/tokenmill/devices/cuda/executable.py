@@ -10,6 +10,7 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from tokenmill.devices.cuda import cache, lora
+from tokenmill.devices.cuda.chains import FormulaChain, chain_of
 from tokenmill.devices.cuda.coding import CHUNK
 from tokenmill.devices.cuda.kernels import (
     attention,
@@ -29,7 +30,7 @@ from tokenmill.devices.cuda.step import TABLE_FIELDS, CardRows, RoutedRows, Step
 from tokenmill.devices.cuda.weights import CardWeights, padded
 from tokenmill.graph import ops
 from tokenmill.graph.graph import ALL, PerHead, Routed, Rows, RowSet, Unfolded
-from tokenmill.graph.ops import Attention, Bias, Cache, Indexer, Rope, Rotary, Term
+from tokenmill.graph.ops import Attention, Bias, Cache, Indexer, Rope, Rotary
 from tokenmill.graph.tensor import Floats, Tensor
 from tokenmill.runtime.batch import PAGE_TOKENS
 from tokenmill.runtime.cache import CacheStorage
@@ -65,45 +66,6 @@ _BUSY, _MOST_SEGMENTS = 256, 8
 _FORMULA_TILE = 1024
 _EVERY_BLOCK = {"chosen": None, "CHOSEN_STRIDE": 0, "CHOSEN_TOKENS": 1}
 _EMBED_FIELDS = {"token": records.SOURCE, "type": records.TYPE, "position": records.AXES}
-
-
-class FormulaChain(NamedTuple):
-    """What `formula.evaluate` computes: an input, perhaps picked and normalized, and then steps."""
-
-    source: int
-    picks: bool = False
-    norm: tuple[float | None, bool, float, int] = (None, False, 0.0, 0)
-    steps: tuple[tuple[Term, Term | None], ...] = ()
-    """Each with its second operand, which is in memory."""
-    tiled: int = 0
-    stretch: int = 1
-
-
-def chain_of(term: Term) -> FormulaChain | None:
-    """None if the term is not a chain."""
-    if term.operation == "input":
-        return FormulaChain(term.constants[0])
-    first, other, *_ = *term.terms, None
-    if other and not _in_memory(other) and term.operation != "substitute":
-        first, other = other, first  # a sum or a product
-    if not (chain := chain_of(first)) or (other and not _in_memory(other)):
-        return None
-    plain = chain.norm[0] is None and not chain.steps
-    if term.operation == "pick":
-        return chain._replace(picks=True) if plain and not chain.picks else None
-    if term.operation in ("tile", "stretch"):
-        spread = {"tiled" if term.operation == "tile" else "stretch": term.constants[0]}
-        return chain._replace(**spread) if first.operation == "input" else None
-    if term.operation == "normalize":
-        return chain._replace(norm=term.constants) if plain else None
-    if term.operation == "repeat":
-        return None
-    return chain._replace(steps=(*chain.steps, (term, other)))
-
-
-def _in_memory(term: Term) -> bool:
-    leaf = term.terms[0] if term.operation == "repeat" else term
-    return not leaf.terms
 
 
 class CudaExecutable(Executable[torch.Tensor]):
