@@ -83,7 +83,7 @@ def loaded_or_refused_cheaply(folder):
     """None if it is refused. Weights and caches are a device's to allocate."""
 
     def untraced(start):
-        return lambda *args: tracemalloc.stop() or start(*args)
+        return lambda *args, **options: tracemalloc.stop() or start(*args, **options)
 
     devices.start, devices.start_encoder = map(untraced, _STARTS)
     tracemalloc.start()
