@@ -62,6 +62,8 @@ class Dialect(ABC):
     """Markers in the content that start something other than a call. See `read_content_marker`."""
     effort_variable = "reasoning_effort"
     """The template's name for the reasoning effort."""
+    reasoning_field = "reasoning_content"
+    """The key under which the template looks for a message's reasoning."""
 
     @abstractmethod
     def read_calls(

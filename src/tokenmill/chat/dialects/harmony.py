@@ -34,6 +34,7 @@ class HarmonyDialect(Dialect):
     parallel = False
     allows_content_with_calls = False
     content_start = _FINAL + _MESSAGE
+    reasoning_field = "thinking"
 
     def read(
         self, text: Scanner, reply: ReplyBuilder, tools: Tools, structured: bool

@@ -30,6 +30,7 @@ class LfmDialect(Dialect):
     opener = "<|tool_call_start|>"
     template_strings = ("List of tools: ", "<|im_start|>")  # Most of them do not write calls.
     markers = (_CLOSER,)
+    reasoning_field = "thinking"
 
     def read_calls(
         self, text: Scanner, reply: ReplyBuilder, tools: Tools, opener: str

@@ -25,12 +25,10 @@ def adapt(
         messages, tools = _with_instructions(messages, template.dialect.instructions(tools)), []
     if tools and not template.takes_null_type:
         tools = _with_null_as_option(tools)
-    # The templates of gpt-oss and LFM have a name of their own for the reasoning.
-    if template.native_dialect.name in ("harmony", "lfm"):
-        messages = [
-            {"thinking": m["reasoning_content"], **m} if m.get("reasoning_content") else m
-            for m in messages
-        ]
+    field = template.native_dialect.reasoning_field
+    messages = [
+        {field: m["reasoning_content"], **m} if m.get("reasoning_content") else m for m in messages
+    ]
     return {"messages": _with_system_placed(messages, template), "tools": tools or None}
 
 

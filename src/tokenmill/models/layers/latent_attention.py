@@ -20,17 +20,6 @@ _EPS = 1e-6
 
 
 class LatentAttention:
-    def __call__(self, ops: Ops, x: Rows) -> Rows:
-        q, latent, k_rotary = ops.linears(x, self.q, self.kv_down, self.k_rotary)
-        ops.cache(k_rotary, self.kv_norm(ops, latent), self.shape, self.rope)
-        if self.q_norm:
-            q = ops.linear(self.q_norm(ops, q), self.q_up)
-        q = ops.split_heads(q, self.shape.heads)
-        q_plain, q_rotary = ops.columns(q, 0, self.plain), ops.columns(q, self.plain, q.width)
-        q = ops.join_heads(q_rotary, ops.linear(q_plain, self.k_up))
-        y = ops.split_heads(ops.attend(q, self.shape, self.rope), self.shape.heads)
-        return ops.linear(ops.join_heads(ops.linear(y, self.v_up)), self.out)
-
     def __init__(self, loader: Loader, layer: int) -> None:
         config, weights, width = loader.config, loader.weights, loader.width
         at, heads = f"model.layers.{layer}.self_attn", config.size("num_attention_heads", most=1024)
@@ -44,7 +33,7 @@ class LatentAttention:
         loader.caches.append(self.shape)
 
         def with_rope(stored: Linear, plain: int) -> Linear:
-            """Each head's rotary outputs follow so many others. If they pair with their
+            """Each head has `plain` outputs, and then its rotary ones. If those pair with their
             neighbours, they are reordered for our RoPE, which pairs the two halves."""
             if config.get("rope_interleave"):
                 pairs = plain + np.arange(rotary)
@@ -68,6 +57,17 @@ class LatentAttention:
         self.kv_norm = norm("kv_a_layernorm", rank)
         self.k_up, self.v_up = _up_projections(loader, at, heads, self.plain, value, rank)
         self.out = weights.linear(f"{at}.o_proj", width, heads * value)
+
+    def __call__(self, ops: Ops, x: Rows) -> Rows:
+        q, latent, k_rotary = ops.linears(x, self.q, self.kv_down, self.k_rotary)
+        ops.cache(k_rotary, self.kv_norm(ops, latent), self.shape, self.rope)
+        if self.q_norm:
+            q = ops.linear(self.q_norm(ops, q), self.q_up)
+        q = ops.split_heads(q, self.shape.heads)
+        q_plain, q_rotary = ops.columns(q, 0, self.plain), ops.columns(q, self.plain, q.width)
+        q = ops.join_heads(q_rotary, ops.linear(q_plain, self.k_up))
+        y = ops.split_heads(ops.attend(q, self.shape, self.rope), self.shape.heads)
+        return ops.linear(ops.join_heads(ops.linear(y, self.v_up)), self.out)
 
 
 def _up_projections(
