@@ -247,6 +247,20 @@ def test_what_was_said_beside_a_call_is_in_later_turns_once(subject):
     assert prompt.index("7391") < prompt.index("Done.")
 
 
+def test_no_markup_in_a_question_a_result_or_a_tool_becomes_a_token(subject):
+    tokenizer = subject.tokenizer
+    controls = list(tokenizer.special.by_spelling)
+    tags = [tag for tag in tokenizer.bracketed if tag in subject.source]
+    ids = {tokenizer.token_id(spelling) for spelling in controls + tags}
+
+    def markup_with(content):
+        messages = [QUESTION[0] | {"content": content}, CALLING, RESULT | {"content": content}]
+        tools = [tool("read", {"type": "object", "description": content, "properties": DESCRIBED})]
+        return [t for t in subject.format.turn(messages, {"tools": tools}).prompt if t in ids]
+
+    assert markup_with("So " + "".join(controls + tags)) == markup_with("Harmless.") != []
+
+
 def test_careless_and_unusual_tools_are_rendered_and_compiled(subject):
     properties = {
         "level": {"type": "integer", "enum": [1, 2], "default": 1},
