@@ -1,5 +1,7 @@
 """Small networks over random tensors, each of which isolates a few ops."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -125,6 +127,23 @@ def showing_weights(rng, count):
         return ops.experts(x, x, routing, lambda x: ops.linear(x, layer))
 
     return Network(floats(rng.normal(size=(50, count))), body, [layer.weight])
+
+
+def out_of_order(rng, width=288):
+    """Three layers over one input, of which two share an order; and each token's outputs."""
+    table = floats(rng.normal(size=(9, width + 3)), "F16")
+    orders = [rng.permutation(width)] * 2 + [rng.permutation(width)]
+    plain = [random_tensor(rng, "U4_ZERO_G32_F16", 20, width) for _ in orders]
+    weights = [replace(w, order=order.copy()) for w, order in zip(plain, orders, strict=True)]
+
+    def body(ops, x):
+        x = ops.multiply(ops.columns(x, 3, width + 3), 0.5)
+        q, k, v = ops.linears(x, *map(Linear, weights))
+        return ops.add(ops.add(q, k), v)
+
+    x = table.floats()[:, 3:] * 0.5
+    want = sum(x[:, order] @ w.floats().T for w, order in zip(plain, orders, strict=True))
+    return Network(table, body, weights), want
 
 
 def scanning(rng, layer):

@@ -14,6 +14,7 @@ from tests.devices.networks import (
     assert_best_tokens,
     attention_tolerance,
     floats,
+    out_of_order,
     outputs,
     random_tensor,
     scanning,
@@ -68,6 +69,15 @@ def assert_matches_reference(network, tokens, tolerance=1e-5, **options):
 def test_embeddings_come_back_from_the_panels(isa, rng, format):
     network = Network(random_tensor(rng, format, 45, awkward_width(format)), lambda ops, x: x)
     assert_matches_reference(network, list(range(45)), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("width", [96, pytest.param(4128, marks=pytest.mark.large)])
+def test_matrices_whose_columns_are_stored_out_of_order(isa, rng, width):
+    network, want = out_of_order(rng, width)
+    runner, tokens = start(network, weights="f32"), list(range(9))
+    got = outputs(runner, tokens)
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * np.abs(want).max())
+    np.testing.assert_array_equal(outputs(runner, tokens, [1, 3]), got)
 
 
 @pytest.mark.parametrize("format", VARIANTS)

@@ -6,6 +6,8 @@ those stand for.
 
 import json
 import shutil
+import zlib
+from functools import partial
 
 import numpy as np
 import torch
@@ -69,15 +71,27 @@ def fp8(height, width, suffix="_scale", dtype=torch.float32, powers=False):
     return method
 
 
+def scattered(name, weight, bits, group, *more):
+    """As `integers` in activation order, and g_idx. Only q and k have the same order."""
+    seed = zlib.crc32(name.replace("k_proj", "q_proj").encode())
+    shuffled = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(seed))
+    codes, scales, zeros, _ = integers(weight[:, shuffled], bits, group, *more)
+    codes, g_idx = codes[:, shuffled.argsort()], shuffled.argsort() // group
+    return codes, scales, zeros, (codes - zeros[:, g_idx]) * scales.float()[:, g_idx], g_idx.int()
+
+
 def gptq(bits, group, one_less=1, reorder=False):
     def method(name, weight):
-        codes, scales, zeros, values = integers(weight, bits, group, torch.float16)
-        order = torch.arange(weight.shape[1], dtype=torch.int32) // group
+        if reorder:
+            codes, scales, zeros, values, g_idx = scattered(name, weight, bits, group, torch.half)
+        else:
+            codes, scales, zeros, values = integers(weight, bits, group, torch.float16)
+            g_idx = torch.arange(weight.shape[1], dtype=torch.int32) // group
         parts = {
             "qweight": words(codes, bits).T,
             "qzeros": words(zeros.T - one_less, bits),
             "scales": scales.T,
-            "g_idx": order.flip(0) if reorder else order,
+            "g_idx": g_idx,
         }
         return {name.replace("weight", part): tensor for part, tensor in parts.items()}, values
 
@@ -97,15 +111,19 @@ def awq(group):
     return method
 
 
-def compressed(bits, group, symmetric, packs=True):
+def compressed(bits, group, symmetric, packs=True, reorder=False):
     def method(name, weight):
-        codes, scales, zeros, values = integers(weight, bits, group, torch.bfloat16, symmetric)
+        rounded = partial(scattered, name) if reorder else integers
+        codes, scales, zeros, values, *g_idx = rounded(
+            weight, bits, group, torch.bfloat16, symmetric
+        )
         if packs:
             parts = {"_packed": words(codes, bits), "_shape": torch.tensor(weight.shape)}
             zeros = words(zeros.T, bits).T
         else:
             parts, zeros = {"": (codes - 128).to(torch.int8)}, (zeros - 128).to(torch.int8)
         parts |= {"_scale": scales} | ({} if symmetric else {"_zero_point": zeros})
+        parts |= {"_g_idx": g_idx[0]} if reorder else {}
         return {name + part: tensor for part, tensor in parts.items()}, values
 
     return method

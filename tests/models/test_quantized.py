@@ -39,6 +39,7 @@ def mixed_bits(name, weight):
 
 
 FP8, GPTQ, AWQ = ({"quant_method": method} for method in ("fp8", "gptq", "awq"))
+DESC_ACT = GPTQ | {"desc_act": True}
 FLOATS = {"type": "float", "num_bits": 8}
 packed = partial(tensors_of, "pack-quantized")
 METHODS = {
@@ -64,6 +65,16 @@ METHODS = {
     "gptq 4": (gptq(4, 128), GPTQ | {"bits": 4, "group_size": 128, "desc_act": False}),
     "gptq 3": (gptq(3, 64), GPTQ | {"bits": 3, "group_size": 64}),
     "gptq 8, rows": (gptq(8, ALL), GPTQ | {"bits": 8, "group_size": -1, "desc_act": True}),
+    "gptq 4, ordered": (gptq(4, 32, reorder=True), DESC_ACT | {"group_size": 32}),
+    "gptq 3, ordered": (gptq(3, 64, reorder=True), DESC_ACT | {"bits": 3, "group_size": 64}),
+    "compressed 5, ordered": (
+        compressed(5, 32, False, reorder=True),
+        packed(int_groups(5, 32, symmetric=False, actorder="group")),
+    ),
+    "compressed bytes, ordered": (
+        compressed(8, 32, True, packs=False, reorder=True),
+        tensors_of("int-quantized", int_groups(8, 32, actorder=True)),
+    ),
     "gptq v2": (gptq(2, 32, 0), GPTQ | {"bits": 2, "group_size": 32, "format": "gptq_v2"}),
     **{
         f"mlx {bits}": (mlx(bits, group), {"bits": bits, "group_size": group}, "quantization", True)
@@ -179,11 +190,10 @@ def amend(folder, settings):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo set to 'nvfp4'"),
         (AWQ | {"version": "gemv"}, "version set to 'gemv'"),
         (AWQ | {"zero_point": False}, "zero_point set to False"),
-        (GPTQ | {"desc_act": True}, "desc_act set to True"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format set to 'marlin'"),
         (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "differ by layer"),
         (tensors_of("nvfp4-pack-quantized"), "format set to 'nvfp4-pack-quantized'"),
-        (packed(int_groups(4, 128, actorder="group")), "actorder set to 'group'"),
+        (packed(int_groups(4, 128, actorder="rows")), "actorder set to 'rows'"),
         (packed(transform_config={"config_groups": {}}), "rotations"),
         (packed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (FP8 | {"weight_block_size": [0, 128]}, "config.json is damaged"),
@@ -200,7 +210,7 @@ def test_other_variants_are_refused_by_name_from_the_config(dense, tmp_path, set
 @pytest.mark.parametrize(
     ("written", "cause"),
     [
-        ((gptq(4, 32, reorder=True), GPTQ | {"group_size": 32}), "desc_act, which reorders"),
+        ((gptq(4, 32, reorder=True), GPTQ | {"group_size": 32}), "do not match .*g_idx"),
         ((gptq(4, 16), GPTQ | {"group_size": 16}), "groups of 16"),
         ((gptq(4, 32), GPTQ | {"group_size": 64}), "damaged: .*scales has the shape"),
         ((gptq(4, 32), AWQ | {"group_size": 32}), "damaged: .*scales has the shape"),

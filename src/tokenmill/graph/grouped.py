@@ -87,6 +87,20 @@ def unpack_bits(packed: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     return fields.reshape(len(packed), -1)
 
 
+def pack_bits(fields: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """The inverse of `unpack_bits`."""
+    if bits == 8:
+        return fields
+    runs = fields.reshape(len(fields), -1, 8)
+    packed = np.zeros((*runs.shape[:2], bits), np.uint8)
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        packed[..., byte] |= runs[..., index] << shift
+        if shift + bits > 8:
+            packed[..., byte + 1] |= runs[..., index] >> 8 - shift
+    return packed.reshape(len(fields), -1)
+
+
 GROUPED = {
     format.name: format
     for format in (

@@ -281,6 +281,7 @@ class Term(NamedTuple):
     | repeat                   | one column  |                                                 |
     | tile                     | x           | its width, after which it starts again          |
     | stretch                  | x           | how many columns each of its own fills          |
+    | gather                   | x           | the column of x for each column, as int32 bytes |
     | pick                     | x, on the parent of the result's `RowSet` |                   |
     | substitute               | x, and the rows that replace it where entries bring any |     |
     """

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ class Update(NamedTuple):
 
     adapter: int
     a: "Tensor"
-    """(rank, inputs)"""
+    """(rank, inputs), with its columns in the `order` of the layer's weight."""
     b: "Tensor"
     """(outputs, rank)"""
     gain: float
@@ -46,14 +46,17 @@ class Tensor:
     """By rising adapter. They apply to its use as a linear layer, and not as a table."""
     fetch: Callable[[Integers], Callable[[], Bytes]] | None = field(default=None, repr=False)
     """If its file is mapped: starts to read scattered rows, and returns a call that gives them."""
+    order: Integers | None = field(default=None, repr=False)
+    """If its columns are stored out of order: for each stored column, the input that it takes."""
 
     @property
     def rows(self) -> int:
         return math.prod(self.shape[:-1])
 
     def floats(self, start: int = 0, stop: int | None = None) -> Floats:
-        """Rows [start, stop) as float32, shaped (rows, columns)."""
-        return dequantize(self.read(start, self.rows if stop is None else stop), self.format)
+        """Rows [start, stop) as float32, shaped (rows, columns). Column i is that of input i."""
+        values = dequantize(self.read(start, self.rows if stop is None else stop), self.format)
+        return values if self.order is None else values.take(np.argsort(self.order), axis=1)
 
     def request(self, rows: Integers) -> Callable[[], Floats]:
         """Ask for scattered rows. The call that is returned waits for them."""
@@ -62,8 +65,17 @@ class Tensor:
         wait = self.fetch(rows)
         return lambda: dequantize(wait(), self.format)
 
+    def as_stored(self) -> "Tensor":
+        """Without its `order`, as a device holds it. The graph gathers the inputs to match."""
+        return replace(self, order=None)
+
     def converted(self, format: str) -> "Tensor":
-        """The same matrix in F32, F16, Q8_0 or Q4_0. Zeros pad its rows to whole blocks."""
+        """The same matrix in F32, F16, Q8_0 or Q4_0. Zeros pad its rows to whole blocks.
+
+        It is for a device, so its columns are `as_stored`.
+        """
+        if self.order is not None:
+            return self.as_stored().converted(format)
         if format == self.format:
             return self
         columns = self.shape[-1] + -self.shape[-1] % 32

@@ -56,6 +56,7 @@ class Ops:
         self._vocab_size, self._type_count = vocab_size, type_count
         self._caches = set(map(op.storage_of, caches))
         self._layer: int | None = None
+        self._gathered: dict[tuple[Rows, Term], Rows] = {}
         self.head_input: Rows | None = None
         """What a draft head starts from: the hidden states, unless the forward pass sets others."""
 
@@ -70,12 +71,12 @@ class Ops:
     def embed(self, table: Tensor) -> Rows:
         """The table's row for each token."""
         _require(table.rows >= self._vocab_size > 0, f"{table.name} does not cover the vocabulary")
-        return self._add(op.Embed(table, "token"), (), ALL, table.shape[1])
+        return self._look_up(op.Embed(table, "token"), ALL)
 
     def embed_positions(self, table: Tensor, x: Rows) -> Rows:
         """The table's row for the position of each row of x. Unfolded rows count up from 0."""
         _require(not isinstance(x.rows, Routed), "an expert's rows have no positions")
-        return self._add(op.Embed(table, "position"), (), x.rows, table.shape[1])
+        return self._look_up(op.Embed(table, "position"), x.rows)
 
     def inputs(self, width: int) -> Rows:
         """The floats that an encoder, or `project`, is given."""
@@ -154,6 +155,8 @@ class Ops:
         _require(fits, f"{weight.name} does not take rows of {x.width}")
         _require(not bias or bias.shape == weight.shape[:-1], f"{weight.name} has a wrong bias")
         _require(not (stack and weight.updates), "experts take no adapters")
+        if weight.order is not None:
+            x = self._gather(x, weight.order)
         return self._add(op.MatMul((layer,)), (x,), x.rows, weight.shape[-2])
 
     def linears(self, x: Rows, *layers: Linear) -> list[Rows]:
@@ -335,7 +338,7 @@ class Ops:
     def embed_types(self, table: Tensor) -> Rows:
         """The table's row for each token's type."""
         _require(table.rows >= self._type_count, f"{table.name} does not cover the token types")
-        return self._add(op.Embed(table, "type"), (), ALL, table.shape[1])
+        return self._look_up(op.Embed(table, "type"), ALL)
 
     def attend_all(
         self,
@@ -372,6 +375,18 @@ class Ops:
 
     def _pick(self, x: Rows, rows: RowSet) -> Rows:
         return self._add(op.PICK, (x,), rows, x.width)
+
+    def _look_up(self, embed: op.Embed, rows: RowSet) -> Rows:
+        table = embed.table
+        _require(table.order is None, f"the table {table.name} cannot be in activation order")
+        return self._add(embed, (), rows, table.shape[1])
+
+    def _gather(self, x: Rows, order: Integers) -> Rows:
+        """x[:, order]. Layers with equal orders share it, so that their matmuls can be merged."""
+        term = Term("gather", (_X,), (order.astype(np.int32).tobytes(),))
+        if (x, term) not in self._gathered:
+            self._gathered[x, term] = self._formula(term, x)
+        return self._gathered[x, term]
 
     def _formula(self, term: Term, x: Rows, *others: Rows) -> Rows:
         return self._add(op.Formula(term), (x, *others), x.rows, x.width)

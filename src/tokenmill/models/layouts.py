@@ -54,7 +54,7 @@ def _runs(layer: Linear, low: int, high: int, period: int) -> Linear:
         u._replace(b=_runs(Linear(u.b), low, high, period).weight) for u in weight.updates
     )
     return Linear(
-        Tensor(name, weight.format, (*kept, inputs), read, updates),
+        Tensor(name, weight.format, (*kept, inputs), read, updates, order=weight.order),
         bias and derived(bias, lambda values: values.reshape(-1, period)[:, low:high], kept),
     )
 
@@ -107,7 +107,7 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
         for each in zip(*(part.updates for part in parts), strict=True)
     )
     name, shape = " ".join(part.name for part in parts), (ends[-1], parts[0].shape[-1])
-    return Tensor(name, parts[0].format, shape, read, updates)
+    return Tensor(name, parts[0].format, shape, read, updates, order=parts[0].order)
 
 
 def input_halves(layer: Linear) -> list[Linear]:
@@ -116,6 +116,7 @@ def input_halves(layer: Linear) -> list[Linear]:
     outputs, inputs = weight.shape
     known = FORMATS.get(weight.format)
     whole_blocks = weight.format in FLOAT_FORMATS or (known and inputs // 2 % known.block == 0)
+    whole_blocks = whole_blocks and weight.order is None
     source = weight if whole_blocks else as_floats(weight)
     tail = 4 if whole_blocks and known and known.row_scale else 0
 
@@ -138,6 +139,7 @@ def rows_from(table: Tensor, first: int) -> Tensor:
         table.format,
         (table.rows - first, table.shape[-1]),
         lambda start, stop: table.read(first + start, first + stop),
+        order=table.order,
     )
 
 
@@ -146,6 +148,11 @@ def stacked(name: str, parts: Sequence[Tensor]) -> Tensor:
     first = parts[0]
     if len({part.format for part in parts}) > 1:
         raise ModelError(f"the experts of {name} are stored in different types")
+    if any(part.order is not None for part in parts):
+        raise ModelError(
+            f"the experts of {name} are quantized in activation order (g_idx), which is not "
+            "supported: use the original weights or a GGUF file"
+        )
 
     def read(start: int, stop: int) -> Bytes:
         return np.vstack([parts[i].read(a, b) for i, a, b in _pieces(start, stop, first.rows)])

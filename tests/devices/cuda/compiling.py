@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.devices import test_encoders, test_entries, test_relative
-from tests.devices.networks import Network, floats, random_tensor, rope, start
+from tests.devices.networks import Network, floats, out_of_order, random_tensor, rope, start
 from tests.devices.test_latent import latent_network, per_head_network
 from tokenmill.devices.cuda import card
 from tokenmill.graph import (
@@ -92,6 +92,7 @@ def runners(every):
         for kv_type in "f16", "q8", "f32":
             yield start(latent_network(rng, 20, 64, 512), device="cuda", kv_type=kv_type)
         yield start(test_relative.relative_network(np.random.default_rng(0)), device="cuda")
+        yield start(out_of_order(rng)[0], device="cuda")
         yield start(test_entries.Translator(), device="cuda")
         encoder = test_encoders.attention(Attention(0, 2, 2, 72, 0.1), rope(36))
         yield test_encoders.start(encoder, device="cuda")

@@ -14,6 +14,7 @@ from tests.devices.networks import (
     assert_close,
     copying,
     floats,
+    out_of_order,
     outputs,
     random_tensor,
     rope,
@@ -103,6 +104,12 @@ def test_sparse_attention(rng):
 
 def test_outer_products_and_signed_roots(rng):
     assert_close(*(outputs(runner, [0, 1, 2]) for runner in both(sparse.streams(rng))))
+
+
+@pytest.mark.parametrize("weights", ["stored", "f32"])
+def test_matrices_whose_columns_are_stored_out_of_order(rng, weights):
+    network, want = out_of_order(rng)
+    assert_close(outputs(start(network, device="cuda", weights=weights), [0, 1, 2]), want[:3], 2e-3)
 
 
 def test_element_wise_ops(rng):

@@ -10,7 +10,7 @@ from tokenmill.checkpoints.adapters.adapter import LoraAdapter, LoraPair
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.errors import ModelError
 from tokenmill.graph import CrossNetwork, Network, lora
-from tokenmill.graph.tensor import Tensor, Update
+from tokenmill.graph.tensor import Integers, Tensor, Update
 
 _WRAPPERS = {"model", "backbone", "language_model", "text_model", "transformer"}
 """Wrapper modules. They are ignored in names, since they depend on the class that was saved."""
@@ -42,6 +42,8 @@ def attached(checkpoint: Checkpoint, adapters: Sequence[LoraAdapter]) -> dict[st
                 raise _does_not_fit(adapter, checkpoint, reason)
             if adapter.is_gguf != checkpoint.is_gguf:
                 pair = _reorder_value_heads(pair, module, config, checkpoint.is_gguf)
+            if tensor.order is not None:
+                pair = pair._replace(a=_permuted(pair.a, tensor.order, axis=1))
             tensors[name] = replace(tensor, updates=(*tensor.updates, Update(id, *pair)))
     return tensors
 
@@ -92,6 +94,9 @@ def _reorder_value_heads(
         heads[:] = heads.reshape(*grid, size).swapaxes(0, 1).flatten()
     except (TypeError, ValueError, ZeroDivisionError):
         raise ModelError(f"{module} does not have the heads that the config names") from None
+    return pair._replace(**{half: _permuted(tensor, order, axis)})  # type: ignore[arg-type]
+
+
+def _permuted(tensor: Tensor, order: Integers, axis: int) -> Tensor:
     rows = np.ascontiguousarray(tensor.floats().take(order, axis)).view(np.uint8)
-    moved = Tensor(tensor.name, "F32", tensor.shape, lambda start, stop: rows[start:stop])
-    return pair._replace(**{half: moved})  # type: ignore[arg-type]
+    return Tensor(tensor.name, "F32", tensor.shape, lambda start, stop: rows[start:stop])

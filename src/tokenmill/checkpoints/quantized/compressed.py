@@ -3,11 +3,13 @@
 import numpy as np
 
 from tokenmill.checkpoints.quantized.fp8 import block_of, fp8_matrix
-from tokenmill.checkpoints.quantized.reader import Reader, Rows, Scales, items, whole
+from tokenmill.checkpoints.quantized.reader import Reader, Rows, Scales, column_order, items, whole
 from tokenmill.graph.grouped import BITS, unpack_bits
-from tokenmill.graph.tensor import FLOAT_FORMATS, Bytes, Tensor
+from tokenmill.graph.tensor import FLOAT_FORMATS, Bytes, Integers, Tensor
 
 _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+_BY_GROUP = ("group", "dynamic", True)
+"""The spellings of the `actorder` that scatters a group's inputs over the row."""
 
 
 class CompressedTensors(Reader):
@@ -27,7 +29,8 @@ class CompressedTensors(Reader):
             self.choice(scheme, "format", *_FORMATS)
             if not (weights := scheme.get("weights")):
                 continue
-            self.choice(weights, "actorder", False, "weight", "static")
+            if self.choice(weights, "actorder", False, "weight", "static", *_BY_GROUP) in _BY_GROUP:
+                self.refuse_experts("actorder: group")
             if self.choice(weights, "type", "int", "float") == "float":
                 self.choice(weights, "num_bits", 8)
                 self.choice(weights, "symmetric", True)
@@ -40,8 +43,6 @@ class CompressedTensors(Reader):
                 self._blocks.append(block_of([1, weights["group_size"]]))
 
     def join(self, name: str) -> Tensor | None:
-        if name.endswith("weight_g_idx"):
-            raise self.unsupported(f"and reordered inputs ({name})")
         if name.endswith("weight_packed"):
             return self._packed(name.removesuffix("_packed"))
         if name.endswith("weight") and (codes := self.find(name)) and codes.format == "I8":
@@ -64,7 +65,8 @@ class CompressedTensors(Reader):
         if self.find(f"{name}_zero_point"):  # A word holds those of consecutive rows.
             size = -(-rows * bits // 32), -(-columns // scales.group)
             zeros = _packed_zeros(self.take(f"{name}_zero_point", ("I32",), *size), bits)
-        return self.matrix(name, (rows, columns), "zero", bits, codes.read, scales, zeros)
+        order = self._order(name, columns, scales)
+        return self.matrix(name, (rows, columns), "zero", bits, codes.read, scales, zeros, order)
 
     def _bytes(self, name: str, codes: Tensor) -> Tensor:
         rows, columns = codes.shape
@@ -73,7 +75,13 @@ class CompressedTensors(Reader):
         if self.find(f"{name}_zero_point"):
             size = rows, -(-columns // scales.group)
             zeros = _unsigned(self.take(f"{name}_zero_point", ("I8",), *size))
-        return self.matrix(name, codes.shape, "zero", 8, _unsigned(codes), scales, zeros)
+        order = self._order(name, columns, scales)
+        return self.matrix(name, codes.shape, "zero", 8, _unsigned(codes), scales, zeros, order)
+
+    def _order(self, name: str, columns: int, scales: Scales) -> Integers | None:
+        if not self.find(f"{name}_g_idx"):
+            return None
+        return column_order(self.take(f"{name}_g_idx", ("I32",), columns), scales.group)
 
     def _scales(self, name: str, rows: int, columns: int) -> Scales:
         stored = self.take(f"{name}_scale", FLOAT_FORMATS)

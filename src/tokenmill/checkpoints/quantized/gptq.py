@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.checkpoints.quantized.reader import Reader, Rows, Scales, whole
+from tokenmill.checkpoints.quantized.reader import Reader, Rows, Scales, column_order, whole
 from tokenmill.graph.grouped import unpack_bits
 from tokenmill.graph.tensor import FLOAT_FORMATS, Bytes, Tensor
 
@@ -26,9 +26,11 @@ class Gptq(Reader):
         # An empty entry only leaves some layers unquantized.
         if any((settings.get("dynamic") or {}).values()):
             raise self.unsupported("and settings that differ by layer (dynamic)")
-        # With this, a group's inputs are scattered over the row.
-        if settings.get("group_size") != -1 and not settings.get("static_groups"):
-            self.choice(settings, "desc_act", False)
+        # Activation order scatters a group's inputs over the row, unless groups are fixed first.
+        fixed = settings.get("group_size") == -1 or settings.get("static_groups")
+        self._scattered = not fixed and self.choice(settings, "desc_act", False, True)
+        if self._scattered:
+            self.refuse_experts("desc_act")
 
     def join(self, name: str) -> Tensor | None:
         if (layer := name.removesuffix(".qweight")) == name:
@@ -37,19 +39,23 @@ class Gptq(Reader):
         words, outputs = codes.shape
         inputs = words * 32 // bits
         scales, zeros = _groups(self, layer, outputs, inputs, bits)
-        order = self.find(f"{layer}.g_idx") and self.take(f"{layer}.g_idx", ("I32",), inputs)
+        g_idx = order = None
+        if self._scattered or self.find(f"{layer}.g_idx"):
+            g_idx = self.take(f"{layer}.g_idx", ("I32",), inputs)
+            # One that should be sorted is checked with the codes: a mixture has thousands to read.
+            order = column_order(g_idx, scales.group) if self._scattered else None
 
         def read_codes(start: int, stop: int) -> Bytes:
-            if order and (order.read(0, 1).view("i4") != np.arange(inputs) // scales.group).any():
-                raise self.unsupported(f"and desc_act, which reorders the inputs of {layer}")
+            if g_idx and not self._scattered and column_order(g_idx, scales.group) is not None:
+                raise self.unsupported(f"and settings that do not match the order in {g_idx.name}")
             return np.ascontiguousarray(whole(codes)[:, start:stop].T).view(np.uint8)
 
         def read_zeros(start: int, stop: int) -> Bytes:
             stored = unpack_bits(whole(zeros).view(np.uint8), bits)[:, start:stop].T
             return stored + np.uint8(self._zeros_are_one_less) & np.uint8((1 << bits) - 1)
 
-        shape = outputs, inputs
-        return self.matrix(f"{layer}.weight", shape, "zero", bits, read_codes, scales, read_zeros)
+        name, shape = f"{layer}.weight", (outputs, inputs)
+        return self.matrix(name, shape, "zero", bits, read_codes, scales, read_zeros, order)
 
 
 class Awq(Reader):

@@ -13,7 +13,15 @@ from numpy.typing import NDArray
 
 from tokenmill.checkpoints.safetensors import is_plain
 from tokenmill.errors import ModelError
-from tokenmill.graph.grouped import GROUPS, Encoding, Grouped, ScaleType, e4m3_values
+from tokenmill.graph.grouped import (
+    GROUPS,
+    Encoding,
+    Grouped,
+    ScaleType,
+    e4m3_values,
+    pack_bits,
+    unpack_bits,
+)
 from tokenmill.graph.tensor import FLOAT_FORMATS, Bytes, Floats, Integers, Tensor
 
 Rows = Callable[[int, int], NDArray[Any]]
@@ -24,6 +32,7 @@ _ACTIVATION_SCALES = (
     *("k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale", "output_scale"),
 )
 """These serve kernels that round activations or the KV cache to the weights' type. Ours do not."""
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 class UnsupportedError(ModelError):
@@ -92,6 +101,12 @@ class Reader(ABC):
             raise self.unsupported(f"and {key} set to {value!r:.60}")
         return known[known.index(value)]
 
+    def refuse_experts(self, setting: str) -> None:
+        """Under activation order, each expert would need its inputs in an order of its own."""
+        text = self.config.get("text_config")
+        if any((text if isinstance(text, dict) else self.config).get(k) for k in _EXPERT_COUNTS):
+            raise self.unsupported(f"and {setting} in a mixture of experts")
+
     def find(self, name: str) -> Tensor | None:
         return self._tensors.get(name)
 
@@ -115,10 +130,12 @@ class Reader(ABC):
         codes: Rows,
         scales: Scales,
         offsets: Rows | None = None,
+        order: Integers | None = None,
     ) -> Tensor:
         """A `Grouped` matrix. `codes` are packed as there, and `offsets` lie as the scales do.
 
-        A scale that serves more columns than a format's group is repeated.
+        A scale that serves more columns than a format's group is repeated. With an `order` from
+        `column_order`, the codes are put in that order as they are read.
         """
         columns = shape[-1]
         if (group := math.gcd(max(GROUPS), scales.group, columns)) not in GROUPS:
@@ -130,11 +147,29 @@ class Reader(ABC):
         def read(start: int, stop: int) -> Bytes:
             own, rows = np.arange(0, columns, group) // scales.group, stop - start
             fields = [each(start, stop)[:, own] for each in (scales.read, offsets) if each]
-            fields.append(codes(start, stop))
+            packed = codes(start, stop)
+            if order is not None:
+                packed = pack_bits(unpack_bits(packed, bits).take(order, axis=1), bits)
+            fields.append(packed)
             stored = (np.ascontiguousarray(field).view(np.uint8) for field in fields)
             return np.dstack([x.reshape(rows, len(own), -1) for x in stored]).reshape(rows, -1)
 
-        return Tensor(name, format.name, shape, read)
+        return Tensor(name, format.name, shape, read, order=order)
+
+
+def column_order(g_idx: Tensor, group: int) -> Integers | None:
+    """The order that puts each group's columns side by side, or None if they are so already.
+
+    `g_idx` has each column's group. Quantizing in activation order scatters a group over the row.
+    """
+    groups = g_idx.read(0, 1).view(np.int32)[0]
+    consecutive = np.arange(len(groups)) // group
+    if np.array_equal(groups, consecutive):
+        return None
+    order = np.argsort(groups, kind="stable")
+    if not np.array_equal(groups[order], consecutive):
+        raise ValueError(f"{g_idx.name} does not divide the inputs into groups of {group}")
+    return order
 
 
 def _looked_up(codes: Tensor, values: Floats) -> Tensor:

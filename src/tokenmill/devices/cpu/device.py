@@ -34,7 +34,7 @@ class CpuFusion:
     def accepts(self, formula: Formula, width: int) -> bool:
         """The kernel walks a row in spans of one length, and reads a norm's operand twice."""
         terms = list(formula.term.walk())
-        from_memory = [t for t in terms if t.operation in (*SPANNED, "pick", "repeat")]
+        from_memory = [t for t in terms if t.operation in (*SPANNED, "pick", "repeat", "gather")]
         spans = {span_of(term) for term in from_memory} - {0}
         stored = all(term.terms[0].operation == "input" for term in from_memory)
         return stored and len(spans) <= 1

@@ -162,6 +162,9 @@ class CpuExecutable(Executable[Bytes]):
             if term.operation == "vector":
                 return operand(np.resize(term.constants[0].floats(), out.width + 32), 0)
             terms = tuple(map(lowered, term.terms))
+            if term.operation == "gather":
+                order = np.pad(np.frombuffer(term.constants[0], np.int32), (0, 32))
+                return Term("gather", (*terms, operand(order, 0)))
             if term.operation == "substitute":
                 is_given = operand(self._arrays(arrays.GivenRows).flags, 4)
                 return Term("choose", (Term("repeat", (is_given,)), terms[1], terms[0]))

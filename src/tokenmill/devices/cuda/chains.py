@@ -15,6 +15,7 @@ class FormulaChain(NamedTuple):
     """Each with its second operand, which is in memory."""
     tiled: int = 0
     stretch: int = 1
+    gather: bytes = b""
 
 
 def chain_of(term: Term) -> FormulaChain | None:
@@ -29,8 +30,8 @@ def chain_of(term: Term) -> FormulaChain | None:
     plain = chain.norm[0] is None and not chain.steps
     if term.operation == "pick":
         return chain._replace(picks=True) if plain and not chain.picks else None
-    if term.operation in ("tile", "stretch"):
-        spread = {"tiled" if term.operation == "tile" else "stretch": term.constants[0]}
+    if term.operation in ("tile", "stretch", "gather"):
+        spread = {"tiled" if term.operation == "tile" else term.operation: term.constants[0]}
         return chain._replace(**spread) if first.operation == "input" else None
     if term.operation == "normalize":
         return chain._replace(norm=term.constants) if plain else None

@@ -97,7 +97,7 @@ class Coding(NamedTuple):
     def pack(self, matrix: Tensor, start: int, stop: int) -> dict[Slot, NDArray[Any]]:
         """Some rows of each part."""
         if self.name not in FORMATS:
-            floats = matrix.floats(start, stop)
+            floats = matrix.as_stored().floats(start, stop)
             return {Slot.LOW: floats if self.name == "F32" else halves(floats)}
         format, rows = FORMATS[self.name], matrix.converted(self.name).read(start, stop)
         blocks, row_scales = np.hsplit(rows, [rows.shape[1] - 4 * format.row_scale])

@@ -391,6 +391,7 @@ class CudaExecutable(Executable[torch.Tensor]):
             lambda: (cdiv(rows.rows, tile_rows), cdiv(width, span)),
             rows=rows.records,
             x=inputs[chain.source],
+            order=self._constant(np.frombuffer(chain.gather, np.int32)) if chain.gather else None,
             operands=tuple(operands),
             out=out,
             X_STRIDE=inputs[chain.source].stride(0),

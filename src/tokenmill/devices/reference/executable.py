@@ -101,6 +101,8 @@ class ReferenceExecutable(Executable[Bytes]):
             self._values[out] = np.tile(x, out.width // x.shape[1])
         elif operation == "stretch":
             self._values[out] = np.repeat(x, constants[0], axis=1)
+        elif operation == "gather":
+            self._values[out] = x.take(np.frombuffer(constants[0], np.int32), axis=1)
         elif operation == "substitute":
             self._values[out] = y = x.copy()
             for first, values in self._step.given:

@@ -65,4 +65,4 @@ def _rows(table: Tensor, ids: np.ndarray) -> Tensor:
 
     # Packed weights are cached under their names, so the name has to tell which rows these are.
     name = f"{table.name}[rows {zlib.crc32(ids.tobytes()):08x}]"
-    return Tensor(name, table.format, (len(ids), table.shape[1]), read)
+    return Tensor(name, table.format, (len(ids), table.shape[1]), read, order=table.order)

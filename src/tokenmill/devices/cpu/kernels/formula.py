@@ -63,6 +63,9 @@ class Span(NamedTuple):
             own = operand_row(k, self.operands, terms[0].constants[0], self.row)
             filling = k.load(F32, own + self.start // self.size * 4)
             return lambda column: k.value(filling, GROUP)
+        if operation == "gather":
+            x, order = (operand_row(k, self.operands, t.constants[0], self.row) for t in terms)
+            return lambda column: _gather(k, x, order + (self.start + column) * 4)
         if operation == "pick":
             return self._replace(row=ROW.read(k, self.rows, self.row, "source")).reader(terms[0])
         if operation == "normalize":
@@ -92,6 +95,15 @@ def _stream(k: Kernel, address: Value) -> Value:
     for line in 0, 64:
         k.prefetch(address + (_AHEAD + line))
     return k.load(GROUP, address)
+
+
+def _gather(k: Kernel, row: Value, columns: Value) -> Value:
+    """Loads a group from the row's columns that are listed at the address `columns`."""
+    group = k.value(0, GROUP)
+    for lane in range(32):
+        column = k.load(I32, columns + 4 * lane).to(I64)
+        group = group.with_lane(lane, k.load(F32, row + column * 4))
+    return group
 
 
 def _exp(k: Kernel, x: Value, factor: float = 1.0) -> Value:

@@ -15,6 +15,7 @@ SIGNED_SQRT, RELU2 = map(tl.constexpr, range(12, 14))
 def evaluate(
     rows: tl.tensor,
     x: tl.tensor,
+    order: tl.tensor,
     operands: tl.tuple,
     out: tl.tensor,
     X_STRIDE: tl.constexpr,
@@ -34,7 +35,8 @@ def evaluate(
 
     A step is a name and two numbers: the limits of a clamp, or else the strides of its operand
     along the rows and the columns. A source of -1 picks zeros. Each column of x fills `STRETCH`
-    columns, and x starts again after `TILED` of them, unless that is 0.
+    columns, and x starts again after `TILED` of them, unless that is 0. If there is an `order`, it
+    lists the column of x that each column reads.
     """
     first, count = tl.program_id(0) * TILE_ROWS, tl.load(rows + ROWS)
     if first < count:
@@ -46,6 +48,8 @@ def evaluate(
         if PICKS:
             source = tl.load(at(rows, row, SOURCE), row < count, -1).to(tl.int64)
         read = column % TILED if TILED > 0 else column // STRETCH
+        if order is not None:
+            read = tl.load(order + column, column < WIDTH, 0)
         y = tl.load(x + source * X_STRIDE + read, live & (source >= 0), 0.0).to(tl.float32)
         if EPS is not None:
             if CENTERED:
