@@ -28,7 +28,8 @@ def outputs(family):
     """Calls, markers and signs, whole or with a part cut out."""
     dialect, tags = BY_NAME[family], tags_of(family)
     calls = [written(family, ("search", ARGUMENTS)), written(family, ("add", {"a": 1, "b": 2}))]
-    markers = [dialect.opener, *dialect.markers, dialect.content_start, *tags, WRAP_UP]
+    markers = [dialect.opener, *dialect.markers, dialect.content_start, WRAP_UP]
+    markers += [tags.open, tags.close, tags.gap]
     whole, place = st.sampled_from(calls) | st.sampled_from(markers), st.integers(0, 400)
 
     def spliced(text, start, sign, end):
