@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -224,7 +225,11 @@ def test_llama_cpp_gives_the_same_logits(converted, peer, case):
 def test_a_converted_adapter_gives_pefts_logits(llama_cpp, converted, tmp_path, case, targets):
     folder, file, *_ = converted(case)
     model = trained.write_peft(folder, tmp_path, target_modules=targets)
-    adapter = converter.adapter(llama_cpp, tmp_path, tmp_path / "adapter.gguf", folder)
+    base = shutil.copytree(folder, tmp_path / "base")
+    if case == "qwen3_5":  # The converter insists on this key, which published configs have.
+        config = json.loads((base / "config.json").read_text()) | {"mtp_num_hidden_layers": 1}
+        (base / "config.json").write_text(json.dumps(config))
+    adapter = converter.adapter(llama_cpp, tmp_path, tmp_path / "adapter.gguf", base)
     expected = trained.peft_logits(model, TOKENS[:12])
     for base in folder, file:
         runner = trained.runner_of(base, adapter, device="reference")
