@@ -1,7 +1,7 @@
 """Reads each entry's `Scores` from a graph that has run a step."""
 
-from functools import partial
-from typing import cast
+from functools import cache, partial
+from struct import Struct
 
 from tokenmill.graph.ops import MAX_TOP_K
 from tokenmill.graph.tensor import Floats
@@ -11,24 +11,29 @@ from tokenmill.runtime.step import Step
 
 
 def read_scores(graph: GraphRunner, step: Step) -> list[list[Scores]]:
-    counts = [0 if want.hidden else want.rows for _, want in step.shape]
-    vocab_size = graph.graph.outputs["logits"].width
-    # Faster than NumPy, whose code the kernels have pushed out of the CPU's caches.
-    words, stride = graph.peek("top_k", sum(counts))
-    ids, floats = words.cast("i"), words.cast("f")
+    """It calls no NumPy, whose code the kernels have pushed out of the CPU's caches."""
+    rows = 0
+    for _, want in step.shape:
+        rows += 0 if want.hidden else want.rows
+    words, stride = graph.peek("top_k", rows)
+    vocab_size, row = graph.graph.outputs["logits"].width, 0
     results: list[list[Scores]] = []
-    first = 0
-    for entry, count in zip(step.entries, counts, strict=True):
-        top_k = min(entry.want.top_k, vocab_size)
-        results.append(own := [])
-        for row in range(first, first + count):
-            at = row * stride // 4
-            best = ids[at : at + top_k].tolist()
-            top = floats[at + MAX_TOP_K : at + MAX_TOP_K + top_k].tolist()
-            mass = floats[at + 2 * MAX_TOP_K]
-            own.append(Scores(best, cast("list[float]", top), mass, partial(_logits, graph, row)))
-        first += count
+    for _, want in step.shape:
+        own: list[Scores] = []
+        k = min(want.top_k, vocab_size)
+        while len(own) < want.rows and not want.hidden:
+            *best, mass = _record(k).unpack_from(words, row * stride)
+            own.append(Scores(best[:k], best[k:], mass, partial(_logits, graph, row)))
+            row += 1
+        results.append(own)
     return results
+
+
+@cache
+def _record(k: int) -> Struct:
+    """The ids and the logits each have room for MAX_TOP_K, and then comes the mass."""
+    unused = 4 * (MAX_TOP_K - k)
+    return Struct(f"{k}i{unused}x{k}f{unused}xf")
 
 
 def _logits(graph: GraphRunner, row: int) -> Floats:

@@ -26,7 +26,7 @@ from tokenmill.devices.cpu.kernels import (
     unmasked,
 )
 from tokenmill.devices.cpu.kernels.formula import span_of
-from tokenmill.devices.cpu.kernels.records import HEADER, ROW, SEGMENT
+from tokenmill.devices.cpu.kernels.records import HEADER, SEGMENT
 from tokenmill.devices.cpu.kernels.rotation import pairs_of
 from tokenmill.devices.cpu.paging import PagedMatmul
 from tokenmill.devices.cpu.panels import CHUNK, round_up, row_bytes
@@ -80,6 +80,9 @@ class CpuExecutable(Executable[Bytes]):
         self._views: dict[Rows, Floats] = {}
         self._bytes: dict[Rows, tuple[memoryview, int]] = {}
         self._step_arrays: dict[Hashable, arrays.StepArrays] = {}
+        self._changing: list[arrays.StepArrays] = []
+        """Those of them that may change while the steps keep their shape."""
+        self._shape: object = None
         self._meanwhile: Callable[[], None] | None = None
         self._bias_table = cache(_bias_table)
         kv_heads = [layer.kv_heads for layer in caches.spans if isinstance(layer, Attention)]
@@ -111,8 +114,9 @@ class CpuExecutable(Executable[Bytes]):
 
     def feed(self, step: Step) -> None:
         self._meanwhile = step.meanwhile
-        for each in self._step_arrays.values():
+        for each in self._changing if step.shape == self._shape else self._step_arrays.values():
             each.write(step)
+        self._shape = step.shape
 
     def write(self, x: Rows, first: int, values: Floats) -> None:
         self._floats(x, first, len(values))[:] = values
@@ -130,7 +134,7 @@ class CpuExecutable(Executable[Bytes]):
 
     def embed(self, op: ops.Embed, out: Rows) -> None:
         if op.by == "token":
-            ids, words = self._rows(out.rows).records, len(ROW.fields)
+            ids, words = self._arrays(arrays.TokenIds).ids, 1
         elif op.by == "type":
             ids, words = self._arrays(arrays.TokenTypes).types, 1
         else:
@@ -553,7 +557,9 @@ class CpuExecutable(Executable[Bytes]):
     def _arrays(self, kind: Callable[..., Arrays], *arguments: Hashable) -> Arrays:
         """Made once for all nodes that ask for the same, and from then on written for each step."""
         if (key := (kind, *arguments)) not in self._step_arrays:
-            self._step_arrays[key] = kind(self.limits, *arguments)
+            self._step_arrays[key] = made = kind(self.limits, *arguments)
+            if not isinstance(made, arrays.ByShape):
+                self._changing.append(made)
         return cast(Arrays, self._step_arrays[key])
 
     def _rows(self, rows: RowSet) -> arrays.RowList:

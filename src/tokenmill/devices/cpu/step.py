@@ -30,28 +30,40 @@ class StepArrays(Protocol):
     def write(self, step: Step) -> None: ...
 
 
-class RowList:
-    """How many rows a row set has, and the source of each."""
+class ByShape:
+    """Arrays that `Step.shape` alone decides. They are not written again while that is the same."""
+
+
+class RowList(ByShape):
+    """How many rows a row set has, and for picked rows the source of each."""
 
     def __init__(self, limits: StepLimits, rows: RowSet) -> None:
         self._rows, capacity = rows, limits.capacity(rows)
         self.header, self.records = HEADER.array(1), ROW.array(capacity)
         self.count = HEADER.view(self.header, "rows")
-        self._sources = self.records[:: len(ROW.fields)].data
-        self._shape: object = None
 
     def write(self, step: Step) -> None:
-        if isinstance(self._rows, Routed):  # The kernel that chooses experts writes those.
-            return
-        if step.shape != self._shape:
-            self.count[0], self._shape = step.count(self._rows), step.shape
-        elif self._rows.parent:  # Its sources are rows, which the shape decides, and not token ids.
-            return
-        for row, source in enumerate(step.runs(self._rows).sources):
-            self._sources[row] = source
+        if not isinstance(self._rows, Routed):  # The kernel that chooses experts writes those.
+            counts, _, sources = step.runs(self._rows)
+            self.count[0] = sum(counts)
+            if self._rows.parent:
+                self.records[:: len(ROW.fields)][: len(sources)] = sources
 
 
-class ExpertChoices:
+class TokenIds:
+    def __init__(self, limits: StepLimits) -> None:
+        self.ids = np.zeros(limits.rows, np.int64)
+        self._words = self.ids.data
+
+    def write(self, step: Step) -> None:
+        row = 0
+        for entry in step.entries:
+            for token in entry.tokens:
+                self._words[row] = token
+                row += 1
+
+
+class ExpertChoices(ByShape):
     def __init__(self, limits: StepLimits, rows: Routed) -> None:
         self.blocks = matmul.EXPERT_BLOCK.array(limits.capacity(rows))
         self.choices = experts.CHOICE.array(limits.capacity(rows))
@@ -60,17 +72,15 @@ class ExpertChoices:
         """The kernel that chooses experts does that."""
 
 
-class HeadBlocks:
+class HeadBlocks(ByShape):
     """The rows of heads, counted and cut into blocks as a kernel does for the rows of experts."""
 
     def __init__(self, limits: StepLimits, rows: PerHead, listed: RowList) -> None:
-        self._rows, self._header, self._tokens = rows, listed.header, 0
+        self._rows, self._header = rows, listed.header
         self.blocks = matmul.EXPERT_BLOCK.array(limits.capacity(rows))
 
     def write(self, step: Step) -> None:
-        if (tokens := step.count(self._rows.parent)) == self._tokens:
-            return
-        self._tokens, heads = tokens, self._rows.experts
+        tokens, heads = step.count(self._rows.parent), self._rows.experts
         words = [
             word
             for head in range(heads)
@@ -265,20 +275,17 @@ class TokenTypes:
         self.types[: step.count(ALL)] = step.types
 
 
-class TopKSettings:
+class TopKSettings(ByShape):
     """Two floats for each scored row: its k, and its temperature."""
 
     def __init__(self, limits: StepLimits, vocab_size: int) -> None:
         self._vocab_size, self.wants = vocab_size, np.zeros(2 * limits.rows, np.float32)
-        self._shape: object = None
 
     def write(self, step: Step) -> None:
-        if step.shape == self._shape:
-            return
         wants: list[float] = []
         for want, count in zip(step.wants(self._vocab_size), step.runs(SCORED).counts, strict=True):
             wants += want * count
-        self.wants[: len(wants)], self._shape = wants, step.shape
+        self.wants[: len(wants)] = wants
 
 
 class AdapterUses:

@@ -36,8 +36,8 @@ class Record:
 
 HEADER = Record("rows", "blocks", "splits", "attention_tasks", "merge_tasks")
 ROW = Record("source", "position", "table")
-"""The source is a token id, or a picked row's number among the rows that it is picked from. The
-table is where its sequence's pages start in the step's page table."""
+"""The source is a picked row's number among the rows that it is picked from. The table is where its
+sequence's pages start in the step's page table."""
 BLOCK = Record("first", "tokens", "shared", "segments")
 """Consecutive rows that attend together to the first `shared` segments, and each alone to the rest.
 They lie in one segment of one sequence, or else each is of another sequence, and those have the
