@@ -1,5 +1,7 @@
 """Tiny random Llama checkpoints, written by transformers and by the gguf package."""
 
+import io
+from functools import cache
 from pathlib import Path
 
 import tokenizers
@@ -88,3 +90,18 @@ def write_gguf(folder, path, type="F32", *, metadata=None, tensors=None, split_m
     arrays = {name: a for name, a in (arrays | (tensors or {})).items() if a is not None}
     split = {"split_max_tensors": split_max_tensors}
     return to_gguf.write(Path(path), usual | (metadata or {}), arrays, type, **split)
+
+
+@cache
+def sentencepiece_model(**options):
+    import sentencepiece
+
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_writer=model,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        **options,
+    )
+    return model.getvalue()

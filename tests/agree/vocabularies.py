@@ -3,13 +3,11 @@
 It knows a BPE or WordPiece tokenizer by a hash of its tokens, so those are published ones.
 """
 
-import io
 import shutil
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import sentencepiece
 import transformers
 from huggingface_hub import snapshot_download
 
@@ -60,22 +58,11 @@ def qwen(folder):
     transformers.Qwen2Tokenizer(vocab=ids, merges=merges).save_pretrained(folder)
 
 
-@cache
-def _trained(**options):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(tiny.CORPUS),
-        model_writer=model,
-        hard_vocab_limit=False,
-        minloglevel=2,
-        **options,
-    )
-    return model.getvalue()
-
-
 def _bpe_model(**options):
     plain = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
-    return _trained(model_type="bpe", vocab_size=384, byte_fallback=True, **plain, **options)
+    return tiny.sentencepiece_model(
+        model_type="bpe", vocab_size=384, byte_fallback=True, **plain, **options
+    )
 
 
 def llama(folder):
@@ -96,12 +83,12 @@ def gemma4(folder):
 
 
 def xlm_roberta(folder):
-    (folder / "sentencepiece.bpe.model").write_bytes(_trained(vocab_size=100))
+    (folder / "sentencepiece.bpe.model").write_bytes(tiny.sentencepiece_model(vocab_size=100))
     transformers.XLMRobertaTokenizer.from_pretrained(folder).save_pretrained(folder)
 
 
 def t5(folder):
-    (folder / "spiece.model").write_bytes(_trained(vocab_size=100))
+    (folder / "spiece.model").write_bytes(tiny.sentencepiece_model(vocab_size=100))
     transformers.T5Tokenizer.from_pretrained(folder, extra_ids=0).save_pretrained(folder)
 
 

@@ -1,6 +1,5 @@
 """Folders with only tokenizer.model or tekken.json, against sentencepiece and tiktoken."""
 
-import io
 import json
 from base64 import b64encode
 from functools import cache
@@ -42,18 +41,8 @@ def encode(checkpoint, text, parse_special=False):
     return checkpoint.tokenizer.encode(text, add_special=True, parse_special=parse_special)
 
 
-@cache
 def trained(**options):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(tiny.CORPUS),
-        model_writer=model,
-        hard_vocab_limit=False,
-        minloglevel=2,
-        num_threads=1,
-        **options,
-    )
-    return model.getvalue()
+    return tiny.sentencepiece_model(num_threads=1, **options)
 
 
 @pytest.mark.parametrize("training", TRAININGS)
