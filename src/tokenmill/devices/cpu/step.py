@@ -1,6 +1,6 @@
 """A step as the CPU's kernels read it. Each class holds some arrays, and `write`s them anew.
 
-Between two steps of decoding they call no NumPy, but write through memoryviews: the kernels have
+Token ids and positions change in every step, and are written through memoryviews: the kernels have
 pushed NumPy's code out of the CPU's caches, and fetching it takes longer than the work.
 """
 
