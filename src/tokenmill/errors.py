@@ -36,6 +36,10 @@ class EngineError(TokenmillError):
     """The model was closed, or a step failed, before the request finished."""
 
 
+class DeviceError(EngineError):
+    """A GPU was lost, or had no memory left. The model has to be loaded again."""
+
+
 class OverloadedError(TokenmillError):
     """Other requests hold the memory that this one needs. It may succeed later."""
 

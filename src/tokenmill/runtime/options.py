@@ -13,7 +13,7 @@ from tokenmill.graph.tensor import FLOAT_FORMATS, Tensor
 from tokenmill.options.loading import WEIGHT_FORMATS, resolve_load_options
 
 _FORMATS = {"q8": "Q8_0", "q4": "Q4_0", "f16": "F16", "f32": "F32"}
-_DEVICE = re.compile(r"auto|cpu|reference|cuda(:[0-9]{1,3})?")
+_DEVICE = re.compile(r"auto|cpu|reference|(cuda|vulkan)(:[0-9]{1,3})?")
 _DECLARED_AS = {"context": "ctx_size"} | {
     name: name for name in ("kv_type", "threads", "memory", "numa", "parallel")
 }
@@ -48,7 +48,9 @@ class RunnerOptions:
 
     def __post_init__(self) -> None:
         if not _DEVICE.fullmatch(str(self.device)):
-            raise ModelError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+            raise ModelError(
+                f"device must be auto, cpu, cuda[:N] or vulkan[:N], not {self.device!r}"
+            )
         resolve_load_options({name: getattr(self, field) for field, name in _DECLARED_AS.items()})
         if self.numa and (sys.platform != "linux" or self.on_card):
             raise ModelError("numa applies only to the CPU, and only on Linux")
@@ -63,7 +65,7 @@ class RunnerOptions:
     @property
     def on_card(self) -> bool:
         """Never for "auto", as long as the cuda device has not run on hardware."""
-        return self.device.startswith("cuda")
+        return self.device.startswith(("cuda", "vulkan"))
 
     def cache_type(self, default: str) -> str:
         """`default` is the 16-bit type that the device is fastest with."""
