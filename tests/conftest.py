@@ -56,6 +56,12 @@ def own_cache(tmp_path_factory):
     os.environ.setdefault("TOKENMILL_CACHE", str(shared / "cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_servers(tmp_path_factory):
+    """Commands must find neither the developer's running server nor another worker's."""
+    os.environ["TOKENMILL_SERVERS_DIR"] = str(tmp_path_factory.getbasetemp() / "servers")
+
+
 @pytest.fixture(autouse=True)
 def usual_log_level_and_budget():
     """`serve` sets them for the whole process."""

@@ -23,15 +23,18 @@ add_arguments = add_serve_flags
 
 def execute(args: Namespace) -> None:
     prepare(args)
+    from tokenmill.cli.control.service import listening
     from tokenmill.cli.served_models import open_catalog
-    from tokenmill.server import bind, serve
+    from tokenmill.server import ServerSettings, bind, serve
+    from tokenmill.server.transport.listener import address_of, url_of
 
     keys, settings = keys_of(args), settings_of(args)
     with bind(args.host, args.port) as sock:
         catalog = open_catalog(args)
         if taken := sum(entry.model.memory_bytes for entry in catalog if entry.model):
             log.info("Memory: up to %.1f GB, of which caches take only what is used", taken / 1e9)
-        serve(catalog, sock, keys, **settings)
+        with listening(catalog, url_of(*address_of(sock), ServerSettings(**settings))):
+            serve(catalog, sock, keys, **settings)
 
 
 def prepare(args: Namespace) -> None:

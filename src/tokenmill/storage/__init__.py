@@ -15,7 +15,7 @@ from tokenmill.storage.cache import (
     write_whole,
 )
 from tokenmill.storage.eviction import evict, evict_if_due, make_room, record_sources
-from tokenmill.storage.writing import hold, replace
+from tokenmill.storage.writing import hold, is_held, replace
 
 __all__ = [
     "KINDS",
@@ -27,6 +27,7 @@ __all__ = [
     "evict",
     "evict_if_due",
     "hold",
+    "is_held",
     "is_ours",
     "make_room",
     "mark_used",

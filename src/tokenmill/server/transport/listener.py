@@ -103,13 +103,24 @@ def serve(
 ) -> None:
     """Serve until SIGINT or SIGTERM, then close the models. The keywords are `ServerSettings`."""
     server = Server(models, api_keys, **settings)
-    address = sock.getsockname()
-    host, port = (address, 0) if isinstance(address, str) else address[:2]
+    host, port = address_of(sock)
     with _naming_address(host, port):
         sock.listen(server.config.backlog)
     _allow_open_files()
     announce(host, port, api_keys, server.settings)
     server.run([sock])
+
+
+def address_of(sock: socket.socket) -> tuple[str, int]:
+    address = sock.getsockname()
+    return (address, 0) if isinstance(address, str) else address[:2]
+
+
+def url_of(host: str, port: int, settings: ServerSettings) -> str:
+    if is_unix_socket(host):
+        return f"unix://{host}"
+    scheme, name = "https" if settings.certificate else "http", f"[{host}]" if ":" in host else host
+    return f"{scheme}://{name}:{port}{settings.api_prefix}"
 
 
 def check_certificate(certificate: Path | None, private_key: Path | None) -> None:
@@ -131,16 +142,13 @@ def announce(
     keys = ApiKeys.of(api_keys)
     if keys.required and not any(caller.operator for caller in keys.callers.values()):
         log.info("Changing the server and reading /metrics need an --operator-key, and none is set")
-    if is_unix_socket(host):
-        return log.info("Listening on unix://%s", host)
-    if not keys.required and not is_loopback(host):
+    if not (keys.required or is_loopback(host) or is_unix_socket(host)):
         log.warning(
             "Warning: anyone who can reach %s can use this server. Set --api-key, or "
             "listen on 127.0.0.1.",
             "this machine" if host in ("0.0.0.0", "::") else host,
         )
-    scheme, name = "https" if settings.certificate else "http", f"[{host}]" if ":" in host else host
-    log.info("Listening on %s://%s:%d%s", scheme, name, port, settings.api_prefix)
+    log.info("Listening on %s", url_of(host, port, settings))
 
 
 class Server(uvicorn.Server):
