@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import signal
+from functools import cache
 from itertools import count
 
 import pytest
@@ -60,6 +61,13 @@ def own_cache(tmp_path_factory):
 def own_servers(tmp_path_factory):
     """Commands must find neither the developer's running server nor another worker's."""
     os.environ["TOKENMILL_SERVERS_DIR"] = str(tmp_path_factory.getbasetemp() / "servers")
+
+
+@pytest.fixture(autouse=True)
+def own_last_chat(monkeypatch, tmp_path_factory):
+    """TOKENMILL_CACHE may be the developer's, whose last chat no test may read or replace."""
+    folder = cache(lambda: tmp_path_factory.mktemp("chats"))
+    monkeypatch.setattr("tokenmill.cli.chat.last.path", lambda: folder() / "last")
 
 
 @pytest.fixture(autouse=True)

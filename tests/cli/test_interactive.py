@@ -1,16 +1,17 @@
 """The terminal chat, with its keys typed into prompt_toolkit's own pipe."""
 
 import signal
+from unittest.mock import patch
 
 import pytest
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
+import tokenmill.library
 from tests.cli.test_saving import said, scripted
 from tests.scripted import ScriptedModel, smol
-from tokenmill.cli import interactive, terminal
-from tokenmill.cli.chat_files import ChatFiles
+from tokenmill.cli import main, standard_input, terminal
 
 CTRL_C, CTRL_D, ALT_ENTER = "\x03", "\x04", "\x1b\r"
 
@@ -21,12 +22,22 @@ def model():
         yield model
 
 
-def converse(model, keys, save=None):
-    """The prompts that these keys lead to."""
-    with create_pipe_input() as typed, create_app_session(typed, DummyOutput()):
+def type_into(words, keys):
+    """Runs `tokenmill run` as on a terminal, and returns its exit code."""
+    with (
+        create_pipe_input() as typed,
+        create_app_session(typed, DummyOutput()),
+        patch.object(standard_input, "is_terminal", lambda: True),
+    ):
         typed.send_text(keys)
-        chat, files = model.chat(system="Be brief."), ChatFiles(autosave=save)
-        interactive.Terminal(chat, "m", {}, False, files).converse()
+        return main(["run", *words])
+
+
+def converse(model, keys, save=None):
+    """The prompts that these keys lead to. The model stays open."""
+    words = ["m", "--system", "Be brief.", *(["--save", str(save)] if save else [])]
+    with patch.object(tokenmill.library, "load", return_value=model), patch.object(model, "close"):
+        assert type_into(words, keys) == 0
     return [smol().tokenizer.decode(request.prompt) for request in model.requests]
 
 
@@ -98,9 +109,11 @@ def test_set_reads_ollamas_values_as_ollama_does(model):
         ("/temperature=0.1", "unknown command"),
         ("/no_think Hi", "//no_think sends it as text"),
         ("/clear all", "type /clear alone"),
-        ("/set", "/set parameter NAME VALUE"),
-        ("/set verbose", "/set parameter NAME VALUE"),
-        ("/set parameter temperature", "/set parameter NAME VALUE"),
+        ("/undo 2", "type /undo alone"),
+        ("/undo", "no message from the user"),
+        ("/retry", "no message to answer"),
+        ("/set history", "/set NAME VALUE"),
+        ("/set parameter temperature", "/set NAME VALUE"),
         ("/set parameter temperature hot", "'hot' is not a valid number"),
         ("/set parameter top_p 2", "top_p"),
         ("/set parameter num_ctx 8192", "num_ctx: unknown parameter"),
@@ -130,11 +143,11 @@ def test_a_message_that_does_not_fit_leaves_the_chat_open(model, capsys):
 
 def test_ctrl_c_stops_the_answer_and_the_chat_goes_on(model, monkeypatch):
     def interrupt_once(text):
-        monkeypatch.undo()
+        terminal.print_text = print_text
         signal.raise_signal(signal.SIGINT)
         model.runner.resume.set()
 
-    model.runner.pause_at = 1
+    model.runner.pause_at, print_text = 1, terminal.print_text
     monkeypatch.setattr(terminal, "print_text", interrupt_once)
     _, second = converse(model, f"one\rtwo\r{CTRL_D}")
     assert "one\nassistant\nred" in second and "blue" not in second

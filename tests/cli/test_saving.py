@@ -8,7 +8,7 @@ import pytest
 import tokenmill.library
 from tests.scripted import ScriptedModel
 from tokenmill.cli import main, terminal
-from tokenmill.cli.chat_files import ChatFiles
+from tokenmill.cli.chat.files import ChatFiles
 
 
 def scripted():
@@ -86,8 +86,8 @@ def test_terminals_on_one_file_each_keep_their_chat(run, tmp_path):
         def talk(number):
             files, chat = terminals[number]
             for _ in range(2):
-                with files.saving_turn(chat):
-                    chat.send(str(number))
+                chat.send(str(number))
+                files.autosave(chat, cache=False)
 
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(talk, range(4)))

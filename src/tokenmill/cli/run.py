@@ -9,12 +9,15 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Collection
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tokenmill.cli import run_flags as flags
 from tokenmill.cli import standard_input
-from tokenmill.cli.chat_files import ChatFiles, has_content
+from tokenmill.cli.chat import last, talk
+from tokenmill.cli.chat.files import has_content, resumed_file
+from tokenmill.cli.chat.session import ChatSession
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.loading import (
     MODEL_HELP,
@@ -35,7 +38,9 @@ SUMMARY = "Answer one prompt, or chat in the terminal."
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "model", metavar="MODEL", nargs="?", help=f"{MODEL_HELP} --continue needs none."
+    )
     parser.add_argument(
         "prompt",
         metavar="PROMPT",
@@ -51,16 +56,19 @@ def execute(args: Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     if args.raw:
-        for name in flags.given(
-            args, [*flags.CHAT, "system", "resume", "chat_template", "chat_template_file"]
-        ):
-            raise RequestError(f"{flags.spell(name)} is for a chat, which --raw leaves out")
+        for_chats = ["system", "resume", "continue", "chat_template", "chat_template_file"]
+        for name, value in flags.given(args, [*flags.CHAT, *for_chats]).items():
+            if value is not False:
+                raise RequestError(f"{flags.spell(name)} is for a chat, which --raw leaves out")
     format = args.format or ("raw" if any(flags.given(args, flags.FORMAT).values()) else "template")
     if format != "template":
         for name in flags.given(args, ["chat_template", "chat_template_file"]):
             raise RequestError(f"{flags.spell(name)} does not apply to the format {format}")
     _check_save(args)
-    resumes = _resumed_file(args) is not None
+    args.last_chat = last.take_up(args) if getattr(args, "continue") else None
+    if args.model is None:
+        raise RequestError("give a MODEL, or --continue the last chat (see `tokenmill run --help`)")
+    resumes = bool(args.last_chat or resumed_file(args))
     if args.negative_prompt is not None and args.cfg_scale is None and not resumes:
         raise RequestError("--negative-prompt does nothing without a --cfg-scale above 1")
     piped = standard_input.take(args)
@@ -104,18 +112,13 @@ def _opens_chat(args: Namespace) -> bool:
     return args.prompt is None and standard_input.is_terminal()
 
 
-def _resumed_file(args: Namespace) -> Path | None:
-    """The chat to continue: that of `--resume`, or else the one that is in `--save`'s file."""
-    resumed: Path | None = args.resume
-    return resumed or (args.save if args.save and has_content(args.save) else None)
-
-
 def _check_save(args: Namespace) -> None:
     if not args.save:
         return
     if args.prompt_cache and os.path.realpath(args.save) == os.path.realpath(args.prompt_cache):
         raise SavedFileError("--save and --prompt-cache each need a file of their own")
-    if has_content(args.save) and (args.raw or not args.save.samefile(args.resume or args.save)):
+    other_chat = args.raw or getattr(args, "continue")
+    if has_content(args.save) and (other_chat or not args.save.samefile(args.resume or args.save)):
         raise SavedFileError(
             f"--save: {args.save} exists, and this would write over it: "
             "name another file, or delete it first"
@@ -139,43 +142,13 @@ def _refuse_other_flags(args: Namespace, job: str, *groups: Collection[str]) -> 
 
 def _chat(model: "Model", text: str | None, args: Namespace) -> None:
     _refuse_other_flags(args, "a chat model", flags.ANSWER, flags.CHAT, flags.CONVERSATION)
-    settings: Any = flags.given(
-        args, [*flags.ANSWER, *flags.CHAT, "system", "escape", "parse_special"]
-    )
-    settings |= request_defaults(args)  # so that they are saved with the chat
-    resumed = None if args.raw else _resumed_file(args)
-    if args.raw:  # The text becomes a raw chat's system prompt, which an empty message continues.
-        settings, text = {"n_keep": 0, **settings, "format": "raw", "system": text}, ""
-    elif model.chat_template is None and not (resumed or settings.keys() & flags.FORMAT):
-        raise RequestError(
-            f"{model.name} has no chat template: use --raw to continue a text, or --format to chat"
-        )
-    files = ChatFiles(resumed, args.save)
-    chat = model.resume(resumed, **settings) if resumed else model.chat(**settings)
-    if resumed and not args.resume:
-        print_note(f"Going on with the {len(chat.messages)} messages in {resumed}.")
-    if args.prompt_cache:
-        _load_prompt_cache(model, args.prompt_cache)
-    media: Any = {"images": args.image, "audio": args.audio}
-    markdown = args.markdown is not False and not args.raw
-    if text is None:
-        from tokenmill.cli.interactive import Terminal
-
-        chat = Terminal(chat, model.name, media, markdown, files).converse()
-    else:
-        with files.saving_turn(chat), AnswerPrinter(markdown) as printer:
-            answer = printer.send(chat, text, media)
-        if printer.interrupted:
-            raise KeyboardInterrupt
-        full = answer.finish_reason == "length" and answer.usage.total_tokens == model.ctx_size
-        if full:
-            print_note(
-                f"The answer was cut off: the context of {model.ctx_size} tokens is full. "
-                "Raise --ctx-size, or use --context-shift."
-            )
-    files.autosave(chat, cache=True)
-    if args.prompt_cache:
-        _save_prompt_cache(model, chat, args.prompt_cache)
+    with closing(ChatSession(model, text, args, load_model)) as session:
+        if args.prompt_cache:
+            _load_prompt_cache(model, args.prompt_cache)
+        talk(session, text, args)
+        if args.prompt_cache:  # `/model` may have loaded another.
+            model, chat = cast("Model", session.model), cast("Chat", session.chat)
+            _save_prompt_cache(model, chat, args.prompt_cache)
 
 
 def _load_prompt_cache(model: "Model", path: Path) -> None:

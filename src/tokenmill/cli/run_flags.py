@@ -103,6 +103,12 @@ CONVERSATION = {
         **_MEDIA_FILES,
     },
     "markdown": _switch("Render Markdown on a terminal. Default: on."),
+    "verbose": _switch("Show the token counts and the speeds after each answer."),
+    "continue": _switch("Take up the last chat, with its model and its settings."),
+    "remember": _switch(
+        "Keep this chat on disk for --continue. Default: on in the terminal chat and with "
+        "--continue, unless --no-disk-cache is given."
+    ),
     "resume": _file_flag("Continue a saved chat.", _existing_file),
     "save": _file_flag("Save the chat after each turn. A chat in it is continued.", _chat_file),
     "prompt_cache": _file_flag("Keep the prompt's KV cache here for the next run.", _new_file),
@@ -151,14 +157,16 @@ def add_run_flags(parser: Parser) -> None:
             parser.flag(f"{flag}-file", help, dest=name, type=read, metavar="FILE")
 
 
-def read_parameter(name: str, text: str) -> Values:
-    """The option of an answer that `/set parameter` names. Call it within `naming`."""
+def read_parameter(name: str, text: str | None) -> Values:
+    """The option of an answer that `/set` names. No text unsets it. Call it within `naming`."""
     known = ANSWER | _PARAMETERS
     name = name.lower().replace("-", "_")
     if name == "num_predict" and text == "0":  # In Ollama, 0 means no limit.
         text = "-1"
     if (name := _OLLAMA_NAMES.get(name, name)) not in known:
         raise ArgumentTypeError(f"unknown parameter: they are {', '.join(known)}")
+    if text is None:
+        return {name: None}
     is_switch = known[name].get("action") is BooleanOptionalAction
     return {name: (boolean if is_switch else known[name].get("type", str))(text)}
 

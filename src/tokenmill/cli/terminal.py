@@ -1,16 +1,14 @@
 """What the commands show: answers on stdout, and all else on stderr."""
 
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from tokenmill.cli.markdown import LiveMarkdown
-    from tokenmill.library import Answer, Chat, Token
 
 # Control characters are removed from output, since a prompt could make the model write terminal
 # escape sequences.
@@ -26,46 +24,17 @@ def print_text(text: str) -> None:
 class AnswerPrinter:
     """Shows one answer as it streams. Its reasoning goes to stderr, dimmed on a terminal."""
 
-    def __init__(self, markdown: bool) -> None:
+    def __init__(self, markdown: bool, before: str = "") -> None:
+        """`before` is the text that the answer continues, which may end inside a block."""
         self._renders = markdown and sys.stdout.isatty()
         self._markdown: LiveMarkdown | None = None
-        self._bar, self._before = ExitStack(), ""
+        self._bar, self._before = ExitStack(), before
         self._reasoning = self._wrote = False
-        self.interrupted = False
 
-    def send(self, chat: "Chat", text: str, options: dict[str, Any]) -> "Answer":
-        """Send a message and print the answer.
-
-        Ctrl-C or a closed pipe ends the answer early, and the chat keeps what was generated.
-        """
-        broken: list[BrokenPipeError] = []
-
-        def on_token(token: "Token") -> bool:
-            try:
-                self.show(token.reasoning, token.text)
-            except BrokenPipeError as error:
-                broken.append(error)
-            return not broken
-
-        def on_interrupt(*_: object) -> None:
-            self.interrupted = True
-            chat.stop()
-
-        if not text and not any(options.values()) and (messages := chat.messages):
-            self._before = messages[-1]["content"]  # It may have paused inside a block.
+    def prompt_progress(self) -> Callable[[int, int], None] | None:
+        """The callback of a progress bar for a long prompt. The bar goes when the answer starts."""
         bar = progress_bar("Reading the prompt", counts=True, after=_WAIT_SECONDS)
-        on_progress = self._bar.enter_context(bar)
-        previous = signal.signal(signal.SIGINT, on_interrupt)
-        try:
-            answer = chat.send(text, on_token=on_token, on_progress=on_progress, **options)
-        finally:
-            signal.signal(signal.SIGINT, previous)
-        if broken:
-            raise broken[0]
-        # A reverse prompt is shown, since it opens the user's turn.
-        if answer.stopped_by and answer.stopped_by in chat.reverse_prompts:
-            self.show("", answer.stopped_by)
-        return answer
+        return self._bar.enter_context(bar)
 
     def show(self, reasoning: str, text: str) -> None:
         self._bar.close()

@@ -16,6 +16,7 @@ from tokenmill.library.retrieval.reranking import Ranking
 from tokenmill.options import (
     ChatSettings,
     EmbedOptions,
+    Message,
     Options,
     Prompt,
     RerankOptions,
@@ -51,9 +52,14 @@ class Model(ModelBase):
         """`stream`, for `async for`. It needs no event loop until it is read."""
         return AsyncStream(self, self._plan_to_run(prompt, parse_special, options))
 
-    def chat(self, **settings: Unpack[ChatSettings]) -> Chat:
-        """Open a conversation. The options among the settings are the defaults of its turns."""
-        return Chat(self, settings)
+    def chat(
+        self, *, messages: Sequence[Message] | None = None, **settings: Unpack[ChatSettings]
+    ) -> Chat:
+        """Open a conversation, which goes on from `messages` if there are any.
+
+        The options among the settings are the defaults of its turns.
+        """
+        return Chat.from_messages(self, () if messages is None else messages, settings)
 
     def resume(self, path: str | os.PathLike[str], **changes: Unpack[ChatSettings]) -> Chat:
         """Go on with a chat that `Chat.save` wrote, with any model."""

@@ -17,6 +17,7 @@ from tokenmill.storage.writing import replace
 log = logging.getLogger(__name__)
 
 KINDS = {
+    "chats": "the last chat in the terminal",
     "prompts": "what was computed of long prompts",
     "weights": "packed weights",
     "kernels": "compiled code",

@@ -4,25 +4,26 @@ import copy
 import json
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self, Unpack
 
 from tokenmill import forks
-from tokenmill.engine import Prefix, Session
+from tokenmill.engine import Prefix, Session, common_prefix_length
 from tokenmill.errors import EngineError, RequestError
 from tokenmill.library import saved
 from tokenmill.library.base import ModelBase
+from tokenmill.library.chats import history
 from tokenmill.library.chats.callbacks import Token, TurnReader
+from tokenmill.library.chats.history import Messages
 from tokenmill.library.chats.planning import UNTIL_FULL, ChatPlanner
 from tokenmill.library.chats.records import from_record, to_record
 from tokenmill.library.chats.settings import split_settings, unescape
 from tokenmill.library.generation.results import Answer
 from tokenmill.library.generation.streams import Stream
 from tokenmill.library.threads import on_own_thread, on_this_loop
-from tokenmill.options import ChatSettings, Options
-
-Messages = list[dict[str, Any]]
+from tokenmill.options import ChatSettings, Message, Options
 
 
 class TurnOptions(Options, total=False):
@@ -60,13 +61,28 @@ class Chat:
         model.engine.check(self._planner.plan(asked, self._options, self._state[1]).request)
 
     @classmethod
+    def from_messages(
+        cls, model: ModelBase, given: Sequence[Message], settings: ChatSettings
+    ) -> Self:
+        messages = history.adopt(given, model)
+        later = history.after_system(messages)
+        if later is not messages and settings.get("system") is None:
+            system = messages[0]["content"]
+            # Its backslashes are text, whereas `escape` reads those of the setting.
+            escaped = system.replace("\\", "\\\\") if settings.get("escape") else system
+            settings = settings | {"system": escaped}
+        chat = cls(model, settings)
+        chat._state = [*chat.messages, *later], chat.prefix
+        return chat
+
+    @classmethod
     def resume(cls, model: ModelBase, path: saved.FilePath, changes: ChatSettings) -> Self:
         session = Session()
         found = saved.read(path, model, session)
         messages, settings, started = from_record(found.chat, path)
         chat = cls(model, settings | changes)
         chat._started, chat._planner = started, ChatPlanner(model, chat._style, started)
-        later = messages[1:] if messages and messages[0]["role"] == "system" else messages
+        later = history.after_system(messages)
         chat._state = [*chat.messages, *later], found.prefix or Prefix((), session=session)
         return chat
 
@@ -74,6 +90,11 @@ class Chat:
     def messages(self) -> Messages:
         """A copy of the conversation so far."""
         return copy.deepcopy(self._state[0])
+
+    @property
+    def settings(self) -> ChatSettings:
+        """The keywords of `Model.chat` that this chat was given, as `configure` has left them."""
+        return self._settings.copy()
 
     @property
     def prefix(self) -> Prefix:
@@ -91,6 +112,25 @@ class Chat:
         """Go on with a result for each call of the last answer, in order: text, or JSON values."""
         return self._turn(partial(self._with_results, results), options)()
 
+    def regenerate(self, **options: Unpack[TurnOptions]) -> Answer:
+        """Replace the last answer with a new one, or answer a last message that has none."""
+        return self._turn(self._without_answer, options)()
+
+    def edit(self, text: str, index: int | None = None, **options: Unpack[TurnOptions]) -> Answer:
+        """Replace the user's message at `index` in `messages`, drop all after it, and answer it.
+
+        By default it is the user's last message. Its media stay, unless others are given.
+        """
+        return self._turn(partial(self._with_edit, text, index), options)()
+
+    def undo(self) -> Messages:
+        """Remove the user's last message and all that followed it, and return those messages."""
+        with self._between_turns():
+            messages = self._state[0]
+            cut = history.find_user_message(messages)
+            self._state = messages[:cut], self._prefix_of(messages[:cut])
+            return copy.deepcopy(messages[cut:])
+
     async def asend(self, text: str, **options: Unpack[TurnOptions]) -> Answer:
         """`send`, for asyncio. Cancelling the task is as `stop`.
 
@@ -102,6 +142,14 @@ class Chat:
         self, results: Sequence[object], **options: Unpack[TurnOptions]
     ) -> Answer:
         return await self._await(partial(self._with_results, results), options)
+
+    async def aregenerate(self, **options: Unpack[TurnOptions]) -> Answer:
+        return await self._await(self._without_answer, options)
+
+    async def aedit(
+        self, text: str, index: int | None = None, **options: Unpack[TurnOptions]
+    ) -> Answer:
+        return await self._await(partial(self._with_edit, text, index), options)
 
     def stop(self) -> None:
         """End the answer in progress, from any thread. The chat keeps the part that was written."""
@@ -122,12 +170,9 @@ class Chat:
         """Change settings for the turns to come. If this raises, the chat is as it was."""
         changed = Chat(self._model, self._settings | changes)
         planner = ChatPlanner(self._model, changed._style, self._started)
-        with self._starting:
-            if self._reader:
-                raise RequestError("this chat is still answering a message")
+        with self._between_turns():
             messages, prefix = self._state
-            later = [message for message in messages if message["role"] != "system"]
-            self._state = [*changed.messages, *later], prefix
+            self._state = [*changed.messages, *history.after_system(messages)], prefix
             self._settings, self._options = changed._settings, changed._options
             self._style, self._planner = changed._style, planner
             self.reverse_prompts = changed.reverse_prompts
@@ -140,15 +185,47 @@ class Chat:
     def forked(self) -> None:
         self._starting, self._answering, self._reader = threading.Lock(), threading.Lock(), None
 
-    def _with_message(self, text: str, media: Messages) -> Messages:
+    @contextmanager
+    def _between_turns(self) -> Iterator[None]:
+        with self._starting:
+            if self._reader:
+                raise RequestError("this chat is still answering a message")
+            yield
+
+    def _prefix_of(self, kept: Messages) -> Prefix:
+        """The tokens of the messages that an undo keeps, so that no others reach a saved file."""
+        before, length = self._state[1], 0
+        if before.tokens:
+            asked = [*kept, {"role": "user", "content": "?"}]
+            prompt = self._planner.plan(asked, self._options, before).request.prompt
+            length = common_prefix_length(prompt, before.tokens)
+        salts = {at: salt for at, salt in before.salts.items() if at < length}
+        return Prefix(before.tokens[:length], salts, Session())
+
+    def _user_message(self, text: str, media: Messages) -> dict[str, Any]:
         if not isinstance(text, str):
             raise RequestError(f"a message must be text, not {type(text).__name__}")
-        messages, text = self._state[0], unescape(text) if self._style.escape else text
+        text = unescape(text) if self._style.escape else text
+        content = [*media, {"type": "text", "text": text}] if media else text
+        return self._model.media.inline_media({"role": "user", "content": content})
+
+    def _with_edit(self, text: str, index: int | None, media: Messages) -> Messages:
+        messages = self._state[0]
+        at = history.find_user_message(messages, index)
+        message = self._user_message(text, media or history.media_of(messages[at]))
+        if not message["content"]:
+            raise RequestError("the message is empty: undo removes a message")
+        return [*messages[:at], message]
+
+    def _without_answer(self, media: Messages) -> Messages:
         if media:
-            message = {"role": "user", "content": [*media, {"type": "text", "text": text}]}
-            return [*messages, self._model.media.inline_media(message)]
-        if text:
-            return [*messages, {"role": "user", "content": text}]
+            raise RequestError("images and audio go with a message: use edit to change them")
+        return history.without_last_answer(self._state[0])
+
+    def _with_message(self, text: str, media: Messages) -> Messages:
+        messages, message = self._state[0], self._user_message(text, media)
+        if message["content"]:
+            return [*messages, message]
         last = messages[-1] if messages else {}
         if "tool_calls" in last:
             raise RequestError("the last answer called a tool: go on with send_results")

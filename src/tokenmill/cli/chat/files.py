@@ -3,17 +3,15 @@
 import os
 import shlex
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from tokenmill.cli.chat.backend import Conversation
 from tokenmill.cli.terminal import print_note
 from tokenmill.errors import SavedFileError
-
-if TYPE_CHECKING:
-    from tokenmill.library import Chat
 
 
 class ChatFiles:
@@ -24,17 +22,18 @@ class ChatFiles:
         self._named = self._autosave = autosave
         self._known = {_version(resumed)} if resumed else set()
 
-    def save_as(self, chat: "Chat", path: Path) -> None:
+    def save_as(self, chat: Conversation, path: Path) -> None:
         if not self._save(chat, path, cache=True):
             raise SavedFileError(
                 f"{path} exists and is not this chat's file: name another, or delete it first"
             )
 
-    def autosave(self, chat: "Chat", *, cache: bool) -> None:
+    def autosave(self, chat: Conversation, *, cache: bool) -> None:
         """If the file now holds another chat, this one moves to a numbered file beside it."""
         named, taken = self._named, self._autosave
-        empty = all(message["role"] == "system" for message in chat.messages)
-        if named is None or taken is None or empty or self._save(chat, taken, cache):
+        # A chat that is undone to its start is saved, so that its file loses those turns too.
+        unused = not (self._known or has_turns(chat))
+        if named is None or taken is None or unused or self._save(chat, taken, cache):
             return
         numbered = (named.with_stem(f"{named.stem}-{n}") for n in count(2))
         self._autosave = next(path for path in numbered if self._save(chat, path, cache))
@@ -43,30 +42,27 @@ class ChatFiles:
             f"This one is saved as {shlex.quote(str(self._autosave))}"
         )
 
-    @contextmanager
-    def saving_turn(self, chat: "Chat") -> Iterator[None]:
-        """Save the chat after a turn, even one that fails.
-
-        The KV cache is too large to save each time.
-        """
-        before = chat.prefix
-        try:
-            yield
-        finally:
-            if chat.prefix is not before:
-                self.autosave(chat, cache=False)
-
     def start_new_chat(self) -> None:
         """Forget the files written so far, so that the new chat does not overwrite them."""
         self._known.clear()
 
-    def _save(self, chat: "Chat", path: Path, cache: bool) -> bool:
+    def _save(self, chat: Conversation, path: Path, cache: bool) -> bool:
         with _locked_folder(path):
             if has_content(path) and _version(path) not in self._known:
                 return False
             chat.save(path, cache=cache)
             self._known.add(_version(path))
         return True
+
+
+def resumed_file(args: Namespace) -> Path | None:
+    """The chat to continue: that of `--resume`, or else the one that is in `--save`'s file."""
+    resumed: Path | None = args.resume
+    return resumed or (args.save if args.save and has_content(args.save) else None)
+
+
+def has_turns(chat: Conversation) -> bool:
+    return any(message["role"] != "system" for message in chat.messages)
 
 
 def has_content(path: Path) -> bool:
