@@ -115,7 +115,7 @@ def test_a_new_option_is_not_opened_to_the_network_unnoticed():
         *("grp_attn_n", "grp_attn_w", "cfg_scale", "negative_prompt"),
         *("tools", "tool_choice", "parallel_tool_calls", "enable_thinking", "reasoning_effort"),
         *("reasoning_format", "reasoning_budget", "chat_template", "chat_template_kwargs"),
-        *("add_generation_prompt", "cache_salt"),
+        *("add_generation_prompt", "cache_salt", "truncate"),
     }
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.cli.flags import Parser, file_text, flag_settings, gibibytes, naming
 from tokenmill.cli.terminal import progress_bar
 from tokenmill.errors import TokenmillError
-from tokenmill.options import ContextOptions, LoadOptions, declared
+from tokenmill.options import LoadOptions, Options, declared
 from tokenmill.options.loading import WEIGHT_FORMATS
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ OPTION = "option."
 """In the parsed arguments, this prefix marks the default of a request's option."""
 
 _CONTEXT_FLAGS = {
+    "--truncate": "truncate",
     "--context-shift": "context_shift",
     "--keep": "n_keep",
     "--discard": "n_discard",
@@ -70,7 +71,7 @@ def add_model_flags(parser: Parser) -> None:
 def add_context_flags(parser: Parser) -> None:
     """Flags whose values become the model's `defaults` for every request."""
     for flag, name in _CONTEXT_FLAGS.items():
-        parser.flag(flag, dest=OPTION + name, **flag_settings(declared(ContextOptions)[name]))
+        parser.flag(flag, dest=OPTION + name, **flag_settings(declared(Options)[name]))
 
 
 def is_remote(model: str) -> bool:

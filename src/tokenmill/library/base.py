@@ -81,7 +81,7 @@ class ModelBase:
         self._tokenizer = checkpoint.tokenizer
         self._info_options = weights, mmproj, chat_template
         self._planner = Planner(
-            checkpoint, self.networks, self.chat_template, defaults or {}, self.media
+            checkpoint, self.networks, self.chat_template, defaults or {}, self.media, self.ctx_size
         )
         self.defaults: Mapping[str, Any] = self._planner.defaults
 
@@ -206,10 +206,6 @@ class ModelBase:
 
     def _plan_to_run(self, prompt: Prompt, parse_special: bool, options: Options) -> Plan:
         """Plan a request, and refuse a huge prompt before tokenizing all of it."""
-        for each in prompt, options.get("negative_prompt"):
-            self.check_prompt_size(each)
-        # The rendered prompt is checked again, since only the template knows which tools, calls and
-        # reasoning it shows.
         return self._plan(prompt, parse_special, options, self.check_prompt_size)
 
     def _plan(

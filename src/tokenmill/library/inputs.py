@@ -95,7 +95,7 @@ def refuse_oversize(tokenizer: Tokenizer, context: int, prompt: object) -> None:
     A prompt that is only somewhat too long passes here. It is refused later with its exact token
     count, which agents use to decide how much to compact.
     """
-    most, texts = 2 * context + (1 << 16), [*_texts(prompt)]
+    most, texts = 2 * context + (1 << 16), [*texts_in(prompt)]
     if sum(map(len, texts)) <= 4 * most:  # It may fit, and would then be tokenized twice.
         return
     # Long runs of one character are the slowest to tokenize. Their pieces are all equal, so a cache
@@ -108,7 +108,7 @@ def refuse_oversize(tokenizer: Tokenizer, context: int, prompt: object) -> None:
                 raise ContextLengthError(count, context, counted_all=False)
 
 
-def _texts(prompt: object) -> Iterator[str]:
+def texts_in(prompt: object) -> Iterator[str]:
     """The strings in a text, a list of texts and ids, or messages. Malformed parts are skipped."""
     for each in prompt if isinstance(prompt, list | tuple) else [prompt]:
         if type(each) is int:

@@ -209,8 +209,8 @@ class ContextOptions(TypedDict, total=False):
     n_keep: Annotated[
         int | None,
         Option(
-            "How many of the first tokens a context shift keeps (-1: the whole prompt). A chat "
-            "keeps its system prompt and tools by default.",
+            "How many of the first tokens a context shift keeps (-1: the whole prompt). With "
+            "messages, the default is the system prompt and the tools.",
             0,
             least=-1,
         ),
@@ -330,6 +330,13 @@ class ChatOptions(TypedDict, total=False):
         Option(
             "If the last message is the assistant's, continue it instead of answering after it.",
             True,
+        ),
+    ]
+    truncate: Annotated[
+        bool | None,
+        Option(
+            "Leave out the oldest turns of a conversation that is too long for the context. By "
+            "default it is on only with `context_shift`."
         ),
     ]
     template_time: Annotated[

@@ -15,7 +15,7 @@ from tokenmill.media.parts import MAX_PARTS
 from tokenmill.text import require_unicode
 
 _FIRST = 0xD800  # `Masks` uses higher surrogates.
-_STAND_IN = re.compile(f"([{chr(_FIRST)}-{chr(_FIRST + MAX_PARTS - 1)}])")
+STAND_IN = re.compile(f"([{chr(_FIRST)}-{chr(_FIRST + MAX_PARTS - 1)}])")
 _PARTS: dict[str, tuple[Kind, str | None]] = {
     "image": ("image", None),
     "audio": ("audio", None),
@@ -89,7 +89,7 @@ def with_parts(message: dict[str, Any], kind: Kind) -> dict[str, Any]:
 
 
 def stand_ins(text: str) -> list[str]:
-    return _STAND_IN.findall(text)
+    return STAND_IN.findall(text)
 
 
 def for_placeholders(text: str, markup: Markup, shown: Sequence[str]) -> str:
@@ -109,7 +109,7 @@ def wrapped(text: str, markup: Markup | None) -> str:
     if markup is None:
         return text
     before, after = markup.before + markup.gap, markup.gap + markup.after
-    return _STAND_IN.sub(lambda found: before + found[0] + after, text)
+    return STAND_IN.sub(lambda found: before + found[0] + after, text)
 
 
 def with_ids(parts: Iterable[str | int]) -> list[str | int]:
@@ -139,6 +139,6 @@ def marked(pieces: Iterable[str | int], gaps: Sequence[str]) -> list[str | int]:
 
 
 def _split(text: str) -> Iterator[str | int]:
-    for index, piece in enumerate(_STAND_IN.split(text)):
+    for index, piece in enumerate(STAND_IN.split(text)):
         if piece:
             yield ~(ord(piece) - _FIRST) if index % 2 else piece

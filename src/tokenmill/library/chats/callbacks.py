@@ -62,7 +62,7 @@ class TurnReader:
                 deltas = self._report_tokens(stream, _by_token(raw, decoder), self.on_token)
             else:
                 deltas = (stream._parse(_without_cut_character(delta)) for delta in raw)
-            return make_answer([merge(list(deltas))], plan.schema)
+            return make_answer([merge(list(deltas))], plan.schema, plan.left_out)
 
     def _report_progress(self, deltas: Iterator[Delta]) -> Iterator[Delta]:
         for delta in deltas:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +12,7 @@ from tokenmill.errors import ContextLengthError, RequestError
 from tokenmill.library.base import ModelBase
 from tokenmill.library.chats.settings import PromptStyle, unescape
 from tokenmill.library.generation.planning import Plan
-from tokenmill.options import Message, Options
+from tokenmill.options import Message, Options, declared
 from tokenmill.text import Tokenizer
 
 UNTIL_FULL = -2
@@ -48,6 +49,24 @@ class ChatPlanner:
         options: Any = self._fixed | {name: v for name, v in given.items() if v is not None}
         negative = options.pop("negative_prompt", None)
         limit = options.pop("max_tokens") if options.get("max_tokens") in (-1, UNTIL_FULL) else 0
+        # A chat's `context_shift` moves its cache instead, so only `truncate` leaves turns out.
+        with_defaults = {**self._model.defaults, **options}
+        options.pop("truncate", None)
+        plan_for = partial(self._plan, options=options, negative=negative, before=before)
+        if declared(Options)["truncate"].check(with_defaults.get("truncate")):
+            limits = {} if limit else with_defaults
+            plan = self._model._planner.truncated(messages, plan_for, limits)
+        else:
+            plan = plan_for(messages)
+        if limit:
+            request = plan.request
+            room = self._model.engine.max_answer_length(request) if limit == UNTIL_FULL else None
+            plan = replace(plan, request=replace(request, max_tokens=room))  # type: ignore[call-arg]
+        return plan
+
+    def _plan(
+        self, messages: Sequence[Message], options: Options, negative: object, before: Prefix
+    ) -> Plan:
         plan = self._render(messages, options)
         request = plan.request
         if request.n > 1:
@@ -67,18 +86,14 @@ class ChatPlanner:
             )
         changes["stop"] = (*request.stop, *self._stops)
         changes["preserved_tokens"] = (*request.preserved_tokens, *self._preserved)
-        request = replace(request, session=before.session, **changes)
-        if limit:
-            room = self._model.engine.max_answer_length(request) if limit == UNTIL_FULL else None
-            request = replace(request, max_tokens=room)  # type: ignore[call-arg]
-        return replace(plan, request=request)
+        return replace(plan, request=replace(request, session=before.session, **changes))
 
     def _render(self, messages: Sequence[Message], options: Options) -> Plan:
         if self.plain_format:
             return self._model._plan(self.plain_format.encode(messages), False, options)
         if self._style.parse_special:
             messages = [_trusted(message) for message in messages]
-        return self._model._plan(messages, False, options)
+        return self._model._plan(messages, False, options | {"truncate": False})
 
     def _first_prompt(self, system: str | None, content: object, options: Options) -> Sequence[int]:
         """The prompt of a chat with just this system prompt and this first message, if any."""

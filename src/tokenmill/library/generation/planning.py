@@ -1,7 +1,7 @@
 """Turns a prompt and its options into the one `Request` that the engine runs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from tokenmill.chat import ChatFormat, LengthCheck, ReplyParser, Turn, check_template
 from tokenmill.checkpoints import Checkpoint
-from tokenmill.engine import EncoderSource, Request, Sampling
+from tokenmill.engine import EncoderSource, Request, Sampling, common_prefix_length
 from tokenmill.engine.grammar import Grammar
 from tokenmill.errors import ModelError, RequestError
+from tokenmill.library.generation.truncation import Truncation, opening
 from tokenmill.library.inputs import source_ids
 from tokenmill.library.multimodal.processor import CacheScope, MediaProcessor
 from tokenmill.media import Markup, Part
@@ -20,6 +21,7 @@ from tokenmill.options import (
     ChatOptions,
     ContextOptions,
     GuidanceOptions,
+    Message,
     Options,
     OutputOptions,
     SamplingOptions,
@@ -42,6 +44,13 @@ class Plan:
     """The JSON schema or pydantic class with which `Choice.parsed` reads the text."""
     options: Mapping[str, Any]
     """The options as they were given, on top of the model's `defaults`."""
+    left_out: tuple[int, ...] = ()
+    """The indexes of the messages that `truncate` has left out."""
+
+    @property
+    def length(self) -> int:
+        """How much of the context is taken before the answer starts."""
+        return max(len(self.prompt_ids), len(self.request.negative_prompt or ()))
 
     @property
     def prompt_ids(self) -> Sequence[int]:
@@ -60,10 +69,12 @@ class Planner:
         template: str | None,
         defaults: Mapping[str, Any],
         media: MediaProcessor,
+        context: int,
     ) -> None:
         """`defaults` are the options that were given to `load`."""
         self._name, self._networks, self._media = checkpoint.name, networks, media
         self._tokenizer = checkpoint.tokenizer
+        self._truncation = Truncation(checkpoint.tokenizer, context)
         for_tools = checkpoint.tool_template if template == checkpoint.chat_template else None
         self._own_format = ChatFormat(template, checkpoint.tokenizer, media.markup, for_tools)
         self._custom_format = lru_cache(8)(partial(_new_format, checkpoint.tokenizer, media.markup))
@@ -87,16 +98,53 @@ class Planner:
             use = "transcribe" if self._networks.generates else "embed or rerank"
             raise RequestError(f"{self._name} does not continue a text: use it to {use}")
         given = self._with_defaults(options, is_chat=_is_chat(prompt))
-        media = given.pop("media", None)
+        shifts = resolve(ContextOptions, given)["context_shift"] and _is_chat(prompt)
+        truncates = _is_chat(prompt) and _option("truncate", given.get("truncate", shifts))
+        if check_length:  # The rendered prompt is checked too, for its tools, calls and reasoning.
+            check_length([] if truncates else prompt)
+            check_length(given.get("negative_prompt", ()))
+        scope = CacheScope(tenant, _option("cache_salt", given.get("cache_salt", "")))
+        prompt = self._media.inline_files(prompt, scope)
+
+        def plan_for(prompt: Any) -> Plan:
+            if check_length and truncates:
+                check_length(prompt)
+            return self._plan(prompt, parse_special, dict(given), check_length, scope)
+
+        plan = self.truncated(prompt, plan_for, given) if truncates else plan_for(prompt)
+        if shifts and "n_keep" not in given:
+            request = plan.request
+            n_keep = common_prefix_length(plan_for(opening(prompt)).request.prompt, request.prompt)
+            plan = replace(plan, request=replace(request, n_keep=n_keep))  # type: ignore[call-arg]
+        return plan
+
+    def truncated(
+        self,
+        messages: Sequence[Message],
+        plan_for: Callable[[Sequence[Message]], Plan],
+        options: Mapping[str, Any],
+    ) -> Plan:
+        """The plan for as many of the latest turns as fit."""
+        max_tokens = _option("max_tokens", options.get("max_tokens"))
+        plan, left_out = self._truncation.fit(messages, plan_for, max_tokens)
+        return replace(plan, left_out=left_out)
+
+    def _plan(
+        self,
+        prompt: Any,
+        parse_special: bool,
+        given: dict[str, Any],
+        check_length: LengthCheck | None,
+        scope: CacheScope,
+    ) -> Plan:
+        encoder, media = self._networks.encoder, given.pop("media", None)
         # `Request` has a field of the same name for each option of these groups.
         fields: dict[str, Any] = {"lora": given.get("lora", {})}
         for group in OutputOptions, ContextOptions, GuidanceOptions:
             fields |= resolve(group, given)
-        scope = CacheScope(tenant, fields["cache_salt"])
         chat = _subset(ChatOptions, given)
         new_turn = partial(self._turn, check_length=check_length, scope=repr(scope))
 
-        prompt = self._media.inline_files(prompt, scope)
         turn = new_turn(prompt, parse_special, chat, grammar=_grammar(given), media=media)
         if turn.media and encoder:
             raise RequestError(f"{self._name} takes only text")
@@ -206,6 +254,10 @@ class Planner:
 
 def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _option(name: str, value: object) -> Any:
+    return declared(Options)[name].check(value)
 
 
 def _subset(group: type, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -67,6 +67,8 @@ class Answer(Choice):
     prompt_logprobs: list[Logprob] | None
     choices: list[Choice] = field(repr=False)
     timings: Timings | None = field(default=None, kw_only=True, repr=False, compare=False)
+    left_out: tuple[int, ...] = field(default=(), kw_only=True)
+    """The indexes of the messages that `truncate` left out of the prompt."""
 
 
 class DeltaParser:
@@ -133,7 +135,7 @@ def merge(deltas: Sequence[Delta]) -> Delta:
     )
 
 
-def make_answer(deltas: Sequence[Delta], schema: Any) -> Answer:
+def make_answer(deltas: Sequence[Delta], schema: Any, left_out: tuple[int, ...]) -> Answer:
     """Build an answer from one merged delta for each choice. The last of them has the usage."""
     last, deltas = deltas[-1], sorted(deltas, key=lambda delta: delta.index)
     assert last.usage is not None
@@ -144,6 +146,7 @@ def make_answer(deltas: Sequence[Delta], schema: Any) -> Answer:
         usage=last.usage,
         prompt_logprobs=deltas[0].prompt_logprobs,
         timings=last.timings,
+        left_out=left_out,
     )
 
 

@@ -163,7 +163,7 @@ class _StreamBase:
     """What `Stream` and `AsyncStream` share. Making one submits its request."""
 
     def __init__(self, model: ModelBase, plan: Plan) -> None:
-        self.prompt_ids, self.options = plan.prompt_ids, plan.options
+        self.prompt_ids, self.options, self.left_out = plan.prompt_ids, plan.options, plan.left_out
         self.model = model  # Keep the model alive: it closes when it is garbage collected.
         self._schema, self._request = plan.schema, plan.request
         self._parse = DeltaParser(plan.new_parser, model._tokenizer)
@@ -209,7 +209,7 @@ class _StreamBase:
         if not deltas or deltas[-1].usage is None:
             self._queue.take()  # It raises the error that ended the request, if one did.
             raise EngineError("this stream has already been read to its end")
-        return make_answer(deltas, self._schema)
+        return make_answer(deltas, self._schema, self.left_out)
 
 
 class Stream(_StreamBase):

@@ -43,6 +43,7 @@ _NEUTRAL_WITHOUT_MESSAGES = {
     "parallel_tool_calls": (True, False),
     "reasoning_format": ("none",),
     "add_generation_prompt": (True,),
+    "truncate": (False,),
 }
 RANDOM_SEED = 0xFFFFFFFF
 """llama.cpp's seed -1 as an unsigned number. Its /props shows this, and clients send it back."""
