@@ -27,7 +27,7 @@ Gather = Callable[[Collection[str], Callable[[str], Path]], T]
 """Takes a repository's file names and a function that fetches one, and fetches those needed."""
 
 _NOT_CACHED = (ModelError, OSError, KeyError, ValueError, TypeError)
-_HEADER_START = 2**16
+HEADER_START = 2**16
 """The bytes of a GGUF file in which to look for its architecture, which is among the first keys."""
 
 
@@ -49,10 +49,30 @@ def access(*, offline: bool = False, token: str | None = None) -> Iterator[None]
         _access.reset(before)
 
 
+def caches() -> list[Path]:
+    """The folders that are searched for models. Downloads go to the first."""
+    from huggingface_hub import constants
+
+    shared = Path(constants.HF_HUB_CACHE)
+    return [storage.cache_root() / "hub", shared] if os.environ.get("TOKENMILL_CACHE") else [shared]
+
+
+def as_cached(id: str) -> str:
+    """A repository's id in the letter case of its cached copy. The hub ignores case."""
+    wanted = f"models--{id.replace('/', '--')}"
+    folders = [path.name for cache in caches() for path in cache.glob("models--*")]
+    if wanted not in folders:
+        wanted = next((name for name in folders if name.lower() == wanted.lower()), wanted)
+    return "/".join(wanted.split("--", 2)[1:]) if "--" not in id else id
+
+
 def fetch(
     repo: str, quant: str | None, families: Collection[str], gather: Gather[Path] | None = None
 ) -> Path:
-    """Return the model's folder or first GGUF file, or the result of a custom `gather`."""
+    """Return the model's folder or first GGUF file, or the result of a custom `gather`.
+
+    Here and below, `repo` is `owner/name`, or `owner/name@revision`.
+    """
     return _fetch(repo, gather or partial(_gather, repo, quant), families)
 
 
@@ -79,13 +99,8 @@ def fetch_head(repo: str, model: str) -> Path | None:
 
 def _fetch(repo: str, gather: Gather[T], families: Collection[str]) -> T:
     """Run `gather` on a complete cached snapshot if there is one, and otherwise download."""
-    from huggingface_hub import constants
-
-    caches = [Path(constants.HF_HUB_CACHE)]
-    if os.environ.get("TOKENMILL_CACHE"):
-        caches.insert(0, storage.cache_root() / "hub")
     snapshots = [
-        found for cache in caches if cache.is_dir() and (found := _Snapshot.find(cache, repo))
+        found for cache in caches() if cache.is_dir() and (found := Snapshot.find(cache, repo))
     ]
     for snapshot in snapshots:
         with suppress(*_NOT_CACHED):
@@ -97,36 +112,41 @@ def _fetch(repo: str, gather: Gather[T], families: Collection[str]) -> T:
     for snapshot in snapshots:
         with suppress(*_NOT_CACHED):
             # A complete copy of an older commit is used as it is, with no update.
-            own = files if snapshot.commit == commit else _ask_for_listing(repo, snapshot.commit)[1]
+            older = f"{snapshot.repo}@{snapshot.commit}"
+            own = files if snapshot.commit == commit else _ask_for_listing(older)[1]
             snapshot.record_absent(own)
             return gather(own, snapshot.get)
-    fetched = _download(repo, files, gather, caches[0], families)
-    if (fresh := _Snapshot.find(caches[0], repo)) and fresh.commit == commit:
+    fetched = _download(repo, files, gather, caches()[0], families)
+    if (fresh := Snapshot.find(caches()[0], repo)) and fresh.commit == commit:
         fresh.record_absent(files)
     return fetched
 
 
-class _Snapshot(NamedTuple):
-    """What one cache holds of a repository's main branch."""
+class Snapshot(NamedTuple):
+    """What one cache holds of one commit of a repository."""
 
     repo: str
+    """Its id, with no revision."""
     cache: Path
     commit: str
     folder: Path
 
     @classmethod
-    def find(cls, cache: Path, repo: str) -> "_Snapshot | None":
+    def find(cls, cache: Path, repo: str) -> "Snapshot | None":
         import huggingface_hub as hf
 
+        id, revision = _split(repo)
         with suppress(OSError, ValueError):
             # Looking up one file is quicker to import, but a GGUF repository has no known name.
-            if isinstance(config := hf.try_to_load_from_cache(repo, "config.json", cache), str):
+            if isinstance(
+                config := hf.try_to_load_from_cache(id, "config.json", cache, revision), str
+            ):
                 found = os.path.dirname(config)
             else:  # With no file asked for, this also returns a folder that holds only some.
                 found = hf.snapshot_download(
-                    repo, cache_dir=cache, local_files_only=True, allow_patterns=[]
+                    id, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=[]
                 )
-            return cls(repo, cache, Path(found).name, Path(found))
+            return cls(id, cache, Path(found).name, Path(found))
         return None
 
     def get(self, name: str) -> Path:
@@ -135,6 +155,9 @@ class _Snapshot(NamedTuple):
         return self.folder / name
 
     def listing(self) -> set[str]:
+        return self.published() | _names_under(self.folder)
+
+    def published(self) -> set[str]:
         """The names of all the repository's files, from our cache or else huggingface_hub's."""
 
         def from_hub_cache() -> bytes:
@@ -147,7 +170,7 @@ class _Snapshot(NamedTuple):
             return json.dumps([file.path for file in tree]).encode()
 
         stored = storage.read_or_build(_listing_path(self.repo, self.commit), from_hub_cache)
-        return {*json.loads(stored), *_names_under(self.folder)}
+        return set(json.loads(stored))
 
     def _look_up(self, name: str) -> object:
         """The file's path, or a marker if the repository is known to lack it, or else None."""
@@ -179,6 +202,11 @@ class _Snapshot(NamedTuple):
                     )
 
 
+def _split(repo: str) -> tuple[str, str | None]:
+    id, _, revision = repo.partition("@")
+    return id, revision or None
+
+
 def _names_under(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
 
@@ -187,7 +215,7 @@ def _listing_path(repo: str, commit: str | None) -> Path:
     return storage.cache_path("listings", 2, repo, commit)
 
 
-def _without_listing(snapshots: list[_Snapshot], gather: Gather[T], error: ModelError) -> T:
+def _without_listing(snapshots: list[Snapshot], gather: Gather[T], error: ModelError) -> T:
     """With the hub unreachable, accept a cached model that has every file that its kind needs."""
     for snapshot in snapshots:
         with suppress(*_NOT_CACHED):
@@ -233,14 +261,15 @@ def _api() -> "HfApi":
     return HfApi(library_name="tokenmill", token=_access.get().token)
 
 
-def _ask_for_listing(repo: str, commit: str | None = None) -> tuple[str | None, list[str]]:
-    """Ask the hub for a commit's hash and file names, and cache them. The default is main."""
+def _ask_for_listing(repo: str) -> tuple[str | None, list[str]]:
+    """Ask the hub for a revision's commit and file names, and cache them."""
     if _access.get().offline:
         raise ModelError(f"{repo} is not cached whole, and offline nothing is downloaded")
+    id, revision = _split(repo)
     with _readable_errors(repo):
-        info = _api().model_info(repo, revision=commit, timeout=30)
+        info = _api().model_info(id, revision=revision, timeout=30)
     files = [file.rfilename for file in info.siblings or []]
-    storage.read_or_build(_listing_path(repo, info.sha), lambda: json.dumps(files).encode())
+    storage.read_or_build(_listing_path(id, info.sha), lambda: json.dumps(files).encode())
     return info.sha, files
 
 
@@ -248,20 +277,21 @@ def _download(
     repo: str, files: list[str], gather: Gather[T], cache: Path, families: Collection[str]
 ) -> T:
     """With `families`, an unknown architecture is refused before any weights are fetched."""
+    id, revision = _split(repo)
 
     def get(name: str) -> Path:
         if families and name.lower().endswith(".gguf") and naming.gguf_shards(name)[0] == name:
             _check_gguf(repo, name)
-        path = Path(_api().hf_hub_download(repo, name, cache_dir=cache))
+        path = Path(_api().hf_hub_download(id, name, revision=revision, cache_dir=cache))
         if families and name == "config.json":
-            _check_config(repo, path.parent, families)
+            check_config(repo, path.parent, families)
         return path
 
     with _readable_errors(repo):
         return gather(files, get)
 
 
-def _check_config(repo: str, folder: Path, families: Collection[str]) -> None:
+def check_config(repo: str, folder: Path, families: Collection[str]) -> None:
     from tokenmill.checkpoints.folder import read_config
 
     config = read_config(folder, repo)
@@ -269,7 +299,7 @@ def _check_config(repo: str, folder: Path, families: Collection[str]) -> None:
     if isinstance(text := config.get("text_config"), dict) and "model_type" in text:
         names.append(text["model_type"])
     for name in map(str, names):
-        if name not in families:
+        if families and name not in families:
             raise unknown_architecture(repo, name, families)
 
 
@@ -277,23 +307,30 @@ def _check_gguf(repo: str, name: str) -> None:
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    from tokenmill.checkpoints.gguf.header import leading_keys
-    from tokenmill.checkpoints.gguf.model import check_architecture
-
     headers = build_hf_headers(library_name="tokenmill", token=_access.get().token)
-    headers["Range"] = f"bytes=0-{_HEADER_START - 1}"
-    start = b""
+    headers["Range"] = f"bytes=0-{HEADER_START - 1}"
+    id, revision = _split(repo)
+    url, start = hf_hub_url(id, name, revision=revision), b""
     # If this fails, the download itself tries again, and says why it cannot.
     with (
         suppress(Exception),
         get_session().stream(
-            "GET", hf_hub_url(repo, name), headers=headers, follow_redirects=True, timeout=30
+            "GET", url, headers=headers, follow_redirects=True, timeout=30
         ) as reply,
     ):
-        start = next(reply.iter_bytes(_HEADER_START))  # A mirror may send the whole file.
+        start = next(reply.iter_bytes(HEADER_START))  # A mirror may send the whole file.
+    check_gguf_start(f"{name} in {repo}", start)
+
+
+def check_gguf_start(file: str, start: bytes) -> bool:
+    """Raise if these bytes tell of an unknown architecture. False if of no model, as an adapter."""
+    from tokenmill.checkpoints.gguf.header import leading_keys
+    from tokenmill.checkpoints.gguf.model import check_architecture
+
     keys = leading_keys(io.BytesIO(start), len(start))
     if isinstance(architecture := keys.get("general.architecture"), str):
-        check_architecture(f"{name} in {repo}", architecture)
+        check_architecture(file, architecture)
+    return bool(keys.get("general.type", "model") == "model")
 
 
 @contextmanager
@@ -309,6 +346,9 @@ def _readable_errors(repo: str) -> Iterator[None]:
         raise ModelError(
             f"{repo} is gated: accept its terms on the hub, then set HF_TOKEN"
         ) from None
+    except errors.RevisionNotFoundError:
+        id, revision = _split(repo)
+        raise ModelError(f"{id} has no branch, tag or commit named {revision}") from None
     except errors.RepositoryNotFoundError:
         raise ModelError(
             f"{repo} is neither a folder here nor a model on the hub (a private one needs HF_TOKEN)"

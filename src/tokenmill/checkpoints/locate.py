@@ -1,4 +1,4 @@
-"""Resolves a model's name (a path or a hub id) to its files on disk."""
+"""Resolves a model's name (a path, a hub id or a short name) to its files on disk."""
 
 import os
 import re
@@ -6,11 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenmill.checkpoints import hub, naming
+from tokenmill.checkpoints import downloads, hub, model_names, naming
 from tokenmill.checkpoints.files import reading
+from tokenmill.checkpoints.model_names import ModelName
 from tokenmill.errors import ModelError
 
-HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w./-]*))?", re.ASCII)
 _HAS_ASSISTANT = re.compile(r"google/gemma-4-[\w.-]+-it", re.ASCII | re.IGNORECASE)
 """Asking about any other repository would take the network at each start."""
 
@@ -21,6 +21,7 @@ class ModelFiles(NamedTuple):
     weights: list[Path]
     settings: list[Path]
     repo: str | None = None
+    """The hub's `owner/name`, or `owner/name@revision`."""
 
     def projector(self) -> Path | None:
         """The mmproj file that goes with a GGUF model."""
@@ -45,8 +46,8 @@ class ModelFiles(NamedTuple):
         elif not model_type.startswith("gemma4"):
             found = None
         elif self.repo:
-            published = _HAS_ASSISTANT.fullmatch(self.repo)
-            found = hub.fetch(f"{self.repo}-assistant", None, ()) if published else None
+            published = _HAS_ASSISTANT.fullmatch(self.repo.partition("@")[0])
+            found = hub.fetch(f"{published[0]}-assistant", None, ()) if published else None
         else:
             found = beside if (beside := Path(f"{folder}-assistant")).is_dir() else None
         return _local(found) if found else None
@@ -57,12 +58,29 @@ def locate(model: str | os.PathLike[str], families: Collection[str]) -> ModelFil
     local = os.path.expanduser(name)
     if os.path.exists(local):
         return _local(Path(os.path.abspath(local)))
-    if not isinstance(model, str) or (name.lower().endswith(".gguf") and ":" not in name):
+    if not isinstance(model, str):
         raise ModelError(f"{name} does not exist")
-    if not (hub_id := HUB_ID.fullmatch(name)):
+    full = hub_name(name, families)
+    path = hub.fetch(full.at_revision, full.tag, families)
+    return _local(path)._replace(name=full.without_owner, repo=full.at_revision)
+
+
+def hub_name(name: str, families: Collection[str]) -> ModelName:
+    """The full name for a hub id, a hub URL, or the short name of a downloaded model."""
+    parsed = model_names.parse(name)
+    if name.lower().endswith(".gguf") and not (parsed and parsed.tag):
+        raise ModelError(f"{name} does not exist")
+    if not parsed:
         raise ModelError(f"{name!r} is not a file, a folder, or a hub id like owner/name[:QUANT]")
-    path = hub.fetch(hub_id[1], hub_id[2], families)
-    return _local(path)._replace(name=name.partition("/")[2], repo=hub_id[1])
+    if parsed.is_short and (found := downloads.find(name, downloads.scan(families))):
+        return found.hub_name
+    if not parsed.owner:
+        raise ModelError(
+            f"{name!r} is not a file, a folder or a downloaded model. Name one on the hub as "
+            f"owner/name[:QUANT]: `tokenmill search {parsed.repo}` finds some"
+        )
+    owner, repo = hub.as_cached(parsed.id).split("/")
+    return parsed._replace(owner=owner, repo=repo)
 
 
 def _local(path: Path) -> ModelFiles:

@@ -38,7 +38,11 @@ DRAFT_KINDS = ("mtp", "eagle3", "dflash", "dspark")
 """Draft heads for speculative decoding. Their files, or their folder, have one of these names."""
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_WEIGHTS_SHARD = re.compile(r"model[^/]*\.safetensors")
 _QUANT = re.compile(r"(?<![a-z0-9])([it]?q[1-8]_|b?f16|f32|(mx|nv)fp4)", re.IGNORECASE)
+_QUANT_LABEL = re.compile(
+    r"(?<![a-z0-9])(UD-)?([it]?q[1-8]_\w+|b?f16|f32|(mx|nv)fp4\w*)(?![a-z0-9])", re.IGNORECASE
+)
 _DRAFT = re.compile(f"({'|'.join(DRAFT_KINDS)})-")  # "MTP-" is in the names of whole models
 _DRAFT_FOLDER = re.compile(f"(^|/)({'|'.join(DRAFT_KINDS)})/", re.IGNORECASE)
 _GENERATES = re.compile("CausalLM|LMHeadModel|ConditionalGeneration")
@@ -61,6 +65,11 @@ def has_safetensors(model: str, files: Collection[str]) -> bool:
     if not tokenizer_file(files):
         raise ModelError(f"{model} has no tokenizer.json, tekken.json or tokenizer.model")
     return True
+
+
+def weight_files(files: Collection[str]) -> list[str]:
+    """A model's safetensors files, told by their names alone. Its index has the last word."""
+    return [WEIGHTS] if WEIGHTS in files else sorted(filter(_WEIGHTS_SHARD.fullmatch, files))
 
 
 def tokenizer_file(files: Collection[str]) -> str | None:
@@ -216,6 +225,13 @@ def default_gguf(files: Collection[str]) -> str | None:
     models = gguf_models(files)
     preferred = [name for quant in ("Q4_K_M", "Q8_0") for name in _in_quant(models, quant)]
     return next(iter(preferred + models), None)
+
+
+def gguf_tags(name: str, files: Collection[str]) -> list[str]:
+    """Each TAG for which `repo:TAG` is the model `name` among `files`, best first."""
+    models, labels = gguf_models(files), [*_QUANT_LABEL.finditer(_SHARD.sub("", name))]
+    quants = [quant for label in reversed(labels) for quant in (label[0], label[2])]
+    return [*dict.fromkeys(q for q in quants if _in_quant(models, q) == [name]), *gguf_shards(name)]
 
 
 def _in_quant(models: list[str], quant: str) -> list[str]:

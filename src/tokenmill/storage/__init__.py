@@ -14,7 +14,14 @@ from tokenmill.storage.cache import (
     sizes,
     write_whole,
 )
-from tokenmill.storage.eviction import evict, evict_if_due, make_room, record_sources
+from tokenmill.storage.eviction import (
+    evict,
+    evict_if_due,
+    make_room,
+    packed_by_source,
+    record_sources,
+    remove_with_note,
+)
 from tokenmill.storage.writing import hold, is_held, replace
 
 __all__ = [
@@ -31,9 +38,11 @@ __all__ = [
     "is_ours",
     "make_room",
     "mark_used",
+    "packed_by_source",
     "read_or_build",
     "record_sources",
     "remove",
+    "remove_with_note",
     "replace",
     "sizes",
     "write_whole",

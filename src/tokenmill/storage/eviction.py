@@ -82,6 +82,21 @@ def record_sources(path: Path, sources: Sequence[Path]) -> None:
             writing.replace(note, [content], durable=False)
 
 
+def packed_by_source() -> dict[str, list[Path]]:
+    """The packed weights in the cache, by the real path of the first file that they are made of."""
+    found: dict[str, list[Path]] = {}
+    for path in cache.entries("weights"):
+        with suppress(OSError, IndexError):  # It has no note, or is a note itself.
+            source = os.fsdecode(_note_of(path).read_bytes().split(b"\0")[1])
+            found.setdefault(os.path.realpath(source), []).append(path)
+    return found
+
+
+def remove_with_note(path: Path) -> None:
+    cache.remove(path)
+    _note_of(path).unlink(missing_ok=True)
+
+
 def _cap() -> float:
     """The cache's size limit in bytes: TOKENMILL_CACHE_SIZE, or a quarter of the disk."""
     if given := os.environ.get("TOKENMILL_CACHE_SIZE", "").strip():
@@ -137,8 +152,7 @@ def _remove(entry: _Entry) -> bool:
     if writing.is_held(entry.path):
         return False
     with suppress(OSError):
-        cache.remove(entry.path)
-        _note_of(entry.path).unlink(missing_ok=True)
+        remove_with_note(entry.path)
         log.debug("Evicted %s from the cache.", entry.path)
         return True
     return False

@@ -6,40 +6,41 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenmill.checkpoints import hub, naming
+from tokenmill.checkpoints import hub, model_names, naming
 from tokenmill.checkpoints.adapters import peft
 from tokenmill.checkpoints.adapters.adapter import LoraAdapter
 from tokenmill.checkpoints.adapters.gguf import read_gguf
 from tokenmill.checkpoints.checkpoint import Checkpoint
 from tokenmill.checkpoints.files import reading
-from tokenmill.checkpoints.locate import HUB_ID
 from tokenmill.errors import ModelError
 
 _LARGEST = float(np.finfo(np.float16).max)
 
 
 def open_adapter(name: str | os.PathLike[str], checkpoint: Checkpoint) -> LoraAdapter:
-    """Open a PEFT folder, a GGUF file, a hub id or `repo:FILE`, for use with a model."""
+    """Open a PEFT folder, a GGUF file, a hub id or URL, or `repo:FILE`, for use with a model."""
     local = os.path.expanduser(name)
     if os.path.exists(local):
         adapter = _read(Path(os.path.abspath(local)), checkpoint)
-    elif isinstance(name, str) and (hub_id := HUB_ID.fullmatch(name)) and not _is_file(name):
-        repo, file = hub_id.groups()
+    elif isinstance(name, str) and (on_hub := _hub_name(name)):
+        repo, file = on_hub.at_revision, on_hub.tag
 
         def gather(files: Collection[str], get: Callable[[str], Path]) -> Path:
             first, *_ = map(get, _choose(repo, files, file))
             return first
 
         path = hub.fetch(repo, file, (), gather)
-        adapter = _read(path, checkpoint)._replace(name=name.partition("/")[2])
+        adapter = _read(path, checkpoint)._replace(name=on_hub.without_owner)
     else:
         raise ModelError(f"the adapter {os.fspath(name)} does not exist")
     _check_numbers(adapter, checkpoint.tokenizer.vocab_size)
     return adapter
 
 
-def _is_file(name: str) -> bool:
-    return name.lower().endswith((".gguf", ".safetensors")) and ":" not in name
+def _hub_name(text: str) -> model_names.ModelName | None:
+    name = model_names.parse(text)
+    is_file = name and name.repo.lower().endswith((".gguf", ".safetensors"))
+    return name if name and name.owner and not is_file else None
 
 
 def _choose(where: str, files: Collection[str], file: str | None) -> list[str]:

@@ -1,0 +1,193 @@
+"""The models in the hub's caches: their names, and the files that each takes on disk.
+
+Other programs share those caches, and users put files of their own in them. So a model is given
+only files that are known to have been downloaded for it.
+"""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenmill import storage
+from tokenmill.checkpoints import hub, model_names, naming
+from tokenmill.checkpoints.files import reading
+from tokenmill.checkpoints.model_names import ModelName
+from tokenmill.errors import ModelError
+
+if TYPE_CHECKING:
+    from huggingface_hub import CachedFileInfo, CachedRepoInfo, CachedRevisionInfo, HFCacheInfo
+
+
+@dataclass(frozen=True)
+class Download:
+    hub_name: ModelName
+    aliases: tuple[str, ...]
+    """Other full names for the same files: by their commit, or with a file's name as the tag."""
+    path: Path
+    """The model's folder, or its first GGUF file."""
+    files: frozenset["CachedFileInfo"]
+    """With its projector and draft head, which other quantizations may share."""
+    complete: bool
+    supported: bool
+    packed: tuple[Path, ...] = ()
+    """Its packed weights in our cache, one file for each format that it was loaded in."""
+
+    @property
+    def name(self) -> str:
+        """Such as `owner/repo` or `owner/repo:Q4_K_M`. `load` takes it."""
+        return str(self.hub_name)
+
+    @property
+    def bytes(self) -> int:
+        return sum({file.blob_path: file.size_on_disk for file in self.files}.values())
+
+    @property
+    def packed_bytes(self) -> int:
+        return sum(storage.sizes(list(self.packed)))
+
+    @property
+    def modified(self) -> float:
+        """When its last file was downloaded, in seconds since 1970."""
+        return max((file.blob_last_modified for file in self.files), default=0)
+
+
+def scan(families: Collection[str]) -> list[Download]:
+    """Every model in the caches, by name. With `families`, others count as not supported."""
+    found: list[Download] = []
+    for cache in scan_caches():
+        for repo in cache.repos:
+            if repo.repo_type == "model" and "/" in repo.repo_id:
+                for revision in repo.revisions:
+                    found += _in_snapshot(repo, revision, families)
+    packed = storage.packed_by_source()
+
+    def with_packed(model: Download) -> Download:
+        sources = {os.path.realpath(file.file_path) for file in model.files}
+        return replace(model, packed=tuple(p for each in sources for p in packed.get(each, ())))
+
+    return sorted(map(with_packed, _merged(found)), key=lambda model: model.name.lower())
+
+
+def scan_caches() -> Iterator["HFCacheInfo"]:
+    from huggingface_hub import scan_cache_dir
+
+    for cache in dict.fromkeys(cache.resolve() for cache in hub.caches() if cache.is_dir()):
+        with reading(cache):
+            info = scan_cache_dir(cache)
+        yield info
+
+
+def find(name: str, models: Iterable[Download], *, strict: bool = False) -> Download | None:
+    """The one supported model that a name stands for. `strict` is that of `matching`."""
+    by_name = {
+        each: model for model in models if model.supported for each in (model.name, *model.aliases)
+    }
+    found = {
+        by_name[each].name: by_name[each]
+        for each in model_names.matching(name, by_name, strict=strict)
+    }
+    if len(found) > 1:
+        raise ModelError(f"{name} could be any of {', '.join(found)}: name one of them")
+    return next(iter(found.values()), None)
+
+
+def downloaded_files(
+    repo: "CachedRepoInfo", revision: "CachedRevisionInfo"
+) -> dict[str, "CachedFileInfo"]:
+    """A snapshot's files by name, without those that the user has put there."""
+    files = _by_name(revision)
+    blobs = repo.repo_path / "blobs"
+    if any(file.blob_path != file.file_path for file in files.values()):
+        return {name: file for name, file in files.items() if file.blob_path.parent == blobs}
+    # Without symbolic links, as on Windows, a download looks like any other file.
+    usual = (*naming.SETTINGS_FILES, naming.INDEX, *naming.weight_files(files))
+    published = _published(repo, revision) or usual
+    return {name: file for name, file in files.items() if name in published}
+
+
+def _by_name(revision: "CachedRevisionInfo") -> dict[str, "CachedFileInfo"]:
+    folder = revision.snapshot_path
+    return {file.file_path.relative_to(folder).as_posix(): file for file in revision.files}
+
+
+def _published(repo: "CachedRepoInfo", revision: "CachedRevisionInfo") -> set[str]:
+    """The names of the commit's files on the hub. Empty if no listing is cached."""
+    cache, folder = repo.repo_path.parent, revision.snapshot_path
+    with suppress(ModelError, OSError, ValueError):
+        return hub.Snapshot(repo.repo_id, cache, revision.commit_hash, folder).published()
+    return set()
+
+
+def _in_snapshot(
+    repo: "CachedRepoInfo", revision: "CachedRevisionInfo", families: Collection[str]
+) -> Iterator[Download]:
+    files, present = downloaded_files(repo, revision), _by_name(revision).keys()
+    published, folder = _published(repo, revision) | files.keys(), revision.snapshot_path
+    refs = sorted(revision.refs, key=lambda ref: (ref != "main", ref))
+    revisions = [None if ref == "main" else ref for ref in (*refs, revision.commit_hash)]
+    owner, name = repo.repo_id.split("/", 1)
+
+    def model(
+        tags: Sequence[str | None], path: Path, own: Iterable[str], complete: bool, supported: bool
+    ) -> Download:
+        first, *others = (ModelName(owner, name, at, tag) for at in revisions for tag in tags)
+        its_files = frozenset(files[each] for each in own if each in files)
+        return Download(first, tuple(map(str, others)), path, its_files, complete, supported)
+
+    if naming.weight_files(files):
+        complete = supported = False
+        with suppress(ModelError):
+            hub.check_config(name, folder, families)
+            supported = naming.has_safetensors(name, published | present)
+            whole = naming.WEIGHTS in present
+            weights = [] if whole else naming.indexed_shards(folder / naming.INDEX)
+            complete = present >= {*weights, *naming.settings_files(published)}
+        own = (each for each in files if not each.lower().endswith(".gguf"))
+        yield model([None], folder, own, complete, supported)
+    for first in naming.gguf_models(published):
+        if files.keys() & (shards := naming.gguf_shards(first)):
+            projector = naming.choose_projector(os.path.basename(first), published)
+            head = naming.choose_head(os.path.basename(first), published)
+            parts = [*shards, projector or "", *naming.gguf_shards(head or "")]
+            supported = first not in files or _is_supported_gguf(files[first].blob_path)
+            tags = naming.gguf_tags(first, published)
+            yield model(tags, folder / first, parts, present >= set(shards), supported)
+
+
+@lru_cache(1024)
+def _is_supported_gguf(path: Path) -> bool:
+    """From its first keys. A server asks this at each scan, and a blob never changes."""
+    with suppress(ModelError, OSError), path.open("rb") as file:
+        return hub.check_gguf_start(str(path), file.read(hub.HEADER_START))
+    return False
+
+
+def _merged(models: list[Download]) -> Iterable[Download]:
+    """Join the copies of one model: in both caches, or in commits that did not change its files."""
+    merged: list[Download] = []
+    for model in sorted(models, key=lambda each: (not each.complete, bool(each.hub_name.revision))):
+        for index, first in enumerate(merged):
+            if first.name == model.name or _same_blobs(first, model):
+                aliases = (*first.aliases, model.name, *model.aliases)
+                merged[index] = replace(first, aliases=aliases, files=first.files | model.files)
+                break
+        else:
+            merged.append(model)
+    return merged
+
+
+def _same_blobs(one: Download, other: Download) -> bool:
+    def read(model: Download) -> set[Path]:
+        return {
+            file.blob_path
+            for file in model.files
+            if file.file_name in naming.SETTINGS_FILES
+            or file.file_name.lower().endswith((".safetensors", ".gguf"))
+        }
+
+    same_tag = one.hub_name._replace(revision=None) == other.hub_name._replace(revision=None)
+    return same_tag and read(one) == read(other)
