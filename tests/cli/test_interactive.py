@@ -35,7 +35,7 @@ def type_into(words, keys):
 
 def converse(model, keys, save=None):
     """The prompts that these keys lead to. The model stays open."""
-    words = ["m", "--system", "Be brief.", *(["--save", str(save)] if save else [])]
+    words = ["org/m", "--system", "Be brief.", *(["--save", str(save)] if save else [])]
     with patch.object(tokenmill.library, "load", return_value=model), patch.object(model, "close"):
         assert type_into(words, keys) == 0
     return [smol().tokenizer.decode(request.prompt) for request in model.requests]
@@ -159,3 +159,33 @@ def test_reasoning_is_shown_apart(capsys):
         converse(model, f"one\r{CTRL_D}")
     out, err = capsys.readouterr()
     assert out == "Yes\n" and "hm\n" in err
+
+
+def test_undo_and_retry_change_the_chat_and_its_file(model, tmp_path, capsys):
+    _, second, again, third = converse(model, f"one\rtwo\r/retry\r/undo\rthree\r{CTRL_D}")
+    assert again == second and third == second.replace("two", "three")
+    assert "Took back: two" in (err := capsys.readouterr().err) and "same answer" not in err
+    converse(model, f"/set seed 1\rone\r/retry\r/undo\r{CTRL_D}", save=tmp_path / "chat")
+    assert said(tmp_path / "chat") == [] and "same answer" in capsys.readouterr().err
+
+
+def test_system_shows_changes_and_removes_the_system_prompt(model, capsys):
+    keys = f'/system\r/system Be{ALT_ENTER}kind.\rone\r/system ""\r/system\rtwo\r{CTRL_D}'
+    first, second = converse(model, keys)
+    assert first.startswith("system\nBe\nkind.\nuser") and "kind" not in second
+    assert "\nBe brief.\n" in (err := capsys.readouterr().err) and "No system prompt" in err
+
+
+def test_set_shows_settings_and_takes_them_back(model, capsys):
+    keys = "/set top_k 7\r/set stop a\rone\r/set\r/set top_k default\r/set stop DEFAULT\rtwo\r"
+    converse(model, keys + CTRL_D)
+    assert [(r.sampling.top_k, len(r.stop)) for r in model.requests] == [(7, 1), (40, 0)]
+    assert "\ntop_k 7\nstop ['a']\n" in capsys.readouterr().err
+
+
+def test_speeds_are_shown_only_on_request(model, capsys):
+    converse(model, f"one\r/stats\r/set verbose\rtwo\r/set quiet\rthree\r{CTRL_D}")
+    first, second = (line for line in capsys.readouterr().err.split("\n") if "tokens/s" in line)
+    lengths = [len(request.prompt) for request in model.requests]
+    assert first.startswith(f"[prompt: {lengths[0]} tokens, 0 cached")
+    assert "answer: 4 tokens" in second and second.endswith(f"{lengths[1] + 4} of 512]")

@@ -103,7 +103,6 @@ def test_python(code, model, chatting, request, monkeypatch, capsys):
         "source": "A = 1\n",
         "first": picture,
         "second": picture,
-        "look_up": lambda city: "rain",
         **{"tokenmill": tokenmill, "pydantic": pydantic, "json": json, "Person": Person},
     }
     exec(code.replace("100_000", "8"), given)

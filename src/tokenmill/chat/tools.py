@@ -61,7 +61,7 @@ class Toolset:
     def read(cls, given: Sequence[object], choice: object, parallel: bool) -> Self:
         tools: dict[str, Tool] = {}
         for index, entry in enumerate(given):
-            tool = _tool(entry, f"tools[{index}]")
+            tool = _tool(definition_of(entry), f"tools[{index}]")
             if tools.setdefault(tool.name, tool) is not tool:
                 raise RequestError(f"tools[{index}]: two tools are named {tool.name!r}")
         offered = tuple(tools.values())
@@ -81,6 +81,15 @@ class Toolset:
         if name not in tools:
             raise RequestError(f"tool_choice names {name!r:.40}, which is not among the tools")
         return cls(offered, (tools[name],), True, False)
+
+
+def definition_of(tool: object) -> object:
+    """A Python function's definition in OpenAI's shape. Any other tool is returned as it is."""
+    if not callable(tool):
+        return tool
+    from tokenmill.chat.functions import FunctionTool  # pydantic is slow to import.
+
+    return FunctionTool(tool).definition
 
 
 def _tool(given: object, where: str) -> Tool:

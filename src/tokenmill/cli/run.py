@@ -26,6 +26,7 @@ from tokenmill.cli.loading import (
     import_library,
     is_remote,
     load_model,
+    load_options,
     request_defaults,
 )
 from tokenmill.cli.terminal import AnswerPrinter, print_note, print_text
@@ -65,6 +66,8 @@ def execute(args: Namespace) -> None:
         for name in flags.given(args, ["chat_template", "chat_template_file"]):
             raise RequestError(f"{flags.spell(name)} does not apply to the format {format}")
     _check_save(args)
+    # The template's file is read only once, since it may be a pipe.
+    args.chat_template, args.chat_template_file = load_options(args)["chat_template"], None
     args.last_chat = last.take_up(args) if getattr(args, "continue") else None
     if args.model is None:
         raise RequestError("give a MODEL, or --continue the last chat (see `tokenmill run --help`)")

@@ -1,12 +1,15 @@
 """The calls of a loaded model: generate, stream, chat, infill, embed, rerank and transcribe."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
+from tokenmill.errors import RequestError
 from tokenmill.library import infilling
 from tokenmill.library.base import ModelBase
 from tokenmill.library.chats.chat import Chat
+from tokenmill.library.generation import many
 from tokenmill.library.generation.results import Answer
 from tokenmill.library.generation.streams import AsyncStream, Stream
 from tokenmill.library.pending import Pending
@@ -39,6 +42,34 @@ class Model(ModelBase):
         With `parse_special`, the spelling of a control token in a text is that token.
         """
         return self.stream(prompt, parse_special=parse_special, **options).answer()
+
+    async def agenerate(
+        self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]
+    ) -> Answer:
+        """`generate`, for asyncio. Cancelling the task cancels the request."""
+        import asyncio  # Slow to import, and a caller that awaits has it already.
+
+        # On a thread, since tokenizing a long prompt or fetching an image would block the loop.
+        plan = await asyncio.to_thread(self._plan_to_run, prompt, parse_special, options)
+        return await AsyncStream(self, plan).answer()
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        progress: bool = True,
+        parse_special: bool = False,
+        **options: Unpack[Options],
+    ) -> Generator[Answer, None, None]:
+        """Yield `generate`'s answer to each prompt, in order. The prompts run together.
+
+        With `progress`, a terminal or a notebook shows a bar. Closing or dropping the generator
+        cancels the prompts that have started.
+        """
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise RequestError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+        start = partial(self.stream, parse_special=parse_special, **options)
+        return many.answers(start, prompts, progress)
 
     def stream(
         self, prompt: Prompt, *, parse_special: bool = False, **options: Unpack[Options]

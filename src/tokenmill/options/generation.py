@@ -1,6 +1,6 @@
 """The options of the calls that generate text, beside those of the samplers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, TypedDict
 
 from tokenmill.errors import RequestError
@@ -275,8 +275,13 @@ class ChatOptions(TypedDict, total=False):
     """The options that apply only to a prompt that is a list of messages."""
 
     tools: Annotated[
-        Sequence[Mapping[str, Any]] | None,
-        Option("The functions that the model may call, in OpenAI's shape.", (), parse=_parse_list),
+        Sequence[Mapping[str, Any] | Callable[..., Any]] | None,
+        Option(
+            "The functions that the model may call, in OpenAI's shape. In Python they may be plain "
+            "functions.",
+            (),
+            parse=_parse_list,
+        ),
     ]
     tool_choice: Annotated[
         str | Mapping[str, Any] | None,

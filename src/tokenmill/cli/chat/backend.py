@@ -1,8 +1,8 @@
 """All that the chat of `tokenmill run` needs from a model.
 
 The library's `Model` and `Chat` fit these protocols, and say what each call does. Of an `Answer`
-the chat reads `finish_reason`, `stopped_by`, `usage` and `timings`. Of a `Token` it reads
-`text` and `reasoning`. No `*args` are ever passed: they let a method name its own keywords.
+the chat reads `finish_reason`, `stopped_by`, `left_out`, `usage` and `timings`. Of a `Token` it
+reads `text` and `reasoning`. No `*args` are ever passed: they let a method name its own keywords.
 """
 
 from argparse import Namespace

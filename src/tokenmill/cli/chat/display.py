@@ -1,4 +1,4 @@
-"""What the chat shows beside its answers: speeds, and the end of an earlier conversation."""
+"""What the chat shows beside its answers: speeds, what was left out, and an earlier chat's end."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -24,10 +24,15 @@ def speeds(answer: "Answer", context: int) -> str:
     return f"[{prompt} | {written} | context: {usage.total_tokens} of {context}]"
 
 
+def left_out(answer: "Answer", context: int) -> str:
+    messages = _count(len(answer.left_out), "old message")
+    return f"[The context of {context} tokens is full, so the model no longer sees {messages}.]"
+
+
 def show_end(messages: Sequence[Mapping[str, Any]], markdown: bool) -> None:
     said = [message for message in messages if message["role"] in ("user", "assistant")]
     if (hidden := len(said) - _SHOWN_MESSAGES) > 0:
-        print_note(f"[{count(hidden, 'earlier message')}]\n")
+        print_note(f"[{_count(hidden, 'earlier message')}]\n")
     for message in said[-_SHOWN_MESSAGES:]:
         if len(text := _text_of(message)) > _SHOWN_CHARACTERS:
             # Markdown that is cut could begin inside a block of code.
@@ -45,7 +50,7 @@ def excerpt(message: Mapping[str, Any]) -> str:
     return textwrap.shorten(_text_of(message)[:200], 60, placeholder="...")
 
 
-def count(number: int, noun: str) -> str:
+def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 

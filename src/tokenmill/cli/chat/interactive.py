@@ -50,10 +50,7 @@ _HELP = """\
 /exit                       leave
 //word                      send /word as text
 """
-_FULL = """\
-The message was not sent. Shorten it, or start over with /clear.
-To go past the context, /save the chat and --resume it with --context-shift.
-"""
+_FULL = "Shorten the message, or make room with /undo or /clear.\n"
 
 
 class Terminal:

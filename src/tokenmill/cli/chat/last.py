@@ -10,20 +10,21 @@ import re
 import time
 from argparse import Namespace
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenmill import storage
 from tokenmill.cli.chat.backend import Conversation
-from tokenmill.cli.loading import load_options
-from tokenmill.errors import RequestError, SavedFileError
+from tokenmill.cli.loading import import_library
+from tokenmill.errors import ModelError, RequestError, SavedFileError
 
 VERSION = 1
-OWN_FLAGS = ("lora", "mmproj", "draft", "chat_template", "chat_template_file")
+OWN_FLAGS = ("lora", "mmproj", "draft", "chat_template")
 """The loading flags that belong to one model, and so do not pass to another."""
 _KEPT_FLAGS = ("weights", "ctx_size", "kv_type", "lora", "mmproj", "chat_template")
 """The loading flags that change a model's answers."""
-_MODEL_NAME = re.compile(r"[\w.:@~/\\-]*[\w/]", re.ASCII)
+_MODEL_NAME = re.compile(r"https?://\S+|[\w.:@~+/\\-]*[\w/]", re.ASCII)
 
 
 class LastChat(NamedTuple):
@@ -38,11 +39,21 @@ def path() -> Path:
 
 def describe_model(args: Namespace) -> dict[str, Any]:
     """The name and the flags that load this model again, from any working directory."""
-    options = load_options(args)
-    flags = {name: options[name] for name in _KEPT_FLAGS}
+    flags = {name: getattr(args, name) for name in _KEPT_FLAGS}
     flags["lora"] = [(_absolute(name), scale) for name, scale in args.lora]
     flags["mmproj"] = args.mmproj and _absolute(args.mmproj)
-    return {"model": _absolute(args.model), "flags": flags}
+    return {"model": full_name(args.model), "flags": flags}
+
+
+def full_name(model: str) -> str:
+    """A short name may mean another model, or several, after the next download."""
+    from tokenmill.checkpoints.locate import hub_name
+    from tokenmill.models import FAMILIES
+
+    if not os.path.exists(name := _absolute(model)):
+        with suppress(ModelError):  # Loading reports a name that means nothing.
+            return str(hub_name(name, FAMILIES))
+    return name
 
 
 def write(model: Mapping[str, Any], chat: Conversation) -> None:
@@ -57,6 +68,7 @@ def write(model: Mapping[str, Any], chat: Conversation) -> None:
 
 def take_up(args: Namespace) -> LastChat:
     """Read the last chat, and put its model and flags in `args` where the user gave none."""
+    import_library()
     from tokenmill.library.chats.records import from_record
 
     if args.resume:
@@ -65,12 +77,10 @@ def take_up(args: Namespace) -> LastChat:
         args.model, args.prompt = None, args.model
     record = _read()
     messages, settings, _ = from_record(record["chat"], path())
-    if args.model is None or _absolute(args.model) == record["model"]:
+    if args.model is None or full_name(args.model) == record["model"]:
         args.model = record["model"]
         given = {name.removesuffix("_file") for name in args.given}
         vars(args).update({n: v for n, v in record["flags"].items() if n not in given})
-        if "chat_template" not in given:  # A variable may name a file, which would clash.
-            args.chat_template_file = None
     return LastChat(messages, settings)
 
 
@@ -96,9 +106,17 @@ def _read() -> dict[str, Any]:
                 f"version {VERSION}: upgrade it, or start a new chat"
             )
         case {"version": _, "model": str(), "flags": dict(flags), "chat": dict()}:
-            if flags.keys() == set(_KEPT_FLAGS):
+            if _are_flags(flags):
                 return dict(record)
     raise SavedFileError(f"the last chat, in {path()}, is damaged: start a new one")
+
+
+def _are_flags(flags: dict[str, Any]) -> bool:
+    """Whether they have the shape of the command's flags. Loading checks their values."""
+    match flags:
+        case {"lora": list(adapters)} if flags.keys() == set(_KEPT_FLAGS):
+            return all(isinstance(each, list) and len(each) == 2 for each in adapters)
+    return False
 
 
 def _could_be_model(word: str) -> bool:

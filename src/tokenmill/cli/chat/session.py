@@ -8,9 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli import run_flags as flags
-from tokenmill.cli.chat import last
+from tokenmill.cli.chat import display, last
 from tokenmill.cli.chat.backend import ChatModel, Conversation, OpenModel
-from tokenmill.cli.chat.display import speeds
 from tokenmill.cli.chat.files import ChatFiles, has_turns, resumed_file
 from tokenmill.cli.loading import request_defaults
 from tokenmill.cli.terminal import AnswerPrinter, print_note
@@ -31,9 +30,14 @@ class ChatSession:
         self.verbose, self.interrupted = bool(args.verbose), False
         ongoing = not args.raw and (text is None or args.last_chat is not None)
         self._remembers = (ongoing and args.disk_cache) if args.remember is None else args.remember
+        self._source = last.describe_model(args) if self._remembers else {}
         self._is_last_chat = args.last_chat is not None
         self.files = ChatFiles(None if args.raw else resumed_file(args), args.save)
         self.chat = _open_chat(model, text, args)
+        settings = self.chat.settings
+        if ongoing and settings.get("truncate") is None and not settings.get("context_shift"):
+            self.chat.configure(truncate=True)
+        self._left_out: tuple[int, ...] = ()
 
     def send(self, text: str, media: Mapping[str, Any]) -> "Answer":
         """Print the answer to a message. An empty message continues the last answer."""
@@ -56,12 +60,12 @@ class ChatSession:
         """Start a new chat. The old one stays the last chat until the new one has a turn."""
         self.chat = self.model.chat(**self.chat.settings)
         self.files.start_new_chat()
-        self._is_last_chat = False
+        self._is_last_chat, self._left_out = False, ()
 
     def switch_model(self, name: str) -> None:
         """Go on with another model. If it does not load or cannot chat, the old one comes back."""
         args = self._first_args
-        if name != args.model:
+        if last.full_name(name) != last.full_name(args.model):
             own: dict[str, Any] = dict.fromkeys(last.OWN_FLAGS) | {"lora": []}
             args = Namespace(**vars(args) | own | {"model": name})
         self.model.close()  # first, since two models may not fit in memory
@@ -76,13 +80,13 @@ class ChatSession:
         self.model.close()
 
     def _load(self, args: Namespace) -> None:
-        model = self._open_model(args.model, args)
+        source, model = last.describe_model(args), self._open_model(args.model, args)
         try:
             self.chat = model.chat(messages=self.chat.messages, **self.chat.settings)
         except BaseException:
             model.close()
             raise
-        self.model, self._args = model, args
+        self.model, self._args, self._source = model, args, source
 
     def _answer(self, ask: Callable[..., "Answer"], before: str) -> "Answer":
         """Ctrl-C or a closed pipe ends the answer early, and the chat keeps what was generated."""
@@ -111,8 +115,11 @@ class ChatSession:
             # A reverse prompt is shown, since it opens the user's turn.
             if answer.stopped_by and answer.stopped_by in self.chat.reverse_prompts:
                 printer.show("", answer.stopped_by)
+        if answer.left_out and answer.left_out != self._left_out:
+            print_note(display.left_out(answer, self.model.ctx_size))
+        self._left_out = answer.left_out
         if self.verbose:
-            print_note(speeds(answer, self.model.ctx_size))
+            print_note(display.speeds(answer, self.model.ctx_size))
         return answer
 
     @contextmanager
@@ -128,7 +135,7 @@ class ChatSession:
     def _save(self) -> None:
         if self._remembers and (self._is_last_chat or has_turns(self.chat)):
             try:
-                last.write(last.describe_model(self._args), self.chat)
+                last.write(self._source, self.chat)
                 self._is_last_chat = True
             except OSError as error:
                 self._remembers = False

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import operator
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -112,6 +113,10 @@ class Chat:
         """Go on with a result for each call of the last answer, in order: text, or JSON values."""
         return self._turn(partial(self._with_results, results), options)()
 
+    def run_tools(self, **options: Unpack[TurnOptions]) -> Answer:
+        """Run the Python functions that the last answer called, and go on with their results."""
+        return self._turn(partial(self._with_calls_run, options.get("tools"), None), options)()
+
     def regenerate(self, **options: Unpack[TurnOptions]) -> Answer:
         """Replace the last answer with a new one, or answer a last message that has none."""
         return self._turn(self._without_answer, options)()
@@ -142,6 +147,11 @@ class Chat:
         self, results: Sequence[object], **options: Unpack[TurnOptions]
     ) -> Answer:
         return await self._await(partial(self._with_results, results), options)
+
+    async def arun_tools(self, **options: Unpack[TurnOptions]) -> Answer:
+        """A coroutine function runs on the loop, and any other on a thread."""
+        ask = partial(self._with_calls_run, options.get("tools"), on_this_loop(operator.call))
+        return await self._await(ask, options)
 
     async def aregenerate(self, **options: Unpack[TurnOptions]) -> Answer:
         return await self._await(self._without_answer, options)
@@ -228,19 +238,34 @@ class Chat:
             return [*messages, message]
         last = messages[-1] if messages else {}
         if "tool_calls" in last:
-            raise RequestError("the last answer called a tool: go on with send_results")
+            raise RequestError(
+                "the last answer called a tool: go on with run_tools or send_results"
+            )
         if last.get("role") != "assistant" and not (last and self._style.format == "raw"):
             raise RequestError("the message is empty, and there is no answer to continue")
         return messages
 
-    def _with_results(self, results: Sequence[object], media: Messages) -> Messages:
+    def _open_calls(self, media: Messages) -> Messages:
         messages = self._state[0]
         if not (calls := messages[-1].get("tool_calls") if messages else None):
             raise RequestError("the last answer called no tool")
-        if not isinstance(results, list | tuple) or len(results) != len(calls):
-            raise RequestError(f"results must be a list of {len(calls)}, one for each call")
         if media:
             raise RequestError("images and audio go with a message, not with results")
+        return list(calls)
+
+    def _with_calls_run(
+        self, tools: Any, awaiting: Callable[..., Any] | None, media: Messages
+    ) -> Messages:
+        from tokenmill.library.chats.calling import run_calls  # pydantic is slow to import.
+
+        if tools is None:
+            tools = {**self._model.defaults, **self._options}.get("tools", ())
+        return self._with_results(run_calls(self._open_calls(media), tools, awaiting), media)
+
+    def _with_results(self, results: Sequence[object], media: Messages) -> Messages:
+        messages, calls = self._state[0], self._open_calls(media)
+        if not isinstance(results, list | tuple) or len(results) != len(calls):
+            raise RequestError(f"results must be a list of {len(calls)}, one for each call")
         return messages + [
             {"role": "tool", "tool_call_id": call["id"], "content": _as_text(result)}
             for call, result in zip(calls, results, strict=True)
@@ -280,6 +305,8 @@ class Chat:
                 with self._answering:
                     self._thread = threading.get_ident()
                     try:
+                        if self.closed:  # checked before `ask`, which may run tools
+                            raise EngineError("the chat is closed")
                         return self._answer(ask(media), self._options | given, reader)
                     finally:
                         self._thread = None
@@ -291,8 +318,6 @@ class Chat:
         return answer
 
     def _answer(self, asked: Messages, options: Options, reader: TurnReader) -> Answer:
-        if self.closed:
-            raise EngineError("the chat is closed")
         model = self._model
         if reader.on_progress:
             options = options | {"return_progress": True}

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenmill.chat.tools import definition_of
 from tokenmill.errors import SavedFileError
 from tokenmill.library import saved
 from tokenmill.options import ChatSettings
@@ -17,6 +18,8 @@ def to_record(messages: list[dict[str, Any]], given: ChatSettings, started: floa
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if isinstance(schema := settings.get("json_schema"), type):
         settings["json_schema"] = schema.model_json_schema()  # type: ignore[attr-defined]
+    if "tools" in settings:
+        settings["tools"] = [*map(definition_of, settings["tools"])]
     for name in _BY_ID:
         if isinstance(settings.get(name), Mapping):
             settings[name] = list(settings[name].items())
