@@ -181,12 +181,14 @@ class AgentRunner(ScriptedRunner):
 class ScriptedModel(Model):
     """Answers with `text` and an end token, or repeats it for ever if `ends` is false."""
 
-    def __init__(self, text, *, ends=True, context=512, pages=256, checkpoint=None, name=None):
+    def __init__(
+        self, text, *, ends=True, context=512, pages=256, checkpoint=None, name=None, defaults=None
+    ):
         checkpoint = checkpoint or smol()
         script = checkpoint.tokenizer.encode(text, add_special=False, parse_special=False)
         script += [min(checkpoint.end_tokens)] if ends else []
         runner = ScriptedRunner(script, checkpoint.config["vocab_size"], context, pages)
-        self._start(checkpoint, runner, name)
+        self._start(checkpoint, runner, name, defaults)
 
     @classmethod
     def agent(cls, *texts, template=AGENT_TEMPLATE, context=4096, checkpoint=None, name=None):
@@ -213,8 +215,8 @@ class ScriptedModel(Model):
         )
         return b"".join(pieces).decode()
 
-    def _start(self, checkpoint, runner, name):
-        super().__init__(checkpoint, runner, speculate=False)
+    def _start(self, checkpoint, runner, name, defaults=None):
+        super().__init__(checkpoint, runner, speculate=False, defaults=defaults)
         self.name = name or self.name
         self.requests, self.cancelled = [], []
         self.engine.submit = _spy(self.engine.submit, self.requests, self.cancelled)

@@ -64,7 +64,7 @@ def test_it_is_off_unless_asked_for(model):
 @pytest.mark.parametrize("word", ["word ", "7"])
 def test_whole_turns_go_in_large_steps_so_that_the_cache_holds(model, word):
     messages, answers, dice = [SYSTEM], [], random.Random(0)
-    for n in range(60):
+    for n in range(50):
         messages.append(user(f"Question {n}"))
         answers.append(answer := ask(model, messages, tools=TOOLS))
         assert answer.left_out == tuple(range(1, 1 + len(answer.left_out)))
@@ -73,7 +73,7 @@ def test_whole_turns_go_in_large_steps_so_that_the_cache_holds(model, word):
         messages.append(assistant(word * dice.randint(5, 40)))
     assert "Be brief." in model.prompt() and "weather" in model.prompt()
     steps = [len(b.left_out) - len(a.left_out) for a, b in pairwise(answers)]
-    assert 3 <= sum(map(bool, steps)) <= 9 and min(filter(None, steps)) >= 8
+    assert 3 <= sum(map(bool, steps)) <= 7 and min(filter(None, steps)) >= 8
     for (before, answer), step in zip(pairwise(answers), steps, strict=True):
         assert step or answer.usage.cached_tokens >= before.usage.prompt_tokens - 32
 
@@ -81,7 +81,7 @@ def test_whole_turns_go_in_large_steps_so_that_the_cache_holds(model, word):
 @pytest.mark.parametrize("reminders", [False, True])
 def test_an_agent_keeps_its_task_and_each_call_with_its_results(model, reminders):
     messages, cuts = [SYSTEM, *turns(2), user("The task")], []
-    for n in range(50):
+    for n in range(24):
         messages += [assistant("", f"a{n}", f"b{n}", reasoning_content="Hm. " * 5)]
         messages += [result(f"a{n}", "word " * 10), result(f"b{n}", "4")]
         messages += [user("A reminder")] * reminders
@@ -91,7 +91,7 @@ def test_an_agent_keeps_its_task_and_each_call_with_its_results(model, reminders
         assert calls == [m["tool_call_id"] for m in shown if m["role"] == "tool"]
         assert user("The task") in shown and len(calls) >= 2 * min(n + 1, 2)
     assert shown[:2] == [SYSTEM, user("The task")] and shown[2]["tool_calls"]
-    assert len(set(cuts)) <= 20
+    assert 3 <= len(set(cuts)) <= 9
     later = [*messages, assistant("Done."), user("Thanks")]
     assert user("The task") in kept(later, ask(model, later, tools=TOOLS).left_out)
 

@@ -71,7 +71,7 @@ def test_a_bad_file_in_a_turn_that_never_got_its_refusal_is_left_out(agent, visi
 
 
 def test_a_chat_outgrows_the_context_in_large_steps_and_shows_it(serve, visit):
-    model = ScriptedModel("Noted", context=256)
+    model = ScriptedModel("Noted", context=256, defaults={"truncate": True})  # as by --truncate
     page = visit(serve(model))
     starts = []
     for number in range(18):

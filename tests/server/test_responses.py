@@ -235,7 +235,7 @@ def test_an_overflow_has_the_code_that_codex_knows(red, stream):
         ),
         ({"tools": [WEATHER, WEATHER]}, "two tools"),
         ({"input": [{"role": "user"}]}, "no content"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"truncation": "middle"}, "truncation"),
         ({"text": {"format": {"schema": {}}}}, "text.format.type is missing"),
         ({"text": {"format": {"type": "json_schema", "properties": {}}}}, "no key named schema"),
         ({"text": {"format": {"type": "text", "schema": {}}}}, "not text"),

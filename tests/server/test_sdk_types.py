@@ -37,6 +37,7 @@ NO_EFFECT = {
         cache_control prompt_cache_key prompt_cache_retention prompt_cache_breakpoint prediction
         prompt_cache_options.mode ttl comparison_response_id context_compression image
     """,
+    "it changes only a conversation that is too long": "truncation",
     "they shape the reply and not the engine's request": """
         stream stream_options eager_input_streaming display include generate_summary
         reasoning.summary

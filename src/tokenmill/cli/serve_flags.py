@@ -44,6 +44,12 @@ def add_serve_flags(parser: Parser) -> None:
         "--max-requests", "The most open requests. Default: 1024.", type=integer(1), **count
     )
     parser.flag(
+        "--response-store",
+        "The MiB that each key may keep for previous_response_id (0: none). Default: 64.",
+        type=integer(0),
+        metavar="MIB",
+    )
+    parser.flag(
         "--drain-seconds",
         "How long requests may go on after SIGTERM. Default: 25.",
         type=integer(0),

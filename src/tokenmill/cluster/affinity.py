@@ -105,6 +105,12 @@ def prefix_hashes(body: bytes, tenant: str = "") -> list[PrefixHash]:
         return []
 
 
+def continued(last: PrefixHash, own: Sequence[PrefixHash]) -> list[PrefixHash]:
+    """The hashes of a request that holds only what is new since one whose last hash was `last`."""
+    digest = hashlib.blake2b(last.hash + b"".join(each.hash for each in own), digest_size=8)
+    return [last, PrefixHash(last.length + (own[-1].length if own else 0), digest.digest())]
+
+
 def _hashes(request: dict[str, Any], tenant: str) -> list[PrefixHash]:
     text, ends = bytearray(_as_bytes([request.get(name) for name in _OPENING])), []
     for turns in map(request.get, _TURNS):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -17,13 +18,19 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenmill import budget
 from tokenmill.cluster.affinity import RoutedRequest, prefix_hashes
 from tokenmill.cluster.local import confine_actor
 from tokenmill.cluster.replica import ForwardedRequest
+from tokenmill.cluster.responses import ADDED, lend
+from tokenmill.errors import TokenmillError
 from tokenmill.server import ApiKeys, ServerSettings
+from tokenmill.server.apis import responses
+from tokenmill.server.apis.responses.store import STORE, ResponseStore
 from tokenmill.server.app import error_event, error_response, guards
 from tokenmill.server.handling.context import disconnected
 from tokenmill.server.middleware.admission import AdmissionControl, AdmissionMiddleware, whole_body
@@ -56,16 +63,28 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> ASGIApp:
         relay = self._relay
         admission = Middleware(AdmissionMiddleware, relay.admission, relay.refuse)
-        return Starlette(
-            routes=[Route("/{path:path}", relay)],
-            middleware=[*guards(self._keys, relay.settings, relay.refuse), admission],
+        own = (
+            Route(relay.settings.api_prefix + route.path, route.endpoint, methods=route.methods)
+            for route in responses.STORE_ROUTES
         )
+
+        async def refuse(request: Request, error: Exception) -> Response:
+            return relay.refuse(request.scope, error)
+
+        app = Starlette(
+            routes=[*own, Route("/{path:path}", relay)],
+            middleware=[*guards(self._keys, relay.settings, relay.refuse), admission],
+            exception_handlers={HTTPException: refuse, TokenmillError: refuse},
+        )
+        app.state.responses = relay.responses
+        return app
 
 
 class _Relay:
     def __init__(self, replicas: DeploymentHandle[Any], settings: ServerSettings) -> None:
         self.settings, self.refuse = settings, partial(error_response, prefix=settings.api_prefix)
         self.admission = AdmissionControl(settings.max_requests)
+        self.responses = ResponseStore(settings.response_store << 20)
         self._replicas, self._streams = replicas, replicas.options(stream=True)
         self._changes: dict[str, ForwardedRequest] = {}
         """The last POST to /lora-adapters for each model, for replicas that start later."""
@@ -101,6 +120,11 @@ class _Relay:
                 self._changes, self._changes_recovered = earlier | self._changes, True
             prefix = partial(prefix_hashes, call.body, caller_of(call.scope).tenant)
             hashes = prefix() if len(call.body) < _SMALL_BODY else await run_in_thread(prefix)
+            key, memory = caller_of(call.scope).id, budget.reserve(0, "the stored history")
+            if route[1].startswith(responses.ROOTS):
+                lending = self.responses, key, call.body, hashes
+                call.scope[STORE], hashes = await run_in_thread(lend, *lending)
+                memory.resize(call.scope[STORE].size)  # Ray copies it.
             changes, gap = dict(self._changes), self.admission.active / _MESSAGES_PER_SECOND
             routed = RoutedRequest(hashes)
             answer: Any = self._streams.answer.remote(call, changes=changes, gap=gap, routed=routed)
@@ -108,9 +132,12 @@ class _Relay:
                 async for messages in answer:
                     if route == _PERSISTENT_ROUTE and messages[0].get("status") == 200:
                         await self._record_change(call)
+                    if added := messages[-1].pop(ADDED, None):
+                        self.responses.add(key, replace(added, route=hashes and hashes[-1]))
                     await reply.send(messages)
             finally:
                 routed.finished = True
+                memory.release()
                 if reply.status is None or reply.open:
                     answer.cancel()
 

@@ -11,8 +11,10 @@ from starlette.types import Message
 
 from tokenmill.cluster.affinity import RoutedRequest
 from tokenmill.cluster.local import confine_actor
+from tokenmill.cluster.responses import ADDED
 from tokenmill.errors import EngineError
 from tokenmill.server import Catalog, create_app
+from tokenmill.server.apis.responses.store import STORE
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,9 @@ class ServerReplica:
         """
         await self.apply_changes(changes)
         async for messages in self._run(call, gap):
+            # A response is stored before its last message is sent, so this misses none.
+            if (lent := call.scope.get(STORE)) and lent.added:
+                messages[-1] = {**messages[-1], ADDED: lent.added.pop()}
             yield messages
 
     async def apply_changes(

@@ -20,6 +20,7 @@ from tokenmill.server import errors, page
 from tokenmill.server.apis import anthropic, health, llama, ollama, openai, responses, retrieval
 from tokenmill.server.apis import models as model_routes
 from tokenmill.server.apis.llama import tokens
+from tokenmill.server.apis.responses.store import ResponseStore
 from tokenmill.server.catalog import Catalog, ModelSpec
 from tokenmill.server.handling.context import ContextMiddleware
 from tokenmill.server.handling.replies import event, json_response, named_event
@@ -78,6 +79,7 @@ def create_app(
         },
     )
     app.state.catalog, app.state.settings, app.state.admission = catalog, chosen, admission
+    app.state.responses = ResponseStore(chosen.response_store << 20)
     return app
 
 

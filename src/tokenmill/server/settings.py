@@ -13,6 +13,8 @@ class ServerSettings:
     api_prefix: str = ""
     max_requests: int = 1024
     """The most requests that are running or queued. Further ones get a 503."""
+    response_store: int = 64
+    """The MiB of recent responses that each key may keep, for `previous_response_id`."""
     drain_seconds: float = 25.0
     """How long SIGTERM lets open requests run on."""
     certificate: Path | None = None

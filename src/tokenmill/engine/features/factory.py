@@ -212,7 +212,8 @@ class SequenceFactory:
             ),
         }
         if reason := next((reason for reason, there in obstacles.items() if there), None):
-            raise RequestError(f"{name} cannot be used with this model, which {reason}")
+            hint = ". A long conversation can go on with truncate" * (name == "context_shift")
+            raise RequestError(f"{name} cannot be used with this model, which {reason}{hint}")
 
 
 def _shared_spans(request: Request, negative: Items[int]) -> list[MediaSpan]:

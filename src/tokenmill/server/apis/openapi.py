@@ -114,6 +114,7 @@ _OLLAMA_OPTIONS: dict[str, Any] = {
     **{n: (_type_of(o), Field(None, description=_help_of(o))) for n, o in SAME_NAMES.items()},
     **dict.fromkeys(("num_predict", "num_keep"), (int | None, None)),
     "cache_salt": (str | None, None),
+    "truncate": (bool | None, None),
 }
 # The option behind each field that a dialect has under a name or with a JSON type of its own.
 _FIELD_OPTIONS = {

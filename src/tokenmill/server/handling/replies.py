@@ -45,6 +45,10 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
 
 
+def to_json(content: Any) -> bytes:
+    return _dumps(content).encode()
+
+
 def json_response(content: Any) -> Response:
     text = _dumps(content)
     kind = _LargeResponse if len(text) > _PIECE_BYTES else Response

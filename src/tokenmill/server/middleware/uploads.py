@@ -49,6 +49,11 @@ def check_value_count(body: bytes) -> None:
         )
 
 
+def footprint_of(json: bytes) -> int:
+    """An estimate of the bytes that some JSON takes while a request uses it."""
+    return _COPIES * len(json) + _parsed_bytes(json)
+
+
 def _max_values(body: bytes) -> int:
     return sum(map(body.count, b",[{"))
 

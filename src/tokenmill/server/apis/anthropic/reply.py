@@ -10,6 +10,7 @@ from pydantic_core import from_json
 from tokenmill.library import Answer, Delta, Model, Usage
 from tokenmill.server.apis.anthropic.request import MessagesBody, NoThreadsError
 from tokenmill.server.apis.common.blocks import BlockReply, OutputBlock, encode_reasoning
+from tokenmill.server.apis.common.messages import MessageBuilder, left_out_field
 from tokenmill.server.errors import explain
 from tokenmill.server.handling.replies import PLACEHOLDER, EventTemplate, named_event, new_id
 
@@ -41,8 +42,8 @@ def envelope(error: Exception) -> dict[str, Any]:
 
 class MessageReply(BlockReply):
     def __init__(self, body: MessagesBody, model: Model) -> None:
-        options = body.options()
-        super().__init__(model.astream(body.history(), **options), body.stream)
+        options, builder = body.options(), MessageBuilder()
+        super().__init__(model.astream(body.history(builder), **options), body.stream)
         self._max_tokens: int | None = self.source.options.get("max_tokens")
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._head = {
@@ -50,6 +51,7 @@ class MessageReply(BlockReply):
             "type": "message",
             "role": "assistant",
             "model": model.name,
+            **left_out_field(builder.items_of(self.source.left_out)),
         }
 
     def whole(self, answer: Answer) -> dict[str, Any]:

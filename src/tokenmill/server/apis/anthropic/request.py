@@ -108,13 +108,13 @@ class MessagesBody(GenerationBody):
     context_management: _ContextManagement | None = None
     thread: SkipJsonSchema[Any] = None
 
-    def history(self) -> list[dict[str, Any]]:
-        builder = MessageBuilder()
+    def history(self, builder: MessageBuilder | None = None) -> list[dict[str, Any]]:
+        builder = builder or MessageBuilder()
         for part in self.system or []:
             if text := _BILLING_LINE.sub("", part.text):
                 builder.add_content("system", text)
         asked = max((at for at, m in enumerate(self.messages) if m.role == "user"), default=0)
-        for at, message in enumerate(self.messages):
+        for at, message in builder.numbered(self.messages):
             if message.content is None and message.output_config is None:
                 raise RequestError(f"messages.{at}.content is missing")
             if message.clear_at != "next_user_message" or at >= asked:

@@ -1,12 +1,14 @@
 """Builds the library's chat messages from a dialect's list of content blocks or items."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from tokenmill.errors import RequestError
 from tokenmill.library import Model
 from tokenmill.server.handling.bodies import MAX_MESSAGES
+
+_Item = TypeVar("_Item")
 
 ContentPart = str | dict[str, Any]
 """A text, or an image, a sound or a file as the library takes it."""
@@ -33,6 +35,19 @@ class MessageBuilder:
 
     def __init__(self) -> None:
         self._messages: list[dict[str, Any]] = []
+        self._starts: list[int] = []  # By message: the index of the first item that went into it.
+        self._item = -1
+
+    def numbered(self, items: Iterable[_Item]) -> Iterator[tuple[int, _Item]]:
+        """Enumerate the request's own list while it is added, which `items_of` then refers to."""
+        for self._item, item in enumerate(items):
+            yield self._item, item
+
+    def items_of(self, messages: Iterable[int]) -> list[int]:
+        """The indexes in the request's own list of the items that became these messages."""
+        starts = [*self._starts, self._item + 1]
+        spans = (range(starts[at], max(starts[at + 1], starts[at] + 1)) for at in messages)
+        return sorted({item for span in spans for item in span})
 
     def messages(self) -> list[dict[str, Any]]:
         if len(self._messages) > MAX_MESSAGES:
@@ -67,12 +82,21 @@ class MessageBuilder:
         self._message("assistant").setdefault("tool_calls", []).append(call)
 
     def add_tool_result(self, call_id: str | None, parts: Iterable[ContentPart]) -> None:
-        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": [*parts]})
+        self._append({"role": "tool", "tool_call_id": call_id, "content": [*parts]})
 
     def _message(self, role: str) -> dict[str, Any]:
         if not self._messages or self._messages[-1]["role"] != role:
-            self._messages.append({"role": role, "content": []})
+            self._append({"role": role, "content": []})
         return self._messages[-1]
+
+    def _append(self, message: dict[str, Any]) -> None:
+        self._messages.append(message)
+        self._starts.append(self._item)
+
+
+def left_out_field(indexes: Sequence[int]) -> dict[str, list[int]]:
+    """How every dialect's reply tells which of the request's messages `truncate` has left out."""
+    return {"left_out": [*indexes]} if indexes else {}
 
 
 def _joined(message: dict[str, Any]) -> dict[str, Any]:

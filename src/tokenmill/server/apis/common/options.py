@@ -43,7 +43,7 @@ _NEUTRAL_WITHOUT_MESSAGES = {
     "parallel_tool_calls": (True, False),
     "reasoning_format": ("none",),
     "add_generation_prompt": (True,),
-    "truncate": (False,),
+    "truncate": (True, False),
 }
 RANDOM_SEED = 0xFFFFFFFF
 """llama.cpp's seed -1 as an unsigned number. Its /props shows this, and clients send it back."""
@@ -236,17 +236,17 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "return_progress": (False,),
     "timings_per_token": (False,),
     "post_sampling_probs": (False,),
+    "previous_response_id": (),
     "response_fields": ([],),
+    "truncation": ("disabled",),
     # The shape of the reply
     "modalities": (["text"], []),
     "audio": (),
     # The prompt
-    "truncation": ("disabled",),
     "truncate_prompt_tokens": (),
     "context_management": ([],),
     "compaction": (),
     # State and tools on the server's side
-    "previous_response_id": (),
     "conversation": (),
     "background": (False,),
     "web_search_options": (),

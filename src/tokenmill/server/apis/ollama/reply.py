@@ -7,9 +7,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from tokenmill.errors import ContextLengthError
 from tokenmill.library import Answer, AsyncStream, Delta, Logprob, Model, Prompt, ToolCall
 from tokenmill.server import errors
 from tokenmill.server.apis.common import logprobs
+from tokenmill.server.apis.common.messages import left_out_field
 from tokenmill.server.apis.ollama.request import GenerateBody, OllamaChatBody
 from tokenmill.server.handling.context import current_request
 from tokenmill.server.handling.replies import (
@@ -22,7 +24,10 @@ from tokenmill.server.handling.replies import (
 
 
 def envelope(error: Exception) -> dict[str, Any]:
-    return {"error": errors.explain(error)[1]}
+    message = errors.explain(error)[1]
+    if type(error) is ContextLengthError:  # Ollama leaves old turns out unasked.
+        message += ". A chat's old turns are left out only with truncate: true, or under --truncate"
+    return {"error": message}
 
 
 def date(seconds: float) -> str:
@@ -113,6 +118,7 @@ class _OllamaReply(ApiReply[AsyncStream]):
         return {
             **self.empty(self._name, reason),
             **durations(),
+            **left_out_field(self.source.left_out),
             "prompt_eval_count": end.usage.prompt_tokens,
             "prompt_eval_duration": round(end.timings.prompt * 1e9),
             "eval_count": end.usage.completion_tokens,

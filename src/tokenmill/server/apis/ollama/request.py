@@ -12,7 +12,7 @@ from tokenmill.errors import RequestError
 from tokenmill.library import Model, Prompt, infilling
 from tokenmill.media import MARKER
 from tokenmill.options import Options
-from tokenmill.server.apis.common.options import normalize_off_values, pick_options
+from tokenmill.server.apis.common.options import merge, normalize_off_values, pick_options
 from tokenmill.server.handling.bodies import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -161,6 +161,7 @@ class _OllamaMessage(CaseFoldedObject):
 class OllamaChatBody(_OllamaGeneration):
     messages: list[_OllamaMessage] | None = Field(None, max_length=MAX_MESSAGES)
     tools: list[dict[str, Any]] | None = Field(None, max_length=MAX_TOOLS)
+    truncate: bool | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -169,6 +170,9 @@ class OllamaChatBody(_OllamaGeneration):
     def translate(self) -> tuple[Prompt, dict[str, Any]]:
         tools = [*map(folded_tool, self.tools or [])]
         options = self.library_options() | self._thinking() | {"tools": tools or None}
+        # Ollama's Python client can send it only among the `options`.
+        merge(options, "options.truncate", truncate=self.given_options.get("truncate"))
+        merge(options, "options.truncate", truncate=self.truncate)
         return _history(self.messages or []), options | self.prefill_options()
 
 

@@ -8,6 +8,7 @@ from tokenmill.errors import RequestError
 from tokenmill.library import Answer, AsyncStream, Delta, Logprob, Model, ToolCall, ToolCallDelta
 from tokenmill.server.apis.common import logprobs
 from tokenmill.server.apis.common.custom_tools import custom_input
+from tokenmill.server.apis.common.messages import left_out_field
 from tokenmill.server.apis.common.options import merge
 from tokenmill.server.apis.openai import history
 from tokenmill.server.apis.openai.completion import (
@@ -118,13 +119,15 @@ class ChatReply(CompletionReply[AsyncStream]):
             )
             for each in answer.choices
         ]
-        return self._completion(choices, answer.usage, answer.timings)
+        completion = self._completion(choices, answer.usage, answer.timings)
+        return completion | left_out_field(answer.left_out)
 
     def opening(self) -> bytes:
         # The OpenAI SDK's accumulator needs the choices' first chunks in order.
         role = {"role": "assistant", "content": None}
         self._text_templates = [self._template(index, "content") for index in self._choices]
-        return b"".join(self._chunk(index, delta=role) for index in self._choices)
+        first = self._chunk(0, left_out_field(self.source.left_out), delta=role)
+        return first + b"".join(self._chunk(index, delta=role) for index in self._choices[1:])
 
     def delta(self, delta: Delta) -> bytes:
         # Reasoning, text and tool calls each get their own chunk, as many clients read only one

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from tokenmill.errors import RequestError
 from tokenmill.server.apis.common.blocks import decode_reasoning
@@ -95,7 +95,8 @@ class _BuiltInCall(JsonObject):
     type: Literal["shell_call", "local_shell_call", "apply_patch_call", "tool_search_call"]
     call_id: str | None = None
     fields: dict[str, Any] = Field(
-        validation_alias=AliasChoices("action", "operation", "arguments")
+        validation_alias=AliasChoices("action", "operation", "arguments"),
+        serialization_alias="action",
     )
 
 
@@ -178,6 +179,7 @@ Item = Annotated[
     BY_TYPE,
     BeforeValidator(lambda item: {"type": "message"} | item if isinstance(item, dict) else item),
 ]
+ITEM_LIST = TypeAdapter(list[Item], config=ConfigDict(defer_build=True))
 
 
 def add(builder: MessageBuilder, item: Item) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tokenmill.errors import ContextLengthError
@@ -11,10 +12,23 @@ from tokenmill.server import errors
 from tokenmill.server.apis.common import logprobs
 from tokenmill.server.apis.common.blocks import BlockReply, OutputBlock, encode_reasoning
 from tokenmill.server.apis.common.custom_tools import custom_input
+from tokenmill.server.apis.common.messages import MessageBuilder, left_out_field
 from tokenmill.server.apis.common.timings import timings
 from tokenmill.server.apis.responses.built_in import BUILT_INS
+from tokenmill.server.apis.responses.items import ITEM_LIST
 from tokenmill.server.apis.responses.request import ResponsesBody
-from tokenmill.server.handling.replies import PLACEHOLDER, EventTemplate, event, named_event, new_id
+from tokenmill.server.apis.responses.store import StoredResponse, UnknownResponseError
+from tokenmill.server.handling.replies import (
+    PLACEHOLDER,
+    EventTemplate,
+    event,
+    named_event,
+    new_id,
+    to_json,
+)
+
+Save = Callable[[StoredResponse], bool]
+"""Stores a response, and tells whether it could."""
 
 _PARALLEL_CALLS = declared(Options)["parallel_tool_calls"].default
 
@@ -40,14 +54,22 @@ def envelope(error: Exception) -> dict[str, Any]:
     fields = errors.envelope(error)["error"] | {"code": None, "param": None}
     if isinstance(error, ContextLengthError):  # Codex detects a full context only by this code.
         fields.update(type="invalid_request_error", code="context_length_exceeded", param="input")
+    if isinstance(error, UnknownResponseError):
+        fields.update(code="previous_response_not_found", param="previous_response_id")
     return {"error": fields}
 
 
 class ResponseReply(BlockReply):
-    def __init__(self, body: ResponsesBody, model: Model) -> None:
+    def __init__(self, body: ResponsesBody, model: Model, save: Save | None = None) -> None:
         self._tool_table = tool_table = body.tool_table
-        options = body.options()
-        super().__init__(model.astream(body.history(), **options), body.stream)
+        options, builder = body.options(), MessageBuilder()
+        super().__init__(model.astream(body.history(builder), **options), body.stream)
+        self._save, self._previous_id = save, body.previous_response_id or None
+        self._input = ITEM_LIST.dump_json(
+            body.input if save else [], by_alias=True, exclude_none=True
+        )
+        in_force = self.source.options
+        truncates = in_force.get("truncate", in_force.get("context_shift"))
         self._encodes_reasoning = body.includes("reasoning.encrypted_content")
         self._reporter, self._prewarms = body.reporter(), body.prewarms
         self._id = new_id("")
@@ -60,7 +82,10 @@ class ResponseReply(BlockReply):
             "object": "response",
             "created_at": int(time.time()),
             "model": model.name,
-            "store": False,
+            "store": save is not None,
+            "previous_response_id": self._previous_id,
+            "truncation": "auto" if truncates else "disabled",
+            **left_out_field(builder.items_of(self.source.left_out)),
             "parallel_tool_calls": options.get("parallel_tool_calls", _PARALLEL_CALLS),
             "tools": [
                 tool.model_dump(mode="json", exclude_none=True) for tool in tool_table.offered
@@ -174,8 +199,15 @@ class ResponseReply(BlockReply):
         }
         if self._cut_off:
             details = {"reason": "max_output_tokens"} if self._at_limit else None
-            return self._response("incomplete", usage=counts, incomplete_details=details)
-        return self._response("completed", usage=counts, completed_at=int(time.time()))
+            response = self._response("incomplete", usage=counts, incomplete_details=details)
+        else:
+            response = self._response("completed", usage=counts, completed_at=int(time.time()))
+        if self._save:
+            lists = self._input, to_json(response["output"])
+            items = b"[%b]" % b",".join(inner for each in lists if (inner := each[1:-1]))
+            stored = StoredResponse(response["id"], self._previous_id, items, to_json(response))
+            response["store"] = self._save(stored)
+        return response
 
     def _response(self, status: str, **fields: Any) -> dict[str, Any]:
         """The response object. Its last item has its status, and earlier ones are completed."""

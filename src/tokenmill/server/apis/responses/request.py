@@ -1,7 +1,8 @@
 """A request for a response, as the library's messages and options."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
@@ -12,6 +13,7 @@ from tokenmill.server.apis.common.formats import ResponseFormat
 from tokenmill.server.apis.common.messages import MessageBuilder
 from tokenmill.server.apis.common.options import ProgressBody, merge
 from tokenmill.server.apis.responses import items
+from tokenmill.server.apis.responses.store import StoredResponse
 from tokenmill.server.apis.responses.tools import ResponsesTool, ToolChoice, ToolTable
 from tokenmill.server.handling.bodies import MAX_MESSAGES, Count, JsonObject, or_text
 
@@ -36,7 +38,10 @@ class ResponsesBody(ProgressBody):
         list[items.Item],
         Field(max_length=MAX_MESSAGES),
         or_text(lambda text: {"role": "user", "content": text}),
-    ]
+    ] = Field(default_factory=list)
+    previous_response_id: str | None = None
+    store: bool | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: list[ResponsesTool] | None = None
@@ -48,19 +53,40 @@ class ResponsesBody(ProgressBody):
     metadata: dict[str, str] | None = None
     prompt_cache_options: _CacheOptions | None = None
     prompt: SkipJsonSchema[Any] = None
+    _earlier: Sequence[items.Item] = ()
+
+    def after(self, responses: Sequence[StoredResponse]) -> Self:
+        """A copy that goes on from the inputs and outputs of these responses."""
+        if not responses:
+            return self
+        body, earlier = self.model_copy(), list[items.Item]()
+        for response in responses:
+            earlier += items.ITEM_LIST.validate_json(response.items)
+            if len(earlier) + len(self.input) > MAX_MESSAGES:
+                raise RequestError(
+                    f"previous_response_id: a conversation may have at most {MAX_MESSAGES} items"
+                )
+        body._earlier = earlier
+        return body
+
+    @property
+    def all_items(self) -> list[items.Item]:
+        return [*self._earlier, *self.input]
 
     @property
     def prewarms(self) -> bool:
         """Whether the request only fills the prefix cache, and generates nothing."""
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self, builder: MessageBuilder | None = None) -> list[dict[str, Any]]:
         if self.prompt is not None:
             raise RequestError("prompt is not supported here: this server stores no prompts")
-        builder = MessageBuilder()
+        if not (self._earlier or "input" in self.model_fields_set):
+            raise RequestError("input is missing")
+        builder = builder or MessageBuilder()
         if self.instructions:
             builder.add_content("system", self.instructions)
-        for item in self.input:
+        for _, item in builder.numbered(self.all_items):
             items.add(builder, item)
         if self.reasoning and self.reasoning.context == "current_turn":
             builder.drop_reasoning(keep=1 if builder.assistant_has_begun else 0)
@@ -70,13 +96,15 @@ class ResponsesBody(ProgressBody):
 
     @cached_property
     def tool_table(self) -> ToolTable:
-        more = (item.tools for item in self.input if isinstance(item, items.MoreTools))
+        more = (item.tools for item in self.all_items if isinstance(item, items.MoreTools))
         return ToolTable(self.tools or [], [tool for tools in more for tool in tools])
 
     def options(self) -> dict[str, Any]:
         options = self.shared_options(self.max_output_tokens) | self.prefill_options()
         if self.text and self.text.format:
             merge(options, "text.format", json_schema=self.text.format.constraint("text.format"))
+        if self.truncation:
+            merge(options, "truncation", truncate=self.truncation == "auto")
         if self.prewarms:
             options["max_tokens"] = 0
         if self.reasoning is not None:

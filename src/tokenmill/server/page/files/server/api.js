@@ -60,7 +60,8 @@ export const listModels = async () => (await (await call("v1/models")).json()).d
  * @returns {AsyncGenerator<Chunk>}
  */
 export async function* complete(request, signal) {
-  const options = { stream: true, return_progress: true, timings_per_token: true };
+  // The page leaves old turns out itself, and shows which, so the server must not leave out others.
+  const options = { stream: true, return_progress: true, timings_per_token: true, truncate: false };
   const body = JSON.stringify({ ...request, ...options });
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
   if (!response.body) throw new Unreachable();
