@@ -134,6 +134,12 @@ def test_a_continued_answer_keeps_its_question(model):
     assert max(ask(model, messages).left_out) < 80
 
 
+def test_an_error_names_a_message_by_its_place_in_the_whole(model):
+    picture = user([{"type": "image", "image": b""}])
+    with pytest.raises(tokenmill.RequestError, match=r"messages\[600\].* cannot take images"):
+        model.generate([*turns(300), picture], truncate=True)
+
+
 def test_a_huge_history_is_not_tokenized_whole(model, monkeypatch):
     read, encode = [], model._tokenizer.encode
     spy = lambda text, **how: read.append(len(text)) or encode(text, **how)  # noqa: E731

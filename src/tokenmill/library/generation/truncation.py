@@ -5,6 +5,7 @@ from the conversation's start, and the earliest one that fits is taken. So the n
 conversation take the same cut, and find their prompts' start in the cache, until it no longer fits.
 """
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tokenmill.chat.templates.media import STAND_IN
 from tokenmill.chat.templates.messages import normalize
-from tokenmill.errors import ContextLengthError
+from tokenmill.errors import ContextLengthError, RequestError
 from tokenmill.library.inputs import texts_in
 from tokenmill.options import Message
 from tokenmill.text import Tokenizer
@@ -30,6 +31,8 @@ _MESSAGE_TOKENS = 4
 _MEDIA_TOKENS = 256
 _SAMPLE_CHARACTERS = 256
 _CHARACTERS_PER_TOKEN = 6  # Few conversations have more.
+
+_MESSAGE_INDEX = re.compile(r"(?<=\Amessages\[)\d+")
 
 
 class _Cut(NamedTuple):
@@ -73,8 +76,12 @@ class Truncation:
 
         @lru_cache(3)  # A plan holds its decoded media.
         def planned(cut: _Cut) -> _Plan:
-            before = [*messages[:start], *(messages[at] for at in cut.kept)]
-            return plan_for([*before, *messages[cut.end :]])
+            kept = [*range(start), *cut.kept, *range(cut.end, len(messages))]
+            try:
+                return plan_for([messages[at] for at in kept])
+            except RequestError as error:  # Name a faulty message by its place in the request.
+                error.args = (_MESSAGE_INDEX.sub(lambda at: str(kept[int(at[0])]), str(error)),)
+                raise
 
         @cache
         def length(cut: _Cut) -> int:
