@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests import tiny
+from tests.checkpoints.mock_hub import hub  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

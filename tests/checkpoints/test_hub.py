@@ -1,107 +1,21 @@
 """The real hub client against a mock hub on loopback."""
 
-import hashlib
 import json
 import re
 import shutil
-import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
 
 import tokenmill
 from tests import tiny
+from tests.checkpoints.mock_hub import COMMIT, go_offline
 from tests.models import encoders, heads
 from tokenmill import storage
 from tokenmill.checkpoints import hub as hub_module
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.checkpoints.naming import choose_gguf, default_gguf, gguf_models
 from tokenmill.errors import ModelError
-
-COMMIT = "c0" * 20
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.tokens.add(self.headers["Authorization"])
-        name = re.sub("^/org/m/resolve/[^/]+/", "", path)
-        if asked := re.fullmatch("/api/models/org/m(?:/revision/(.+))?", path):
-            siblings = [{"rfilename": name} for name in hub.files]
-            info = {"id": "org/m", "sha": asked[1] or hub.commit, "siblings": siblings}
-            self.reply(200, json.dumps(info).encode())
-        elif name not in hub.files and name != path:
-            self.reply(404, b"", "EntryNotFound")
-        elif name not in hub.files:
-            self.reply(401, b"", "GatedRepo" if "gated" in path else "RepoNotFound")
-        elif self.command == "GET" and name in hub.failing:
-            self.reply(403, b"")
-        elif part := hub.ranges and re.fullmatch(r"bytes=0-(\d+)", self.headers["Range"] or ""):
-            self.reply(206, hub.files[name][: int(part[1]) + 1])
-        else:
-            hub.downloads += [name] if self.command == "GET" else []
-            self.reply(200, hub.files[name])
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, error=None):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", self.server.commit)
-        if error:
-            self.send_header("X-Error-Code", error)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def hub(sharded, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files = {path.name: path.read_bytes() for path in sharded.iterdir()}
-    server.files |= {"pytorch_model.bin": b"x", "onnx/model.onnx": b"x", "README.md": b"x"}
-    server.commit, server.ranges = COMMIT, True
-    server.downloads, server.failing, server.tokens = [], set(), set()
-    thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-    thread.start()
-    address = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
-    files = address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "shared"))
-    resolve = socket.getaddrinfo
-
-    def only_the_mock(host, port, *args, **options):
-        if (host, port) != server.server_address:
-            pytest.fail(f"the client tried to reach {host}")
-        return resolve(host, port, *args, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", only_the_mock)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield server
-    server.shutdown()
-    server.server_close()
-    thread.join()
-
-
-def go_offline(monkeypatch):
-    """From here on, any use of the network fails the test."""
-
-    def refuse(*args, **options):
-        pytest.fail("the client used the network")
-
-    monkeypatch.setattr(socket, "getaddrinfo", refuse)
-    monkeypatch.setattr(Handler, "reply", refuse)
 
 
 def test_only_the_needed_files_are_downloaded_and_only_once(hub, sharded, tmp_path, monkeypatch):

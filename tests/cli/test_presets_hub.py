@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.checkpoints.conftest import sharded  # noqa: F401
-from tests.checkpoints.test_hub import hub  # noqa: F401
+from tests.checkpoints.mock_hub import hub  # noqa: F401
 from tokenmill.cli import serve
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.served_models import open_catalog

@@ -43,7 +43,7 @@ class Download:
 
     @property
     def bytes(self) -> int:
-        return sum({file.blob_path: file.size_on_disk for file in self.files}.values())
+        return _size(self.files)
 
     @property
     def packed_bytes(self) -> int:
@@ -53,6 +53,16 @@ class Download:
     def modified(self) -> float:
         """When its last file was downloaded, in seconds since 1970."""
         return max((file.blob_last_modified for file in self.files), default=0)
+
+
+def total_bytes(models: Collection[Download]) -> int:
+    """What they take on disk together. Some may share files."""
+    packed = {path for model in models for path in model.packed}
+    return _size(file for model in models for file in model.files) + sum(storage.sizes([*packed]))
+
+
+def _size(files: Iterable["CachedFileInfo"]) -> int:
+    return sum({file.blob_path: file.size_on_disk for file in files}.values())
 
 
 def scan(families: Collection[str]) -> list[Download]:
@@ -81,6 +91,12 @@ def scan_caches() -> Iterator["HFCacheInfo"]:
         yield info
 
 
+def unreadable() -> list[str]:
+    """Why the hub's client could not scan some repositories, which `scan` then leaves out."""
+    problems = (str(warning) for cache in scan_caches() for warning in cache.warnings)
+    return [problem for problem in problems if "models--" in problem]
+
+
 def find(name: str, models: Iterable[Download], *, strict: bool = False) -> Download | None:
     """The one supported model that a name stands for. `strict` is that of `matching`."""
     by_name = {
@@ -95,7 +111,7 @@ def find(name: str, models: Iterable[Download], *, strict: bool = False) -> Down
     return next(iter(found.values()), None)
 
 
-def downloaded_files(
+def _downloaded_files(
     repo: "CachedRepoInfo", revision: "CachedRevisionInfo"
 ) -> dict[str, "CachedFileInfo"]:
     """A snapshot's files by name, without those that the user has put there."""
@@ -125,19 +141,22 @@ def _published(repo: "CachedRepoInfo", revision: "CachedRevisionInfo") -> set[st
 def _in_snapshot(
     repo: "CachedRepoInfo", revision: "CachedRevisionInfo", families: Collection[str]
 ) -> Iterator[Download]:
-    files, present = downloaded_files(repo, revision), _by_name(revision).keys()
+    files, present = _downloaded_files(repo, revision), _by_name(revision).keys()
     published, folder = _published(repo, revision) | files.keys(), revision.snapshot_path
-    refs = sorted(revision.refs, key=lambda ref: (ref != "main", ref))
-    revisions = [None if ref == "main" else ref for ref in (*refs, revision.commit_hash)]
-    owner, name = repo.repo_id.split("/", 1)
+    commit, (owner, name) = revision.commit_hash, repo.repo_id.split("/", 1)
+    refs = sorted(ref for ref in revision.refs if not commit.startswith(ref)) or [commit]
 
-    def model(
+    def at_each_ref(
         tags: Sequence[str | None], path: Path, own: Iterable[str], complete: bool, supported: bool
-    ) -> Download:
-        first, *others = (ModelName(owner, name, at, tag) for at in revisions for tag in tags)
+    ) -> Iterator[Download]:
         its_files = frozenset(files[each] for each in own if each in files)
-        return Download(first, tuple(map(str, others)), path, its_files, complete, supported)
+        for ref in refs:
+            # Only one of the snapshot's names has its commit too, which would else be ambiguous.
+            revisions = [None if ref == "main" else ref, *[commit] * (ref == refs[0])]
+            first, *others = (ModelName(owner, name, at, tag) for at in revisions for tag in tags)
+            yield Download(first, tuple(map(str, others)), path, its_files, complete, supported)
 
+    ggufs = {each for each in files if each.lower().endswith(".gguf")}
     if naming.weight_files(files):
         complete = supported = False
         with suppress(ModelError):
@@ -146,16 +165,17 @@ def _in_snapshot(
             whole = naming.WEIGHTS in present
             weights = [] if whole else naming.indexed_shards(folder / naming.INDEX)
             complete = present >= {*weights, *naming.settings_files(published)}
-        own = (each for each in files if not each.lower().endswith(".gguf"))
-        yield model([None], folder, own, complete, supported)
-    for first in naming.gguf_models(published):
-        if files.keys() & (shards := naming.gguf_shards(first)):
-            projector = naming.choose_projector(os.path.basename(first), published)
-            head = naming.choose_head(os.path.basename(first), published)
-            parts = [*shards, projector or "", *naming.gguf_shards(head or "")]
+        yield from at_each_ref([None], folder, files.keys() - ggufs, complete, supported)
+    models = naming.gguf_models(published)
+    begun = [first for first in models if ggufs.intersection(naming.gguf_shards(first))]
+    # A pull fetches the projector and the head first, and may have been interrupted there.
+    default = naming.default_gguf(published)
+    for first in begun or ([default] if default else []):
+        shards, companions = naming.gguf_shards(first), naming.companions(first, published)
+        if own := ggufs & {*shards, *companions}:
             supported = first not in files or _is_supported_gguf(files[first].blob_path)
-            tags = naming.gguf_tags(first, published)
-            yield model(tags, folder / first, parts, present >= set(shards), supported)
+            tags, complete = naming.gguf_tags(first, published), ggufs >= set(shards)
+            yield from at_each_ref(tags, folder / first, own, complete, supported)
 
 
 @lru_cache(1024)
@@ -167,27 +187,9 @@ def _is_supported_gguf(path: Path) -> bool:
 
 
 def _merged(models: list[Download]) -> Iterable[Download]:
-    """Join the copies of one model: in both caches, or in commits that did not change its files."""
-    merged: list[Download] = []
-    for model in sorted(models, key=lambda each: (not each.complete, bool(each.hub_name.revision))):
-        for index, first in enumerate(merged):
-            if first.name == model.name or _same_blobs(first, model):
-                aliases = (*first.aliases, model.name, *model.aliases)
-                merged[index] = replace(first, aliases=aliases, files=first.files | model.files)
-                break
-        else:
-            merged.append(model)
-    return merged
-
-
-def _same_blobs(one: Download, other: Download) -> bool:
-    def read(model: Download) -> set[Path]:
-        return {
-            file.blob_path
-            for file in model.files
-            if file.file_name in naming.SETTINGS_FILES
-            or file.file_name.lower().endswith((".safetensors", ".gguf"))
-        }
-
-    same_tag = one.hub_name._replace(revision=None) == other.hub_name._replace(revision=None)
-    return same_tag and read(one) == read(other)
+    """A model that is in both caches counts once, with the files of both."""
+    merged: dict[str, Download] = {}
+    for model in sorted(models, key=lambda each: not each.complete):
+        first = merged.get(model.name, model)
+        merged[model.name] = replace(first, files=first.files | model.files)
+    return merged.values()

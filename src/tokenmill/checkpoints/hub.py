@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tokenmill import storage
 from tokenmill.checkpoints import naming
@@ -20,7 +20,7 @@ from tokenmill.checkpoints.files import read_json, unknown_architecture
 from tokenmill.errors import ModelError
 
 if TYPE_CHECKING:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, ModelInfo
 
 T = TypeVar("T")
 Gather = Callable[[Collection[str], Callable[[str], Path]], T]
@@ -73,7 +73,7 @@ def fetch(
 
     Here and below, `repo` is `owner/name`, or `owner/name@revision`.
     """
-    return _fetch(repo, gather or partial(_gather, repo, quant), families)
+    return _fetch(repo, gather or partial(gather_model, repo, quant), families)
 
 
 def fetch_projector(repo: str, model: str) -> Path | None:
@@ -116,7 +116,7 @@ def _fetch(repo: str, gather: Gather[T], families: Collection[str]) -> T:
             own = files if snapshot.commit == commit else _ask_for_listing(older)[1]
             snapshot.record_absent(own)
             return gather(own, snapshot.get)
-    fetched = _download(repo, files, gather, caches()[0], families)
+    fetched = download(repo, files, gather, caches()[0], families)
     if (fresh := Snapshot.find(caches()[0], repo)) and fresh.commit == commit:
         fresh.record_absent(files)
     return fetched
@@ -196,8 +196,8 @@ class Snapshot(NamedTuple):
         """
         with suppress(*_NOT_CACHED):
             for name in {*naming.expected_files(self.folder)} & {*naming.SETTINGS_FILES} - {*files}:
-                with suppress(ModelError), _readable_errors(self.repo):
-                    _api().hf_hub_download(
+                with suppress(ModelError), readable_errors(self.repo):
+                    api().hf_hub_download(
                         self.repo, name, revision=self.commit, cache_dir=self.cache
                     )
 
@@ -235,7 +235,7 @@ def _without_listing(snapshots: list[Snapshot], gather: Gather[T], error: ModelE
     raise error
 
 
-def _gather(
+def gather_model(
     repo: str, quant: str | None, files: Collection[str], get: Callable[[str], Path]
 ) -> Path:
     """`get` each file that the model needs. Weights come last, so they imply all the others."""
@@ -255,40 +255,70 @@ def _gather(
     return first or paths[0]
 
 
-def _api() -> "HfApi":
+def api() -> "HfApi":
     from huggingface_hub import HfApi
 
     return HfApi(library_name="tokenmill", token=_access.get().token)
 
 
 def _ask_for_listing(repo: str) -> tuple[str | None, list[str]]:
-    """Ask the hub for a revision's commit and file names, and cache them."""
+    info = ask(repo)
+    return info.sha, [file.rfilename for file in info.siblings or []]
+
+
+def ask(repo: str, *, sizes: bool = False) -> "ModelInfo":
+    """Ask the hub about a revision of a repository, and cache the names of its files."""
     if _access.get().offline:
         raise ModelError(f"{repo} is not cached whole, and offline nothing is downloaded")
     id, revision = _split(repo)
-    with _readable_errors(repo):
-        info = _api().model_info(id, revision=revision, timeout=30)
+    with readable_errors(repo, f"the hub could not be asked about {repo}" if sizes else None):
+        info = api().model_info(id, revision=revision, timeout=30, files_metadata=sizes)
     files = [file.rfilename for file in info.siblings or []]
     storage.read_or_build(_listing_path(id, info.sha), lambda: json.dumps(files).encode())
-    return info.sha, files
+    return info
 
 
-def _download(
-    repo: str, files: list[str], gather: Gather[T], cache: Path, families: Collection[str]
+def download(
+    repo: str,
+    files: list[str],
+    gather: Gather[T],
+    cache: Path,
+    families: Collection[str],
+    on_bytes: Callable[[str, int], None] | None = None,
 ) -> T:
-    """With `families`, an unknown architecture is refused before any weights are fetched."""
+    """With `families`, an unknown architecture is refused before any weights are fetched.
+
+    `on_bytes` is told how much of a file has arrived, in place of the client's progress bars.
+    """
     id, revision = _split(repo)
 
     def get(name: str) -> Path:
         if families and name.lower().endswith(".gguf") and naming.gguf_shards(name)[0] == name:
-            _check_gguf(repo, name)
-        path = Path(_api().hf_hub_download(id, name, revision=revision, cache_dir=cache))
+            check_gguf(repo, name)
+        bar = _reporting_bar(partial(on_bytes, name)) if on_bytes else None
+        path = Path(
+            api().hf_hub_download(id, name, revision=revision, cache_dir=cache, tqdm_class=bar)
+        )
         if families and name == "config.json":
             check_config(repo, path.parent, families)
         return path
 
-    with _readable_errors(repo):
+    with readable_errors(repo):
         return gather(files, get)
+
+
+def _reporting_bar(report: Callable[[int], None]) -> type:
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **settings: Any) -> None:
+            super().__init__(*args, **settings | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n
+            report(self.n)
+
+    return Bar
 
 
 def check_config(repo: str, folder: Path, families: Collection[str]) -> None:
@@ -303,7 +333,7 @@ def check_config(repo: str, folder: Path, families: Collection[str]) -> None:
             raise unknown_architecture(repo, name, families)
 
 
-def _check_gguf(repo: str, name: str) -> None:
+def check_gguf(repo: str, name: str) -> None:
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -334,7 +364,7 @@ def check_gguf_start(file: str, start: bytes) -> bool:
 
 
 @contextmanager
-def _readable_errors(repo: str) -> Iterator[None]:
+def readable_errors(repo: str, failure: str | None = None) -> Iterator[None]:
     """Turn the client's errors into ones that say what to do."""
     from huggingface_hub import errors
 
@@ -356,6 +386,5 @@ def _readable_errors(repo: str) -> Iterator[None]:
     # the hub's client passes on the errors of its HTTP and transfer libraries
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise ModelError(
-            f"{repo} is not cached whole, and the download failed: {reason}"
-        ) from error
+        failure = failure or f"{repo} is not cached whole, and the download failed"
+        raise ModelError(f"{failure}: {reason}") from error

@@ -9,8 +9,9 @@ from urllib.parse import parse_qs, urlsplit
 from tokenmill.errors import ModelError
 
 _REVISION = r"@(\w(?:[\w/+-]|\.(?!\.))*)"  # It becomes a path in the cache, so it has no "..".
+_TAG = r":(\w[^@?#\\\x00-\x1f\x7f-\x9f]*)"
 _NAME = re.compile(
-    rf"(?:(\w[\w.-]*)/)?(\w[\w.-]*)(?:{_REVISION})?(?::(\w[\w./+-]*))?(?:{_REVISION})?", re.ASCII
+    rf"(?:(\w[\w.-]*)/)?(\w[\w.-]*)(?:{_REVISION})?(?:{_TAG})?(?:{_REVISION})?", re.ASCII
 )
 _HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 _LONGEST = 512

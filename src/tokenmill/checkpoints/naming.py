@@ -158,6 +158,13 @@ def choose_head(model: str, files: Collection[str]) -> str | None:
     return min(ranked)[-1] if ranked else None
 
 
+def companions(model: str, files: Collection[str]) -> list[str]:
+    """The files of the projector and of the draft head that go with the GGUF file `model`."""
+    name = PurePosixPath(model).name
+    found = choose_projector(name, files), choose_head(name, files)
+    return [shard for first in found if first for shard in gguf_shards(first)]
+
+
 def indexed_shards(index: Path) -> list[str]:
     with reading(index):
         names = sorted(set(read_json(index)["weight_map"].values()))

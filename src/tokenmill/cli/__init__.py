@@ -10,13 +10,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.cli import bench, cache, cluster, run, serve
+from tokenmill.cli import bench, cache, cluster, manage, run, serve
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.terminal import print_error
 from tokenmill.errors import TokenmillError
 from tokenmill.version import __version__
 
 _COMMANDS = {"run": run, "serve": serve, "cluster": cluster, "bench": bench, "cache": cache}
+_COMMANDS |= manage.COMMANDS
+_ALIASES = {"list": ["ls"]}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,10 +53,12 @@ def _parser() -> Parser:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(
             name,
+            aliases=_ALIASES.get(name, []),
             help=module.SUMMARY,
             description=module.SUMMARY,
             epilog="Every flag has a variable: --ctx-size is TOKENMILL_CTX_SIZE. The flag wins.",
         )
+        command.set_defaults(command=name)  # and not the alias that was typed
         module.add_arguments(command)
     return parser
 

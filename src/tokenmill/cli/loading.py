@@ -16,7 +16,7 @@ from tokenmill.options.loading import WEIGHT_FORMATS
 if TYPE_CHECKING:
     from tokenmill.library import Model
 
-MODEL_HELP = "A Hugging Face id, repo:QUANT, a folder or a .gguf file."
+MODEL_HELP = "A hub id or URL, repo:QUANT, a downloaded model's short name, or a path."
 OPTION = "option."
 """In the parsed arguments, this prefix marks the default of a request's option."""
 

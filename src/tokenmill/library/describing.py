@@ -18,7 +18,7 @@ from tokenmill.options.loading import resolve_load_options
 
 Projector = str | os.PathLike[str] | bool | None
 
-_BITS = {"q4": 4.5, "q8": 8.5, "f16": 16, "f32": 32}
+BITS_PER_WEIGHT = {"q4": 4.5, "q8": 8.5, "f16": 16, "f32": 32}
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def describe_checkpoint(
     tables = checkpoint.tables.values()  # They are never loaded.
     parameters = facts.parameters - sum(math.prod(table.shape) for table in tables)
     stored = facts.bytes - sum(table.end - table.offset for table in tables)
-    packed = int(parameters * _BITS.get(weights, _BITS["q8"]) / 8)
+    packed = int(parameters * BITS_PER_WEIGHT.get(weights, BITS_PER_WEIGHT["q8"]) / 8)
     if weights == "auto":
         packed = stored if checkpoint.is_gguf else min(packed, stored)
     matrices = networks.decoder.matrices if networks.decoder else ()

@@ -1,18 +1,60 @@
-"""The models on disk that tokenmill can run, and what a name stands for."""
+"""The downloaded models: listing, naming and removing them."""
 
 import os
+from collections.abc import Iterable
 
 from tokenmill import models
-from tokenmill.checkpoints import downloads, locate
-from tokenmill.checkpoints.downloads import Download
+from tokenmill.checkpoints import downloads, locate, model_names
+from tokenmill.checkpoints.downloads import Download, total_bytes, unreadable
+from tokenmill.checkpoints.heads import ASSISTANT_TYPES
 from tokenmill.checkpoints.model_names import matching
+from tokenmill.checkpoints.removal import check_removable, remove
+from tokenmill.errors import ModelError
 
-__all__ = ["Download", "find_download", "full_name", "list_downloads", "matching"]
+__all__ = [
+    "Download",
+    "NotDownloadedError",
+    "find_download",
+    "full_name",
+    "list_downloads",
+    "list_stored",
+    "matching",
+    "remove",
+    "to_remove",
+    "total_bytes",
+    "unreadable",
+]
+
+
+class NotDownloadedError(ModelError):
+    """No model on disk has this name."""
 
 
 def list_downloads() -> list[Download]:
     """The downloaded models that are whole and supported, by name. It uses no network."""
     return [each for each in downloads.scan(models.FAMILIES) if each.complete and each.supported]
+
+
+def list_stored() -> list[Download]:
+    """As `list_downloads`, with those that only take space: incomplete ones, and draft heads."""
+    return [each for each in downloads.scan((*models.FAMILIES, *ASSISTANT_TYPES)) if each.supported]
+
+
+def to_remove(names: Iterable[str]) -> list[Download]:
+    """The models for `remove`. It raises unless each name leaves no doubt of what is meant."""
+    stored, chosen = list_stored(), {}
+    for name in names:
+        if not (model := downloads.find(name, stored, strict=True)):
+            asked = model_names.parse(name)
+            similar = matching(asked.repo, (each.name for each in stored)) if asked else []
+            guess = f": did you mean {' or '.join(similar)}?" if similar else ""
+            raise NotDownloadedError(f"no downloaded model is named {name[:200]!r}{guess}")
+        pinned = (asked := model_names.parse(name)) and asked.revision
+        if pinned and not (model.hub_name.revision or "").lower().startswith(pinned.lower()):
+            raise ModelError(f"{name} has the same files as {model.name}: remove it by that name")
+        chosen[model.name] = model
+    check_removable(chosen.values())
+    return list(chosen.values())
 
 
 def find_download(name: str) -> Download | None:

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Model:
-    """Load a Hugging Face id, `repo:QUANT`, a folder or a GGUF file."""
+    """Load a folder, a GGUF file, a hub id or URL, `repo:QUANT`, or a download's short name."""
     # Check the options first, so that a mistake is reported before a download.
     given = resolve_load_options(options)
     if given["chat_template"] is not None:

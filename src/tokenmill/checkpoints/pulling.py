@@ -1,0 +1,112 @@
+"""Downloads a model's newest commit. An earlier one stays in use until that is whole."""
+
+import shutil
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from tokenmill.checkpoints import downloads, hub, removal
+from tokenmill.checkpoints.downloads import Download
+from tokenmill.checkpoints.remote import RemoteModel
+
+
+class Pull:
+    def __init__(self, model: RemoteModel) -> None:
+        self.model, self._repo = model, model.name.at_revision
+        self._newest = f"{model.name.id}@{model.repo.sha}"
+        self.cache = next(filter(self._is_current_in, self._cached()), hub.caches()[0])
+        self._before = hub.Snapshot.find(self.cache, self._repo)
+        self._missing = self._missing_from(self.cache)
+        self.bytes = model.size_of(self._missing)
+        """How much there is to download."""
+
+    @property
+    def free_bytes(self) -> int | None:
+        """On the disk that it goes to. Some network disks report no size."""
+        folder = self.cache.absolute()
+        usage = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
+        return usage.free if usage.total else None
+
+    def run(self, families: Collection[str], on_progress: Callable[[int, int], None]) -> None:
+        """`on_progress` gets the bytes done and their total. It may raise, to stop the download."""
+        if self._is_current_in(self.cache):
+            return
+        removal.remove_abandoned()
+        done = dict.fromkeys(self._missing, 0)
+
+        def on_bytes(name: str, count: int) -> None:
+            done[name] = max(done.get(name, 0), count)  # A file may have two bars, or start again.
+            on_progress(min(sum(done.values()), self.bytes), self.bytes)
+
+        def gather(files: Collection[str], get: Callable[[str], Path]) -> None:
+            if self.model.is_gguf:
+                hub.check_gguf(self._repo, self.model.weights[0])
+                for name in self.model.extras:
+                    get(name)
+            hub.gather_model(self._repo, self.model.name.tag, files, get)
+
+        # The client moves a branch to the new commit with its first file, so an update names the
+        # commit instead. An interrupted one then leaves the model as it was.
+        is_update = self._before and self._before.commit != self.model.repo.sha
+        source, files = self._newest if is_update else self._repo, list(self.model.files)
+        hub.download(
+            source, files, gather, self.cache, () if self.model.is_gguf else families, on_bytes
+        )
+        if is_update:
+            self._move_branch()
+        if snapshot := hub.Snapshot.find(self.cache, self._repo):
+            snapshot.record_absent(files)
+        on_progress(self.bytes, self.bytes)
+
+    def _move_branch(self) -> None:
+        """Take along the repository's other models that have not changed. They cost no download."""
+        assert self._before
+        folder, name = self._before.folder.resolve(), self.model.name
+        here = [each for each in downloads.scan(()) if each.path.is_relative_to(folder)]
+
+        def files(model: Download) -> list[str]:
+            own = (file.file_path for file in model.files if file.file_path.is_relative_to(folder))
+            return [path.relative_to(folder).as_posix() for path in own]
+
+        unchanged = [
+            each
+            for each in here
+            if each.hub_name.revision == name.revision and each.hub_name.tag != name.tag
+            if all(self._is_same(folder / file, file) for file in files(each))
+        ]
+        self._link(self._newest, [file for each in unchanged for file in files(each)])
+        self._link(self._repo, self.model.weights[:1] if self.model.is_gguf else ["config.json"])
+        moved = {each.path for each in unchanged}
+        commit = self._before.commit  # It is now their name, unless a git tag keeps them.
+        left = (each for each in downloads.scan(()) if each.hub_name.revision == commit)
+        removal.remove([each for each in left if each.path in moved])
+
+    def _link(self, repo: str, names: list[str]) -> None:
+        hub.download(repo, names, lambda files, get: [*map(get, files)], self.cache, ())
+
+    def _cached(self) -> list[Path]:
+        """The cache in which `load` would look first, if any has this revision."""
+        return [cache for cache in hub.caches() if hub.Snapshot.find(cache, self._repo)][:1]
+
+    def _is_current_in(self, cache: Path) -> bool:
+        """A newer commit that has not changed the model's files does not count."""
+        snapshot, needed = hub.Snapshot.find(cache, self._repo), self._needed()
+        return snapshot is not None and all(self._has(snapshot, name) for name in needed)
+
+    def _missing_from(self, cache: Path) -> list[str]:
+        found = (hub.Snapshot.find(cache, repo) for repo in (self._repo, self._newest))
+        snapshots = list(filter(None, found))
+        return [name for name in self._needed() if not any(self._has(s, name) for s in snapshots)]
+
+    def _needed(self) -> list[str]:
+        return [*self.model.extras, *self.model.weights]
+
+    def _has(self, snapshot: hub.Snapshot, name: str) -> bool:
+        path = snapshot.folder / name
+        is_newest = snapshot.commit == self.model.repo.sha
+        return path.exists() and (is_newest or self._is_same(path, name))
+
+    def _is_same(self, path: Path, name: str) -> bool:
+        """Whether a cached file is the hub's newest. It links to a blob named by its hash."""
+        if not (file := self.model.files.get(name)) or not path.is_symlink():
+            return False
+        return path.readlink().name == (file.lfs.sha256 if file.lfs else file.blob_id)
