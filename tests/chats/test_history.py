@@ -5,7 +5,11 @@ import copy
 
 import pytest
 
+import tokenmill
 from tests.cli.test_saving import scripted
+from tests.media.samples import noise
+from tests.media.samples import saved as saved_image
+from tests.media.towers import Reference
 from tests.scripted import TOOLS, ScriptedModel, call_text
 from tokenmill import ContextLengthError, RequestError
 from tokenmill.library import saved
@@ -132,3 +136,38 @@ def test_regenerate_answers_a_last_message_and_both_can_be_awaited(model):
     assert chat.messages == [*EARLIER[:4], ANSWER]
     asyncio.run(chat.aedit("new", 1))
     assert chat.messages == [EARLIER[0], user("new"), ANSWER]
+
+
+@pytest.mark.parametrize("settings", [{}, {"context_shift": True}, {"truncate": True}], ids=str)
+def test_after_an_undo_the_logits_are_those_of_a_chat_without_that_turn(folder_of, settings):
+    turns = 8 if settings else 2
+    settings = settings | {"format": "chatml", "seed": 1, "max_tokens": 6, "logprobs": 0}
+    with tokenmill.load(folder_of("llama"), threads=1, ctx_size=256) as model:
+        undone, plain = model.chat(**settings), model.chat(**settings)
+        for number in range(turns):
+            undone.send("a mistake")
+            undone.undo()
+            text = f"Question {number}, which is long enough to fill the context soon."
+            wanted = plain.send(text).logprobs
+            assert undone.send(text).logprobs == wanted == undone.regenerate().logprobs
+        assert (len(model.prompt_tokens(plain.messages, chat_template="chatml")) > 256) == (
+            turns > 2
+        )
+
+
+def test_pictures_are_read_once_and_stay_through_an_edit(tmp_path):
+    (path := tmp_path / "a.png").write_bytes(picture := saved_image(noise(40, 40)))
+    options = {"temperature": 0, "max_tokens": 3, "logprobs": 0}
+
+    def asking(image, text):
+        return [user([{"type": "image", "image": image}, {"type": "text", "text": text}])]
+
+    with tokenmill.load(Reference("smolvlm", tmp_path).folder, weights="f32", threads=1) as model:
+        chat = model.chat(messages=asking(path, "Hi"), **options)
+        path.unlink()
+        wanted = model.generate(asking(picture, "What?"), **options)
+        assert chat.edit("What?").logprobs == wanted.logprobs
+        chat.send("And this?", images=[saved_image(noise(30, 30))])
+        chat.undo()
+        chat.save(tmp_path / "chat")
+        assert model.resume(tmp_path / "chat").regenerate().logprobs == wanted.logprobs

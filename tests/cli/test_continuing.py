@@ -7,13 +7,16 @@ import signal
 import stat
 import subprocess
 import sys
+from contextlib import closing
 from types import SimpleNamespace
 
+import pexpect
 import pytest
 
 import tokenmill.library
 from tests.cli.test_interactive import CTRL_D, type_into
 from tests.cli.test_saving import scripted
+from tests.scripted import SMOL
 from tokenmill import ModelError
 from tokenmill.checkpoints import downloads
 from tokenmill.checkpoints.model_names import ModelName
@@ -215,3 +218,40 @@ def test_a_long_chat_leaves_out_old_turns_and_says_so(loads, capsys, flag):
     assert int(notes[-1]) == 2 * sum(message not in model.prompt() for message in messages)
     assert main(["run", "--continue", "And now?"]) == 0
     assert "no longer sees" in capsys.readouterr().err
+
+
+def test_version_1_keeps_opening(loads):
+    last.path().write_text("""{"version": 1, "model": "org/m", "flags": {"weights": "q4",
+        "ctx_size": null, "kv_type": "auto", "lora": [], "mmproj": null, "chat_template": null},
+        "chat": {"messages": [{"role": "user", "content": "one"}, {"role": "assistant",
+        "content": "1"}], "settings": {"top_k": 7, "truncate": true}, "started": 1800000000.5}}""")
+    assert chat("--continue", "two") == 0 and kept() == ["one", "two"]
+    assert (loads[0].weights, loads[0].model.requests[0].sampling.top_k) == ("q4", 7)
+
+
+@pytest.mark.large
+def test_a_real_model_in_a_pseudo_terminal(tmp_path):
+    def start(*words):
+        command = ["-m", "tokenmill", "run", *words, "--threads", "1"]
+        own = os.environ | {"TOKENMILL_CACHE": str(tmp_path), "TERM": "xterm"}
+        terminal = pexpect.spawn(sys.executable, command, env=own, encoding="utf-8", timeout=300)
+        return closing(terminal)
+
+    def enter(terminal, keys):
+        terminal.expect_exact("\x1b[?2004h")  # The prompt turns bracketed paste on.
+        terminal.send(keys)
+
+    with start(SMOL, "--temperature", "0", "--ignore-eos", "--no-markdown") as terminal:
+        enter(terminal, "What is the capital of France?\r")
+        terminal.expect_exact("Paris")
+        terminal.sendintr()
+        enter(terminal, "/stats\r")
+        terminal.expect_exact("tokens/s")
+        terminal.kill(signal.SIGKILL)
+    with start("--continue") as terminal:
+        terminal.expect_exact("Paris")
+        enter(terminal, "/undo\r")
+        terminal.expect_exact("Took back: What is the capital of France?")
+        enter(terminal, CTRL_D)
+        terminal.expect(pexpect.EOF)
+        assert terminal.wait() == 0

@@ -50,7 +50,10 @@ _HELP = """\
 /exit                       leave
 //word                      send /word as text
 """
-_FULL = "Shorten the message, or make room with /undo or /clear.\n"
+_FULL = """\
+Shorten the message, or make room with /undo or /clear.
+For a longer turn, start again with a larger --ctx-size, or with --context-shift.
+"""
 
 
 class Terminal:

@@ -248,7 +248,7 @@ class Chat:
     def _open_calls(self, media: Messages) -> Messages:
         messages = self._state[0]
         if not (calls := messages[-1].get("tool_calls") if messages else None):
-            raise RequestError("the last answer called no tool")
+            raise RequestError("the last answer called no tool, or was cut off")
         if media:
             raise RequestError("images and audio go with a message, not with results")
         return list(calls)
