@@ -228,7 +228,7 @@ def test_serve_answers_sleeps_when_idle_and_stops_on_ctrl_c(gguf):
     env = os.environ | {"TOKENMILL_API_KEY": "key"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as server:
         try:
-            url = next(line.split()[-1] for line in server.stderr if line.startswith("Listening"))
+            url = next(line.split()[-1] for line in server.stderr if "Listening on" in line)
             with openai.OpenAI(base_url=f"{url}/v1", api_key="key") as client:
                 options = {"model": "any", "messages": HI, "extra_body": {"ignore_eos": True}}
                 reply = client.chat.completions.create(max_tokens=3, **options)
@@ -250,6 +250,7 @@ def test_serve_answers_sleeps_when_idle_and_stops_on_ctrl_c(gguf):
             eventually(no_thread_runs)
             server.send_signal(signal.SIGINT)
             assert server.wait(PATIENCE) == 130
-            assert [line.split()[3] for line in server.stderr] == ["200", "401"]
+            _model, _ready, *requests = server.stderr
+            assert [line.split()[5] for line in requests] == ["200", "401"]
         finally:
             server.kill()

@@ -8,7 +8,7 @@ from tests.checkpoints.conftest import sharded  # noqa: F401
 from tests.checkpoints.mock_hub import hub  # noqa: F401
 from tokenmill.cli import serve
 from tokenmill.cli.flags import Parser
-from tokenmill.cli.served_models import open_catalog
+from tokenmill.cli.served_models import make_catalog
 from tokenmill.errors import ModelError
 
 
@@ -21,7 +21,7 @@ def load(tmp_path, monkeypatch):
         serve.add_arguments(parser := Parser())
         args = parser.parse_args(["--device", "reference", "--models-preset", str(path), *flags])
         serve.prepare(args)
-        catalog = open_catalog(args)
+        (catalog := make_catalog(args)).start()
         statuses = [entry.status for entry in catalog]
         asyncio.run(catalog.close())
         return statuses

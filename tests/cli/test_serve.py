@@ -46,6 +46,7 @@ def start(monkeypatch, caplog):
         return seen.models[-1]
 
     def serve(catalog, sock, keys, **settings):
+        catalog.start()
         seen.catalog, seen.keys, seen.settings = catalog, keys, settings
         seen.names = {entry.spec.name: entry.status for entry in catalog}
 
@@ -258,7 +259,7 @@ def test_flags_that_belong_together_may_come_from_anywhere(start, tmp_path):
         ("m --slot-save-path absent", "absent is not a folder"),
         ("m --memory nan", "--memory"),
         ("a b -a c", "--alias"),
-        ("", "no model to serve"),
+        ("-a c", "--alias"),
         ("--models-dir absent", "cannot read absent"),
         ("--models-preset absent", "cannot read absent"),
         ("GGUF --top-p 2", "top_p"),
@@ -454,7 +455,7 @@ def test_real_models_take_turns_beside_some_that_cannot_load(gguf, tmp_path):
     command += ["--models-preset", presets]
     with subprocess.Popen([*command, "--ignore-eos"], stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = next(line.split()[-1] for line in server.stderr if line.startswith("Listening"))
+            url = next(line.split()[-1] for line in server.stderr if "Listening on" in line)
             with ollama.Client(url, timeout=PATIENCE) as client:
                 assert len(client.list().models) == 5
                 for name in "aba":

@@ -20,7 +20,7 @@ class Served:
     """The real server on a loopback port, and clients for it."""
 
     def __init__(self, models, api_keys, **settings):
-        self.model = next(iter(models))  # With a catalog, its first entry.
+        self.model = next(iter(models), None)  # With a catalog, its first entry.
         sock = bind("127.0.0.1", 0)
         sock.listen()
         self.port = sock.getsockname()[1]

@@ -12,8 +12,8 @@ from tests.server.llama import ask, complete, get, refused
 PROMPT = [*range(10, 110)]
 
 
-def scrape(served, path="/metrics"):
-    status, raw = served.raw(path)
+def scrape(served, path="/metrics", headers=None):
+    status, raw = served.raw(path, None, headers)
     assert status == 200, raw
     samples = (s for family in text_string_to_metric_families(raw.decode()) for s in family.samples)
     return {(s.name, *s.labels.values()) if s.labels else s.name: s.value for s in samples}

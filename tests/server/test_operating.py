@@ -103,7 +103,7 @@ def test_each_request_has_one_line_in_the_log_and_none_of_its_text(serve, caplog
         served.raw(CHAT, {"messages": "secret"})
         served.raw("/a%0Ab%1B[2J")
         served.close()
-    lines = [re.sub(r"^[\d:]+ | [\d.]+s", "", line) for line in caplog.messages]
+    lines = [re.sub(r" [\d.]+s", "", line) for line in caplog.messages]
     assert sorted(lines) == [
         "GET /a%0Ab%1B%5B2J 404",
         f"POST {CHAT} 200 paint prompt=31 cached=0 output=3",
@@ -123,7 +123,7 @@ def test_the_log_tells_of_an_answer_that_was_cut_short(serve, caplog, stream):
         served.raw(TEXT, BODY | {"stream": stream})
         served.close()
     lines = [each.getMessage() for each in caplog.records if each.name == "tokenmill.requests"]
-    assert [line.split()[3] for line in lines] == ["499", "503"]
+    assert [line.split()[2] for line in lines] == ["499", "503"]
 
 
 def test_a_low_limit_on_open_files_is_raised(monkeypatch):

@@ -160,8 +160,9 @@ def _for_replicas(args: Namespace) -> Namespace:
 
 
 def _open_replica(args: Namespace) -> "Catalog":
-    from tokenmill.cli.served_models import open_catalog
+    from tokenmill.cli.served_models import make_catalog
 
     logging.basicConfig(format="%(message)s")
     server.prepare(args)
-    return open_catalog(args)
+    (catalog := make_catalog(args)).start()
+    return catalog

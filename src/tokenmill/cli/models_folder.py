@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -88,7 +89,12 @@ def _in_subfolders(entries: list[Path], name: PurePosixPath) -> Iterator[Found]:
         try:
             yield from _in_folder(path, name / path.name)
         except OSError as error:
-            log.warning("--models-dir: cannot read %s: %s", path, error.strerror)
+            _warn_once(path, error.strerror)
+
+
+@cache
+def _warn_once(path: Path, reason: str | None) -> None:
+    log.warning("--models-dir: cannot read %s: %s", path, reason)
 
 
 def _file_names(folder: PurePosixPath, file: str) -> list[str]:

@@ -25,7 +25,7 @@ _LLAMA_MODEL_VALUES = {
 _IGNORED_SERVER_VALUES = {
     *("host", "port", "memory", "models_dir", "models_max", "models_preset", "autoload"),
     *("idle_seconds", "quiet", "verbose", "log_file", "page", "props", "slot_save_path"),
-    *("max_requests", "drain_seconds"),
+    *("max_requests", "drain_seconds", "log_format"),
 }
 """Server-wide values that a preset may hold, with a warning. They affect no answer or access."""
 

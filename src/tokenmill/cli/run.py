@@ -9,7 +9,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Collection
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -33,6 +33,7 @@ from tokenmill.cli.terminal import AnswerPrinter, print_note, print_text
 from tokenmill.errors import ContextLengthError, RequestError, SavedFileError
 
 if TYPE_CHECKING:
+    from tokenmill.cli.chat.backend import ChatModel
     from tokenmill.library import Chat, Model
 
 SUMMARY = "Answer one prompt, or chat in the terminal."
@@ -49,6 +50,11 @@ def add_arguments(parser: Parser) -> None:
         help="It follows any text that is piped in. With neither, a chat opens.",
     )
     flags.add_run_flags(parser)
+    parser.switch(
+        "--use-server",
+        "Use a server that you are running, if it gives the same answers. Default: on.",
+        default=True,
+    )
     add_context_flags(parser)
     add_model_flags(parser)
 
@@ -80,17 +86,31 @@ def execute(args: Namespace) -> None:
     if not (piped or args.prompt or args.image or args.audio or resumes or _opens_chat(args)):
         raise RequestError("the prompt is empty: give one as the PROMPT or on standard input")
     import_library(with_hub=is_remote(args.model))
+    text = piped + (args.prompt or "") if args.raw else _joined(piped, args.prompt or "")
+    if remote := _in_server(args.model, args):
+        # A prompt that is too long there may fit a model that has the memory to itself.
+        with suppress(ContextLengthError):
+            return _chat(remote, None if _opens_chat(args) else text, args)
     with load_model(args.model, args) as model:
         try:
-            _run_model(model, piped, args)
+            _run_model(model, piped, text, args)
         except ContextLengthError as error:
             larger = ", or raise --ctx-size" * (model.ctx_size < model.info.trained_context)
             raise RequestError(f"{error}. Shorten it{larger}") from None
 
 
-def _run_model(model: "Model", piped: str, args: Namespace) -> None:
+def _in_server(name: str, args: Namespace) -> "ChatModel | None":
+    from tokenmill.cli.control.remote_chat import find_model
+
+    return find_model(name, args)
+
+
+def _open_model(name: str, args: Namespace) -> "ChatModel":
+    return _in_server(name, args) or load_model(name, args)
+
+
+def _run_model(model: "Model", piped: str, text: str, args: Namespace) -> None:
     prompt: str = args.prompt or ""
-    text = piped + prompt if args.raw else _joined(piped, prompt)
     if "transcription" in model.capabilities:
         _transcribe(model, text, args)
     elif args.document or "rerank" in model.capabilities:
@@ -143,15 +163,15 @@ def _refuse_other_flags(args: Namespace, job: str, *groups: Collection[str]) -> 
         raise RequestError(f"{min(context)} does not apply to {job}")
 
 
-def _chat(model: "Model", text: str | None, args: Namespace) -> None:
+def _chat(model: "ChatModel", text: str | None, args: Namespace) -> None:
     _refuse_other_flags(args, "a chat model", flags.ANSWER, flags.CHAT, flags.CONVERSATION)
-    with closing(ChatSession(model, text, args, load_model)) as session:
+    with closing(ChatSession(model, text, args, _open_model)) as session:
         if args.prompt_cache:
-            _load_prompt_cache(model, args.prompt_cache)
+            _load_prompt_cache(cast("Model", model), args.prompt_cache)
         talk(session, text, args)
         if args.prompt_cache:  # `/model` may have loaded another.
-            model, chat = cast("Model", session.model), cast("Chat", session.chat)
-            _save_prompt_cache(model, chat, args.prompt_cache)
+            loaded, chat = cast("Model", session.model), cast("Chat", session.chat)
+            _save_prompt_cache(loaded, chat, args.prompt_cache)
 
 
 def _load_prompt_cache(model: "Model", path: Path) -> None:

@@ -1,7 +1,9 @@
 """`tokenmill serve`: the HTTP server."""
 
 import logging
+import os
 import re
+import sys
 from argparse import Namespace
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
@@ -14,8 +16,6 @@ from tokenmill.errors import TokenmillError
 if TYPE_CHECKING:
     from tokenmill.server import ApiKeys
 
-log = logging.getLogger(__name__)
-
 SUMMARY = "Serve models over OpenAI's, Anthropic's, llama.cpp's and Ollama's HTTP APIs."
 
 add_arguments = add_serve_flags
@@ -24,32 +24,58 @@ add_arguments = add_serve_flags
 def execute(args: Namespace) -> None:
     prepare(args)
     from tokenmill.cli.control.service import listening
-    from tokenmill.cli.served_models import open_catalog
+    from tokenmill.cli.served_models import make_catalog
     from tokenmill.server import ServerSettings, bind, serve
     from tokenmill.server.transport.listener import address_of, url_of
 
-    keys, settings = keys_of(args), settings_of(args)
-    with bind(args.host, args.port) as sock:
-        catalog = open_catalog(args)
-        if taken := sum(entry.model.memory_bytes for entry in catalog if entry.model):
-            log.info("Memory: up to %.1f GB, of which caches take only what is used", taken / 1e9)
-        with listening(catalog, url_of(*address_of(sock), ServerSettings(**settings))):
-            serve(catalog, sock, keys, **settings)
+    keys, settings, catalog = keys_of(args), settings_of(args), None
+    try:
+        with bind(args.host, args.port) as sock:
+            catalog = make_catalog(args)
+            with listening(catalog, url_of(*address_of(sock), ServerSettings(**settings))):
+                serve(catalog, sock, keys, **settings)
+    except KeyboardInterrupt:
+        if catalog and catalog.is_loading:
+            _exit_now(130)
+        raise
+    if catalog.is_loading:
+        _exit_now(0)
+
+
+def _exit_now(code: int) -> None:
+    """Python would wait for a download or a packing to end. The files of both survive a kill."""
+    from rich.console import Console
+
+    Console(stderr=True).show_cursor()  # A progress bar has hidden it.
+    logging.shutdown()
+    os._exit(code)
 
 
 def prepare(args: Namespace) -> None:
     """Set up what applies to the whole process: logging, the heap and the memory budget."""
-    given, ours = vars(args), logging.getLogger("tokenmill")
-    ours.setLevel("ERROR" if given.get("quiet") else "DEBUG" if given.get("verbose") else "INFO")
-    if path := given.get("log_file"):
-        try:
-            logging.root.addHandler(logging.FileHandler(path, encoding="utf-8"))
-        except OSError as error:
-            raise TokenmillError(f"--log-file: cannot write {path}: {error.strerror}") from None
     budget.share_one_heap()
     import_library()
+    _set_up_log(args)
     if args.memory:  # Otherwise the budget follows the machine's memory.
         budget.shared.set_limit(budget.limit_for(args.memory))
+
+
+def _set_up_log(args: Namespace) -> None:
+    from logging.handlers import WatchedFileHandler
+
+    from tokenmill.server.logs import FORMATTERS
+
+    given, ours = vars(args), logging.getLogger("tokenmill")
+    ours.setLevel("ERROR" if given.get("quiet") else "DEBUG" if given.get("verbose") else "INFO")
+    handlers = [each for each in logging.root.handlers if getattr(each, "stream", 0) is sys.stderr]
+    if path := given.get("log_file"):
+        try:
+            handlers.append(WatchedFileHandler(path, encoding="utf-8"))  # It follows a rotation.
+        except OSError as error:
+            raise TokenmillError(f"--log-file: cannot write {path}: {error.strerror}") from None
+        logging.root.addHandler(handlers[-1])
+    for handler in handlers:
+        handler.setFormatter(FORMATTERS[args.log_format]())
 
 
 def keys_of(args: Namespace) -> "ApiKeys":

@@ -11,7 +11,9 @@ from tokenmill.cli.loading import MODEL_HELP, add_context_flags, add_model_flags
 
 def add_serve_flags(parser: Parser) -> None:
     count: dict[str, Any] = {"metavar": "N"}
-    parser.add_argument("models", metavar="MODEL", nargs="*", help=MODEL_HELP)
+    parser.add_argument(
+        "models", metavar="MODEL", nargs="*", help=f"{MODEL_HELP} Default: all downloaded models."
+    )
     parser.flag(
         "--host",
         "The address to listen on, or a Unix socket's PATH.sock. Default: 127.0.0.1.",
@@ -65,6 +67,12 @@ def add_serve_flags(parser: Parser) -> None:
     )
     parser.flag(
         "--slot-save-path", "The folder in which /slots saves files.", type=_folder, metavar="PATH"
+    )
+    parser.flag(
+        "--log-format",
+        "Lines of text, or a JSON object on each line. Default: text.",
+        choices=("text", "json"),
+        default="text",
     )
     add_model_flags(parser)
     add_context_flags(parser)

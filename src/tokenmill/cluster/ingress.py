@@ -48,7 +48,7 @@ _BROADCAST_ROUTES = {("GET", "/metrics"), ("POST", "/models/load"), ("POST", "/m
 _PERSISTENT_ROUTE = ("POST", "/lora-adapters")
 _SCOPE = ("type", "http_version", "method", "scheme", "path", "query_string")
 # The ingress has checked the key and decoded the body, so replicas get only these headers.
-_HEADERS = frozenset({b"accept", b"content-type", b"host", b"if-none-match"})
+_HEADERS = frozenset({b"accept", b"content-type", b"host", b"if-none-match", b"x-request-id"})
 
 
 class Ingress:

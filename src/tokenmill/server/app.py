@@ -1,5 +1,6 @@
 """The ASGI application: its middleware, its routes, and the format of its errors."""
 
+import asyncio
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
@@ -14,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import EngineError, TokenmillError
 from tokenmill.library import Model
 from tokenmill.server import errors, page
 from tokenmill.server.apis import anthropic, health, llama, ollama, openai, responses, retrieval
@@ -22,9 +23,10 @@ from tokenmill.server.apis import models as model_routes
 from tokenmill.server.apis.llama import tokens
 from tokenmill.server.apis.responses.store import ResponseStore
 from tokenmill.server.catalog import Catalog, ModelSpec
-from tokenmill.server.handling.context import ContextMiddleware
+from tokenmill.server.handling.context import ID_HEADER, ContextMiddleware
 from tokenmill.server.handling.replies import event, json_response, named_event
 from tokenmill.server.handling.routes import Operation
+from tokenmill.server.logs import request_id
 from tokenmill.server.middleware.access import ApiKeyMiddleware, OriginMiddleware
 from tokenmill.server.middleware.admission import AdmissionControl, AdmissionMiddleware
 from tokenmill.server.middleware.keys import ApiKeys
@@ -70,6 +72,7 @@ def create_app(
             Middleware(ContextMiddleware, catalog),
             *guards(keys, chosen, refuse),
             Middleware(AdmissionMiddleware, admission, refuse),
+            Middleware(_AfterStartMiddleware, catalog, chosen.api_prefix, refuse),
         ],
         exception_handlers={
             HTTPException: _handle_error,
@@ -101,7 +104,7 @@ def guards(
             allow_headers=["*"],
             allow_credentials=True,
             allow_private_network=True,
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", ID_HEADER],
         )
     )
     if keys.required:
@@ -124,6 +127,25 @@ class _MergeSlashesMiddleware:
         await self._app(scope, receive, send)
 
 
+class _AfterStartMiddleware:
+    """Holds requests until the models that load at the start are there. Probes are not held."""
+
+    def __init__(
+        self, app: ASGIApp, catalog: Catalog, prefix: str, refuse: errors.ErrorResponder
+    ) -> None:
+        self._app, self._started, self._refuse = app, catalog.started, refuse
+        self._not_held = {prefix + path for path in (*_OPEN_PATHS, "/api/version")}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"] not in self._not_held:
+            if not self._started.done():
+                await asyncio.wrap_future(self._started)
+            if not self._started.result():
+                app = self._refuse(scope, EngineError("the server is shutting down"))
+        await app(scope, receive, send)
+
+
 def _openapi_route(prefix: str, *, has_keys: bool) -> Operation:
     def needs_key(path: str) -> bool:
         return has_keys and path not in _OPEN_PATHS
@@ -144,7 +166,10 @@ def _openapi_route(prefix: str, *, has_keys: bool) -> Operation:
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    return error_response(request.scope, error, request.app.state.settings.api_prefix)
+    response = error_response(request.scope, error, request.app.state.settings.api_prefix)
+    # The reply to a bug is sent from outside `ContextMiddleware`, which adds this to the others.
+    response.headers[ID_HEADER] = request_id.get() or ""
+    return response
 
 
 def error_response(scope: Scope, error: Exception, prefix: str = "") -> Response:

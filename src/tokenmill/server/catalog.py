@@ -4,11 +4,14 @@ Loading and unloading them is left to the library's `ModelPool`.
 """
 
 import logging
+import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from starlette.exceptions import HTTPException
 
@@ -17,9 +20,12 @@ from tokenmill.library import Adapter, Info, Model
 from tokenmill.library.pool import ModelPool, PoolEntry
 from tokenmill.server.errors import explain
 from tokenmill.server.slots import Slot
+from tokenmill.server.traffic import Traffic
 from tokenmill.server.workers import run_in_background, run_in_thread
 
 log = logging.getLogger(__name__)
+
+_HAS_NONE = "this server has none yet, and `tokenmill pull` downloads one"
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class ModelSpec:
 
     name: str
     load: Callable[[], Model]
+    """It also identifies the model, when `Catalog.offer` is given new specs."""
     describe: Callable[[], Info]
     """Reads the model's metadata without loading its weights."""
     aliases: Sequence[str] = ()
@@ -37,6 +44,8 @@ class ModelSpec:
     """Whether `describe` may have to download the model."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `ServerSettings` that this model's preset overrides."""
+    signature: Callable[[Model | None], str | None] = lambda _: None
+    """Of this load of the model, or with None of the next: see `cli/control/signature.py`."""
 
 
 class ModelProperties(NamedTuple):
@@ -132,56 +141,133 @@ class CatalogEntry(PoolEntry):
         log.warning("%s was not loaded: %s", self.name, error, exc_info=is_bug)
 
 
+class ModelSource(Protocol):
+    """Gives a catalog its models, and keeps them up to date with the disk."""
+
+    changes: bool
+    """Whether models may come and go."""
+
+    def start(self, catalog: "Catalog") -> None:
+        """Offer the first models, and load those that are to be loaded from the start."""
+
+    def rescan(self, catalog: "Catalog") -> None:
+        """Offer the models that are there now, if they have changed."""
+
+    def full_names(self, name: str) -> Sequence[str]:
+        """The names of the models for which this is a short name."""
+
+
 class Catalog:
-    """The server's models by name. The keywords but `autoload` are the limits of its pool."""
+    """The server's models by name. `memory`, `max_loaded` and `keep_alive` limit its pool."""
 
     def __init__(
         self,
-        models: Iterable[Model | ModelSpec],
+        models: Iterable[Model | ModelSpec] = (),
         *,
         memory: int | None = None,
         max_loaded: int | None = None,
         keep_alive: float | None = None,
         autoload: bool = True,
+        source: ModelSource | None = None,
+        offers_downloads: bool = False,
     ) -> None:
         self.pool = ModelPool(
             memory=memory, max_loaded=max_loaded, keep_alive=keep_alive, run=run_in_background
         )
+        self.traffic = Traffic()
         self.created = int(time.time())
         self.max_loaded = max_loaded
         self.autoload = autoload
         """Whether a request for a model that is not loaded may load it."""
-        self._entries: list[CatalogEntry] = []
-        self._by_name: dict[str, CatalogEntry] = {}
-        for model in models:
-            self._add(model)
+        self.started: Future[bool] = Future()
+        """Done when `start` has ended. It holds False if that failed, or `close` came first."""
+        self.started.set_running_or_notify_cancel()  # so that no waiter can cancel it for others
+        self.starting = False
+        self.offers_downloads = offers_downloads
+        """Whether it offers every downloaded model. Then, as in Ollama, a name must be known."""
+        self._source = source
+        self._scanning, self._scanned = threading.Lock(), -math.inf
+        self._removed: set[str] = set()
+        # These two are replaced and never changed in place, so any thread may read them.
+        self._entries = [*map(self._entry_of, models)]
+        self._by_name = _by_name(self._entries)
+        if source is None:
+            self.started.set_result(True)
 
     def __iter__(self) -> Iterator[CatalogEntry]:
         return iter(self._entries)
 
     @property
     def has_several(self) -> bool:
-        return len(self._entries) > 1
+        """Whether requests have to choose. A server of all downloads counts, however few."""
+        return len(self._entries) != 1 or self.offers_downloads
+
+    @property
+    def is_loading(self) -> bool:
+        return self.starting or any(entry.status == "loading" for entry in self)
+
+    def start(self) -> None:
+        """Take the first models from the source, unless that is done. It may take minutes."""
+        if self._source is None or self.started.done():
+            return
+        self.starting, succeeded = True, False
+        try:
+            self._source.start(self)
+            succeeded = True
+        finally:
+            self.starting = False
+            self._end_start(succeeded)
+
+    def rescan(self) -> None:
+        """Look for models that were added to the disk or removed from it. This blocks."""
+        if not (self._source and self._source.changes and self.started.done()):
+            return
+        asked = time.perf_counter()
+        with self._scanning:
+            if self._scanned <= asked:  # Otherwise a scan began and ended while this one waited.
+                self._scanned = time.perf_counter()
+                self._source.rescan(self)
+
+    def offer(self, specs: Sequence[ModelSpec]) -> None:
+        """Offer these models from now on. Those that are gone finish their requests, and unload."""
+        gone = {entry.spec.load: entry for entry in self}
+        entries = [gone.pop(spec.load, CatalogEntry(spec)) for spec in specs]
+        for entry, spec in zip(entries, specs, strict=True):
+            entry.spec = spec  # A new model may have made one of its aliases ambiguous.
+        by_name = _by_name(entries)
+        self._removed = (self._removed | self._by_name.keys()) - by_name.keys()
+        self._entries, self._by_name = entries, by_name
+        for entry in gone.values():
+            if instance := entry.instance:
+                self.pool.unload(instance)
 
     def named(self, name: str) -> CatalogEntry:
-        """The model with this name or alias. Any other name is a 404."""
-        if (entry := self._by_name.get(_normalized(name))) is None:
-            names = ", ".join(each.name for each in self)
-            raise HTTPException(404, f"no model is named {name[:200]!r}: this server has {names}")
-        return entry
+        """The model with this name, alias or unambiguous short name. Any other name is a 404."""
+        if len(found := self._find(name)) == 1:
+            return found[0]
+        names = ", ".join(each.name for each in found or self)
+        if found:
+            raise HTTPException(404, f"{name[:200]!r} could be any of {names}: name one of them")
+        advice = f"this server has {names}" if names else _HAS_NONE
+        raise HTTPException(404, f"no model is named {name[:200]!r}: {advice}")
 
     def entry(self, name: str | None) -> CatalogEntry:
         """As `named`, but no name means the first model, and a lone model takes any name."""
-        if not name or not self.has_several:
-            return self._entries[0]
-        return self.named(name)
+        if name and (self.has_several or not self._may_stand_in(name)):
+            return self.named(name)
+        if not (entries := self._entries):
+            raise HTTPException(404, f"there is no model: {_HAS_NONE}")
+        return entries[0]
 
     async def entry_for(self, task: str, name: str | None) -> CatalogEntry:
         """As `entry`, but only models that can do `task` count as the first or the lone one.
 
         So a client that sends its own maker's model names finds the chat model beside an embedder.
         """
-        if self.has_several and not (name and _normalized(name) in self._by_name):
+        known = self._by_name.get(_normalized(name or ""))
+        if self._source and self._source.changes and not (known and known.instance):
+            await run_in_thread(self.rescan)
+        if self.has_several and (not name or (self._may_stand_in(name) and not self._find(name))):
             capable = []
             for entry in self:
                 if await entry.can_do(task):
@@ -200,18 +286,39 @@ class Catalog:
 
     async def close(self) -> None:
         """Close the models. Each open request ends with an error that its client can read."""
+        self._end_start(False)
         await run_in_thread(self.pool.close)
 
-    def _add(self, given: Model | ModelSpec) -> None:
+    def _end_start(self, succeeded: bool) -> None:
+        with suppress(InvalidStateError):
+            self.started.set_result(succeeded)
+
+    def _find(self, name: str) -> list[CatalogEntry]:
+        by_name = self._by_name
+        if entry := by_name.get(_normalized(name)):
+            return [entry]
+        names = map(_normalized, self._source.full_names(name) if self._source else ())
+        return [*dict.fromkeys(by_name[each] for each in names if each in by_name)]
+
+    def _may_stand_in(self, name: str) -> bool:
+        """Whether another model may answer for an unknown name. None may for a removed model."""
+        return not self.offers_downloads and _normalized(name) not in self._removed
+
+    def _entry_of(self, given: Model | ModelSpec) -> CatalogEntry:
         if isinstance(given, ModelSpec):
-            entry = CatalogEntry(given)
-        else:
-            entry = CatalogEntry(ModelSpec(given.name, lambda: given, lambda: given.info))
-            self.pool.pin(entry, given)
-        self._entries.append(entry)
+            return CatalogEntry(given)
+        entry = CatalogEntry(ModelSpec(given.name, lambda: given, lambda: given.info))
+        self.pool.pin(entry, given)
+        return entry
+
+
+def _by_name(entries: Iterable[CatalogEntry]) -> dict[str, CatalogEntry]:
+    by_name: dict[str, CatalogEntry] = {}
+    for entry in entries:
         for name in (entry.name, *entry.spec.aliases):
-            if self._by_name.setdefault(_normalized(name), entry) is not entry:
+            if by_name.setdefault(_normalized(name), entry) is not entry:
                 raise ModelError(f"two models are named {name}, so no request could choose")
+    return by_name
 
 
 def _normalized(name: str) -> str:

@@ -8,6 +8,7 @@ needs no API key, and tries no port.
 - `channel.py`: the handshake and the messages.
 - `client.py`: finds the servers, and calls them.
 - `service.py`: the server's side.
+- `signature.py`, `remote_chat.py` and `hosted_chat.py`: `tokenmill run` on a server's model.
 """
 
 from tokenmill.cli.control.client import RunningServer, ServedModel, find_servers

@@ -11,7 +11,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
-from tokenmill.cli.control import channel, records
+from tokenmill.cli.control import channel, hosted_chat, records
 from tokenmill.cli.control.client import ServedModel
 from tokenmill.errors import RequestError
 from tokenmill.server.catalog import Catalog, CatalogEntry
@@ -70,6 +70,8 @@ def _answer(connection: Connection, record: records.Record, catalog: Catalog) ->
     with connection, suppress(OSError, EOFError, AuthenticationError):
         channel.admit(connection, record)
         message = channel.receive(connection)
+        if message["command"] == "chat":
+            return hosted_chat.host(connection, catalog, message["signature"])
         try:
             reply = {"result": _COMMANDS[message["command"]](catalog, **message["arguments"])}
         except Exception as error:
@@ -81,6 +83,7 @@ def _answer(connection: Connection, record: records.Record, catalog: Catalog) ->
 
 
 def _models(catalog: Catalog) -> list[dict[str, Any]]:
+    catalog.rescan()
     return [_described(entry)._asdict() for entry in catalog]
 
 

@@ -29,7 +29,7 @@ _MAPPED = no_effect("packed weights are mapped from the cache on disk")
 _PAGED = no_effect("all requests share one paged cache, which fits itself into --memory")
 _ALWAYS_ON = no_effect("a route is on whenever the model can serve it")
 _DRAFTS = no_effect("drafts tune themselves, and never change an answer")
-_PLAIN_LOG = no_effect("the log has one plain form")
+_PLAIN_LOG = no_effect("each line of the log has a date and a level, and no colour")
 _ROPE = "the model's own RoPE settings always apply (see --grp-attn-n)"
 _STEERING = refused("there are no control vectors")
 _NO_URL = refused("models come from files or from the Hugging Face hub")
@@ -279,7 +279,9 @@ TABLE: dict[str, Effect | str] = {
     "--log-colors ? LOG_COLORS $LLAMA_LOG_COLORS": _PLAIN_LOG,
     "--log-prefix --log-timestamps | --no-log-prefix --no-log-timestamps LOG_PREFIX "
     "LOG_TIMESTAMPS $LLAMA_LOG_PREFIX $LLAMA_LOG_TIMESTAMPS": _PLAIN_LOG,
-    "--log-jsonl | --no-log-jsonl LOG_JSONL": refused_switch("the log has one plain form"),
+    "--log-jsonl | --no-log-jsonl LOG_JSONL": sets(
+        "log_format", lambda text: "json" if boolean(text) else "text"
+    ),
     "--log-prompts-dir": refused("no prompt is ever logged"),
     "--verbose-prompt |": no_effect("no prompt is ever logged"),
     "--perf | --no-perf PERF": no_effect("timings are always taken"),

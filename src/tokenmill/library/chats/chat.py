@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 from tokenmill import forks
 from tokenmill.engine import Prefix, Session, common_prefix_length
@@ -34,6 +35,16 @@ class TurnOptions(Options, total=False):
     """Gets how many of the prompt's tokens have been read, and their total."""
     images: Sequence[Any] | None
     audio: Sequence[Any] | None
+
+
+class ChatState(NamedTuple):
+    """A chat without its model and its cache, so that another process can take a turn of it."""
+
+    messages: Messages
+    settings: ChatSettings
+    started: float
+    prefix: Prefix
+    reverse_prompts: Sequence[str]
 
 
 class Chat:
@@ -86,6 +97,18 @@ class Chat:
         later = history.after_system(messages)
         chat._state = [*chat.messages, *later], found.prefix or Prefix((), session=session)
         return chat
+
+    @classmethod
+    def from_state(cls, model: ModelBase, state: ChatState, session: Session) -> Self:
+        """The model must have the files and the options of the one that the state came from."""
+        chat = cls(model, state.settings)
+        chat._started, chat._planner = state.started, ChatPlanner(model, chat._style, state.started)
+        chat._state = state.messages, replace(state.prefix, session=session)
+        return chat
+
+    def state(self) -> ChatState:
+        messages, prefix = self._state[0], replace(self._state[1], session=None)
+        return ChatState(messages, self._settings, self._started, prefix, self.reverse_prompts)
 
     @property
     def messages(self) -> Messages:

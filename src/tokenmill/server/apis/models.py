@@ -12,7 +12,7 @@ from tokenmill.library import Info
 from tokenmill.server.apis.ollama.listing import details
 from tokenmill.server.catalog import Catalog, CatalogEntry
 from tokenmill.server.handling.bodies import JsonObject, read_json
-from tokenmill.server.handling.context import catalog_of, require_operator
+from tokenmill.server.handling.context import fresh_catalog, require_operator
 from tokenmill.server.handling.replies import json_response
 from tokenmill.server.handling.routes import Operation
 
@@ -29,7 +29,7 @@ class _ModelName(JsonObject):
 
 
 async def _list_models(request: Request) -> Response:
-    catalog = catalog_of(request)
+    catalog = await fresh_catalog(request)
     if _is_anthropic(request):
         return json_response(await _anthropic_list(request, catalog))
     data, models = [], []
@@ -43,7 +43,7 @@ async def _list_models(request: Request) -> Response:
 
 
 async def _show_model(request: Request) -> Response:
-    catalog = catalog_of(request)
+    catalog = await fresh_catalog(request)
     entry = catalog.entry(request.path_params["name"])
     if _is_anthropic(request):
         return json_response(await _anthropic_model(entry, catalog.created))
@@ -84,7 +84,7 @@ def _openai_model(entry: CatalogEntry, info: Info | None, created: int) -> dict[
 async def _load(request: Request) -> Response:
     """Start the load and answer at once. The client then polls the model's status."""
     require_operator(request)
-    catalog = catalog_of(request)
+    catalog = await fresh_catalog(request)
     entry = catalog.named((await read_json(request, _ModelName)).model)
     if entry.instance is not None:
         raise RequestError("model is already running")
@@ -96,7 +96,7 @@ async def _load(request: Request) -> Response:
 
 async def _unload(request: Request) -> Response:
     require_operator(request)
-    catalog = catalog_of(request)
+    catalog = await fresh_catalog(request)
     name = (await read_json(request, _ModelName)).model
     try:
         entry = catalog.named(name)

@@ -5,14 +5,14 @@ however it ends, and then logs the request.
 """
 
 import asyncio
-import logging
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from urllib.parse import quote
 
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -23,11 +23,16 @@ from tokenmill.library import Client, Model, Usage
 from tokenmill.library.pool import ModelInstance
 from tokenmill.server.catalog import Catalog, CatalogEntry
 from tokenmill.server.errors import CLIENT_LEFT
+from tokenmill.server.logs import new_request_id, request_id
 from tokenmill.server.middleware.keys import caller_of
 from tokenmill.server.settings import ServerSettings
 from tokenmill.server.slots import DEFAULT_SLOT_COUNT, Slot
+from tokenmill.server.traffic import Outcome
+from tokenmill.server.workers import run_in_thread
 
-log = logging.getLogger("tokenmill.requests")
+ID_HEADER = "X-Request-Id"
+_PLAIN_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
+"""An id of the client's or of a proxy's is kept if it can be logged as it is."""
 
 # The capability that a route needs of a model, by a word in its path. The rest need "completion".
 _TASKS = {"embed": "embedding", "rerank": "rerank", "/audio/": "transcription", "infill": "infill"}
@@ -55,50 +60,42 @@ current_request: ContextVar[RequestContext] = ContextVar("current_request")
 
 
 class ContextMiddleware:
-    """Gives each request its `RequestContext`, and at the end releases its model and logs it."""
+    """Gives each request its id and its context. At the end it releases the model, and reports."""
 
     def __init__(self, app: ASGIApp, catalog: Catalog) -> None:
-        self._app, self._pool = app, catalog.pool
+        self._app, self._catalog = app, catalog
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         current_request.set(context := RequestContext())
+        given = Headers(scope=scope).get(ID_HEADER, "")
+        request_id.set(id := given if _PLAIN_ID.fullmatch(given) else new_request_id())
         # A GET is a probe or a dashboard. It neither keeps a model loaded nor fills the log.
-        is_work = scope["method"] == "POST"
+        is_work = scope["method"] in ("POST", "DELETE")
 
         # This runs for every token, so it returns the awaitable instead of being a coroutine.
         def record_status(message: Message) -> Awaitable[None]:
             if "status" in message:
                 context.status = message["status"]
+                MutableHeaders(scope=message)[ID_HEADER] = id
             return send(message)
 
         try:
             await self._app(scope, receive, record_status)
         finally:
-            if context.instance:
-                self._pool.release(context.instance, used=is_work)
-            level = logging.INFO if is_work or context.status >= 400 else logging.DEBUG
-            if log.isEnabledFor(level):
-                log.log(level, "%s", _log_line(scope, context))
-
-
-def _log_line(scope: Scope, context: RequestContext) -> str:
-    # Only the path comes from the client. Quoted, it can hold no newline and no terminal escape.
-    path = quote(scope["path"][:100], errors="replace")
-    words = [time.strftime("%H:%M:%S"), scope["method"], path]
-    words += [f"{context.aborted or context.status} {time.perf_counter() - context.started:.2f}s"]
-    if context.instance:
-        words.append(context.instance.entry.name)
-    if name := caller_of(scope).name:
-        words.append(f"key={name}")
-    if context.usages:
-        prompt, cached, output = (
-            sum(getattr(usage, f"{kind}_tokens") for usage in context.usages)
-            for kind in ("prompt", "cached", "completion")
-        )
-        words.append(f"prompt={prompt} cached={cached} output={output}")
-    return " ".join(words)
+            if instance := context.instance:
+                self._catalog.pool.release(instance, used=is_work)
+            outcome = Outcome(
+                scope["method"],
+                scope["path"],
+                context.aborted or context.status,
+                time.perf_counter() - context.started,
+                instance.entry.name if instance else "",
+                caller_of(scope).label,
+                context.usages,
+            )
+            self._catalog.traffic.report(outcome, is_work=is_work)
 
 
 def settings_of(request: Request) -> ServerSettings:
@@ -108,6 +105,12 @@ def settings_of(request: Request) -> ServerSettings:
 
 def catalog_of(request: Request) -> Catalog:
     catalog: Catalog = request.app.state.catalog
+    return catalog
+
+
+async def fresh_catalog(request: Request) -> Catalog:
+    """The catalog, with the models that are on disk now."""
+    await run_in_thread((catalog := catalog_of(request)).rescan)
     return catalog
 
 

@@ -41,6 +41,11 @@ class Caller:
     name: str = ""
     """The key's name in its file, if it has one. It appears in the log."""
 
+    @property
+    def label(self) -> str:
+        """For the log and the metrics. A key's hash is left out: it would confirm a guess."""
+        return self.name or ("unnamed" if self.id.startswith("key.") else "")
+
 
 ANONYMOUS = Caller("anonymous", "anonymous", operator=False)
 """The caller of a route that needs no key, on a server that has keys."""
@@ -100,7 +105,7 @@ class ApiKeys:
         for file in self._files:
             if await file.has_changed():
                 for problem in file.read():
-                    log.warning("Warning: %s", problem)
+                    log.warning("%s", problem)
                 self._index()
                 log.info("%s was read again: %d keys are accepted", file.path, len(self.callers))
 

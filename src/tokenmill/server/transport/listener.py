@@ -8,6 +8,7 @@ import signal
 import socket
 import ssl
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -101,7 +102,10 @@ def serve(
     api_keys: Sequence[str] | ApiKeys = (),
     **settings: Any,
 ) -> None:
-    """Serve until SIGINT or SIGTERM, then close the models. The keywords are `ServerSettings`."""
+    """Serve until SIGINT or SIGTERM, then close the models. The keywords are `ServerSettings`.
+
+    A catalog that has not started does so while connections are accepted. Its error is raised here.
+    """
     server = Server(models, api_keys, **settings)
     host, port = address_of(sock)
     with _naming_address(host, port):
@@ -109,6 +113,8 @@ def serve(
     _allow_open_files()
     announce(host, port, api_keys, server.settings)
     server.run([sock])
+    if server.start_error:
+        raise server.start_error
 
 
 def address_of(sock: socket.socket) -> tuple[str, int]:
@@ -144,8 +150,7 @@ def announce(
         log.info("Changing the server and reading /metrics need an --operator-key, and none is set")
     if not (keys.required or is_loopback(host) or is_unix_socket(host)):
         log.warning(
-            "Warning: anyone who can reach %s can use this server. Set --api-key, or "
-            "listen on 127.0.0.1.",
+            "Anyone who can reach %s can use this server. Set --api-key, or listen on 127.0.0.1.",
             "this machine" if host in ("0.0.0.0", "::") else host,
         )
     log.info("Listening on %s", url_of(host, port, settings))
@@ -170,6 +175,7 @@ class Server(uvicorn.Server):
         self._catalog: Catalog = app.state.catalog
         self._admission: AdmissionControl = app.state.admission
         self._draining = False
+        self.start_error: Exception | None = None
         self._wake: Callable[[], object] | None = None
         check_certificate(self.settings.certificate, self.settings.private_key)
         config = uvicorn.Config(
@@ -190,6 +196,8 @@ class Server(uvicorn.Server):
     async def main_loop(self) -> None:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         self._wake = lambda: loop.call_soon_threadsafe(woken.set)
+        if not self._catalog.started.done():
+            threading.Thread(target=self._start_catalog, name="tokenmill-start").start()
         if not (self.should_exit or self._draining):
             await woken.wait()
         woken.clear()
@@ -202,6 +210,14 @@ class Server(uvicorn.Server):
         self.should_exit, self._wake = True, None
         await self._catalog.close()
 
+    def _start_catalog(self) -> None:
+        try:
+            self._catalog.start()
+        except Exception as error:
+            if not self.should_exit:  # Otherwise the shutdown is what made it fail.
+                self.start_error = error
+                self.stop()
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first SIGTERM lets open requests finish. Any other signal ends them."""
         if sig == signal.SIGTERM and not self._draining:
@@ -213,8 +229,8 @@ class Server(uvicorn.Server):
 
     def stop(self) -> None:
         self.should_exit = True
-        if self._wake is not None:
-            self._wake()
+        if wake := self._wake:
+            wake()
 
 
 def _allow_open_files() -> None:

@@ -1,4 +1,4 @@
-"""/metrics, for Prometheus: llama.cpp's series under its names, and histograms of our own."""
+"""/metrics, for Prometheus: llama.cpp's series under its names, and some of our own."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from tokenmill.library import Model, Stats
 from tokenmill.server.handling.context import catalog_of, require_operator
+from tokenmill.server.traffic import Traffic
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -43,6 +44,11 @@ _SPEEDS = (
     ("llamacpp:prompt_tokens_seconds", "prompt_tokens", "prompt_seconds"),
     ("llamacpp:predicted_tokens_seconds", "generated_tokens", "generation_seconds"),
 )
+# A series' name, its label beside the model and the key, and its help.
+_TRAFFIC = (
+    ("tokenmill:requests", "status", "Requests that have ended, except probes that succeeded."),
+    ("tokenmill:tokens", "kind", "Tokens of prompts, of those the cached, and of output."),
+)
 
 _scraped: WeakKeyDictionary[Model, Stats] = WeakKeyDictionary()
 
@@ -53,11 +59,30 @@ async def show(request: Request) -> Response:
     # Comparing two scrapes would reveal the length of another key's prompt, and its cache hits.
     require_operator(request, "read the metrics")
     catalog, name = catalog_of(request), request.query_params.get("model")
-    entries = [catalog.entry(name)] if name else catalog
+    entries = [catalog.entry(name)] if name else [*catalog]
     # A scrape loads nothing, or it would keep swapping the models that it watches.
     models = [model for entry in entries if (model := entry.model)]
     scrape = _Scrape(models, labelled=catalog.has_several and not name)
-    return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    requests = _RequestScrape(catalog.traffic, entries[0].name if name else None)
+    text = generate_latest(scrape) + generate_latest(requests)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+class _RequestScrape:
+    """The server's own counts, of one model or of all. They outlast a model's unloading."""
+
+    def __init__(self, traffic: Traffic, model: str | None) -> None:
+        self._totals, self._model = traffic.totals(), model
+
+    def collect(self) -> Iterator["Metric"]:
+        from prometheus_client import core
+
+        for (name, label, help), counts in zip(_TRAFFIC, self._totals, strict=True):
+            family = core.CounterMetricFamily(name, help, labels=["model", "key", label])
+            for labels, count in sorted(counts.items()):
+                if self._model in (None, labels[0]):
+                    family.add_metric(labels, count)
+            yield family
 
 
 class _Scrape:

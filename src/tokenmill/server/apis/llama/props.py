@@ -28,7 +28,7 @@ async def show(request: Request) -> Response:
     entry = await entry_for(request, name := request.query_params.get("model"))
     router = {
         "role": "router",
-        "max_instances": catalog.max_loaded,
+        "max_instances": catalog.max_loaded or 0,
         "models_autoload": catalog.autoload,
     }
     if name and catalog.has_several:

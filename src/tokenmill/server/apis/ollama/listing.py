@@ -11,7 +11,7 @@ from tokenmill.server.apis.ollama.reply import date
 from tokenmill.server.apis.ollama.request import CaseFoldedObject
 from tokenmill.server.catalog import CatalogEntry
 from tokenmill.server.handling.bodies import read_json
-from tokenmill.server.handling.context import catalog_of
+from tokenmill.server.handling.context import catalog_of, fresh_catalog
 from tokenmill.server.handling.replies import json_response
 from tokenmill.server.handling.routes import Operation
 from tokenmill.server.workers import run_in_thread
@@ -37,7 +37,7 @@ async def _version(request: Request) -> Response:
 
 
 async def _tags(request: Request) -> Response:
-    catalog = catalog_of(request)
+    catalog = await fresh_catalog(request)
     modified = {"modified_at": date(catalog.created)}
     models = [_summary(entry, await entry.local_info()) | modified for entry in catalog]
     return json_response({"models": models})
@@ -58,7 +58,7 @@ async def _running(request: Request) -> Response:
 
 
 async def _show(request: Request) -> Response:
-    catalog, body = catalog_of(request), await read_json(request, _Show)
+    catalog, body = await fresh_catalog(request), await read_json(request, _Show)
     entry = catalog.entry(body.model or body.name)
     info = await run_in_thread(entry.spec.describe)
     family = info.architecture
