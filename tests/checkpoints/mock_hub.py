@@ -6,7 +6,7 @@ import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qs, parse_qsl, unquote, urlsplit
 
 import huggingface_hub
 import pytest
@@ -36,14 +36,18 @@ class MockHub(ThreadingHTTPServer):
             return self.repos[repo].get(ref or "main")
         return (self.commit if ref in (None, "main") else ref), self.files
 
-    def describe(self, repo, ref=None, sizes=False):
+    def describe(self, repo, ref=None):
         commit, files = self.revision(repo, ref)
         siblings = [{"rfilename": name} for name in files]
-        for sibling, (name, content) in zip(siblings, files.items(), strict=True):
-            size, digest = self.sizes.get(name, len(content)), hashlib.sha256(content).hexdigest()
-            lfs = {"size": size, "sha256": digest, "pointerSize": 1}
-            sibling |= {"size": size, "lfs": lfs} if sizes else {}
         return {"id": repo, "sha": commit, "siblings": siblings, **self.facts.get(repo, {})}
+
+    def tree(self, repo, ref):
+        """`sizes` lets a small file stand for a large one."""
+        return [
+            {"type": "file", "path": name, "size": self.sizes.get(name, len(content))}
+            | {"oid": hashlib.sha256(content).hexdigest()}
+            for name, content in self.revision(repo, ref)[1].items()
+        ]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -55,8 +59,10 @@ class Handler(BaseHTTPRequestHandler):
         if url.path == "/api/models":
             found = [hub.describe(repo) for repo in hub.repos if query["search"] in repo.lower()]
             found.sort(key=lambda each: -each.get(query["sort"], 0))
+            wanted = {"id", *parse_qs(url.query)["expand"]}
+            found = [{key: each[key] for key in wanted & each.keys()} for each in found]
             return self.reply(200, json.dumps(found).encode())
-        asked = re.fullmatch("/api/models/([^/]+/[^/]+)(?:/revision/(.+))?()", url.path)
+        asked = re.fullmatch("/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/(.+))?()", url.path)
         asked = asked or re.fullmatch("/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", url.path)
         repo, ref, name = (part and unquote(part) for part in asked.groups())
         if repo not in ("org/m", *hub.repos):
@@ -65,7 +71,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, b"", "RevisionNotFound")
         self.commit, files = revision
         if not name:
-            self.reply(200, json.dumps(hub.describe(repo, ref, "blobs" in query)).encode())
+            answer = hub.tree if "/tree/" in url.path else hub.describe
+            self.reply(200, json.dumps(answer(repo, ref)).encode())
         elif name not in files:
             self.reply(404, b"", "EntryNotFound")
         elif self.command == "GET" and name in hub.failing:

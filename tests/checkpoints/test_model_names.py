@@ -79,6 +79,7 @@ def test_any_other_address_is_refused(url):
         ("qwen3-1.7b:q8_0", [4]),
         ("llama3.2:3b", [5]),
         ("all-minilm", [6]),
+        ("minilm", [6]),
         ("old", [7]),
         ("org/old@abc1234", [7]),
         ("twin", [8, 9]),
@@ -94,6 +95,6 @@ def test_a_short_name_is_made_of_whole_words(text, expected):
     assert matching(text, NAMES, strict=True) == matching(text, NAMES)
 
 
-@pytest.mark.parametrize("text", ["minilm", "instruct", "Q8_0", "lla", "unsloth:q8_0"])
+@pytest.mark.parametrize("text", ["l6", "3b", "instruct", "Q8_0", "lla", "unsloth:q8_0"])
 def test_a_strict_name_starts_as_the_repository_does(text):
     assert len(matching(text, NAMES)) == 1 and not matching(text, NAMES, strict=True)

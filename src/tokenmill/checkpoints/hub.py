@@ -266,13 +266,13 @@ def _ask_for_listing(repo: str) -> tuple[str | None, list[str]]:
     return info.sha, [file.rfilename for file in info.siblings or []]
 
 
-def ask(repo: str, *, sizes: bool = False) -> "ModelInfo":
+def ask(repo: str, failure: str | None = None) -> "ModelInfo":
     """Ask the hub about a revision of a repository, and cache the names of its files."""
     if _access.get().offline:
         raise ModelError(f"{repo} is not cached whole, and offline nothing is downloaded")
     id, revision = _split(repo)
-    with readable_errors(repo, f"the hub could not be asked about {repo}" if sizes else None):
-        info = api().model_info(id, revision=revision, timeout=30, files_metadata=sizes)
+    with readable_errors(repo, failure):
+        info = api().model_info(id, revision=revision, timeout=30)
     files = [file.rfilename for file in info.siblings or []]
     storage.read_or_build(_listing_path(id, info.sha), lambda: json.dumps(files).encode())
     return info

@@ -94,7 +94,7 @@ def matching(text: str, names: Iterable[str], *, strict: bool = False) -> list[s
     """Those of `names` that `text` stands for best, in any letter case. Several are ambiguous.
 
     With an owner, only the tag may be left out. A short name may be any words of a name, as
-    `qwen3:8b` is of `Qwen/Qwen3-8B`. If `strict`, they must include the repository's first word.
+    `qwen3:8b` is of `Qwen3-8B`. If `strict`, they must start at its first or second word.
     """
     if not (asked := parse(text)):
         return []
@@ -132,7 +132,9 @@ def _rules(asked: ModelName, strict: bool) -> list[Callable[[ModelName], bool]]:
         return name.repo == asked.repo and asked.owner in (None, name.owner)
 
     def starts_with_words(name: ModelName) -> bool:
-        starts = accumulate(_words(ModelName(None, name.repo)))
+        own = _words(ModelName(None, name.repo))
+        # A maker's name may come first, as in Meta-Llama-3.
+        starts = [*accumulate(own), *(run for run in accumulate(own[1:]) if run[0].isalpha())]
         return words[0] in starts and set(words) <= _joined_words(name)
 
     def has_starts_of_words(name: ModelName) -> bool:

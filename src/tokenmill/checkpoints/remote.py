@@ -1,6 +1,6 @@
 """Models on the hub, as far as it describes them without a download."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from tokenmill.checkpoints.model_names import ModelName
 from tokenmill.errors import ModelError
 
 if TYPE_CHECKING:
-    from huggingface_hub import ModelInfo
-    from huggingface_hub.hf_api import RepoSibling
+    from huggingface_hub import ModelInfo, RepoFile
 
+_UNREACHABLE = "the hub could not be asked about {}"
 _RESULTS_READ = 5
 """How many of the hub's results are read for each that is shown. Many are in other formats."""
 
@@ -28,15 +28,12 @@ class RemoteModel:
     extras: list[str]
     """The other files that it needs: its settings, or its projector and draft head."""
     repo: "ModelInfo"
+    files: Mapping[str, "RepoFile"]
+    """All those of its repository."""
 
     @property
     def is_gguf(self) -> bool:
         return self.name.tag is not None
-
-    @property
-    def files(self) -> Mapping[str, "RepoSibling"]:
-        """All those of its repository."""
-        return _files(self.repo)
 
     @property
     def bytes(self) -> int:
@@ -53,20 +50,12 @@ class RemoteModel:
         return self.is_gguf or "quantization_config" in (self.repo.config or {})
 
     def size_of(self, names: Collection[str]) -> int:
-        files = self.files
-        return sum(files[name].size or 0 for name in names if name in files)
+        return sum(self.files[name].size for name in names if name in self.files)
 
 
 def models_at(name: ModelName) -> list[RemoteModel]:
     """Every model of a repository. The one that `load` would take for this name is first."""
-    repo = hub.ask(name.at_revision, sizes=True)
-    files = _files(repo)
-    if name.tag or not naming.has_safetensors(name.at_revision, files):
-        tag = name.tag or naming.default_gguf(files)
-        chosen = naming.choose_gguf(name.at_revision, files, tag)
-        others = (each for each in _models(name, repo) if each.weights != chosen)
-        return [_gguf(name, repo, chosen[0]), *others]
-    return list(_models(name, repo))
+    return _models(name, hub.ask(name.at_revision, _UNREACHABLE.format(name.id)))
 
 
 def search(words: str, families: Collection[str], limit: int) -> list[list[RemoteModel]]:
@@ -76,19 +65,19 @@ def search(words: str, families: Collection[str], limit: int) -> list[list[Remot
             search=words,
             sort="downloads",
             limit=_RESULTS_READ * limit,
-            expand=["config", "gguf", "siblings"],
+            expand=["config", "downloads", "gated", "gguf", "safetensors", "sha", "siblings"],
         )
-        supported = (model_names.parse(each.id) for each in results if is_supported(each, families))
-        names = list(islice(filter(None, supported), limit))
-    with ThreadPoolExecutor(8) as pool:  # Only a request for one repository gives its files' sizes.
-        asked = [pool.submit(models_at, name) for name in names]
+        supported = list(islice((each for each in results if is_supported(each, families)), limit))
+    with ThreadPoolExecutor(8) as pool:  # The sizes of each repository's files take a request.
+        named = ((model_names.parse(each.id), each) for each in supported)
+        asked = [pool.submit(_models, name, each) for name, each in named if name]
     # A repository that cannot be read is left out, unless none can.
     return [each.result() for each in [each for each in asked if not each.exception()] or asked]
 
 
 def is_supported(repo: "ModelInfo", families: Collection[str]) -> bool:
     """By the architecture that the hub reports."""
-    files = _files(repo)
+    files = [file.rfilename for file in repo.siblings or []]
     with suppress(ModelError):
         if naming.has_safetensors(repo.id, files):
             return (repo.config or {}).get("model_type") in families
@@ -97,22 +86,27 @@ def is_supported(repo: "ModelInfo", families: Collection[str]) -> bool:
     return False
 
 
-def _files(repo: "ModelInfo") -> dict[str, "RepoSibling"]:
-    return {file.rfilename: file for file in repo.siblings or []}
+def _models(name: ModelName, repo: "ModelInfo") -> list[RemoteModel]:
+    from huggingface_hub import RepoFile
 
+    # `model_info` can give sizes too, but not on every mirror.
+    with hub.readable_errors(name.at_revision, _UNREACHABLE.format(name.id)):
+        tree = hub.api().list_repo_tree(name.id, revision=repo.sha, recursive=True)
+        files = {each.path: each for each in tree if isinstance(each, RepoFile)}
 
-def _models(name: ModelName, repo: "ModelInfo") -> Iterator[RemoteModel]:
-    files = _files(repo)
-    with suppress(ModelError):  # A GGUF file may lie beside weights that have no config.
-        if naming.has_safetensors(repo.id, files):
-            index = [] if naming.WEIGHTS in files else [naming.INDEX]
-            settings = naming.settings_files(files) + naming.module_files(files) + index
-            yield RemoteModel(name._replace(tag=None), naming.weight_files(files), settings, repo)
-    for first in naming.gguf_models(files):
-        yield _gguf(name, repo, first)
+    def model(tag: str | None, weights: list[str], extras: list[str]) -> RemoteModel:
+        return RemoteModel(name._replace(tag=tag), weights, extras, repo, files)
 
+    def gguf(first: str) -> RemoteModel:
+        tag = naming.gguf_tags(first, files)[0]
+        return model(tag, naming.gguf_shards(first), naming.companions(first, files))
 
-def _gguf(name: ModelName, repo: "ModelInfo", first: str) -> RemoteModel:
-    files = _files(repo)
-    tagged = name._replace(tag=naming.gguf_tags(first, files)[0])
-    return RemoteModel(tagged, naming.gguf_shards(first), naming.companions(first, files), repo)
+    if name.tag or not naming.has_safetensors(name.at_revision, files):
+        tag = name.tag or naming.default_gguf(files)
+        chosen = gguf(naming.choose_gguf(name.at_revision, files, tag)[0])
+    else:
+        index = [] if naming.WEIGHTS in files else [naming.INDEX]
+        settings = naming.settings_files(files) + naming.module_files(files) + index
+        chosen = model(None, naming.weight_files(files), settings)
+    others = (first for first in naming.gguf_models(files) if first not in chosen.weights)
+    return [chosen, *map(gguf, others)]
