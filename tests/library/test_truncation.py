@@ -3,6 +3,7 @@
 import random
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import tokenmill
@@ -161,10 +162,27 @@ def test_a_chat_keeps_all_its_messages_and_tells_which_were_left_out(format):
     assert len({answer.left_out for answer in answers}) < 12
 
 
-def test_context_shift_leaves_turns_out_and_keeps_the_system_prompt_in_a_long_answer(tmp_path):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.write_folder(tmp_path_factory.mktemp("tiny"))
+
+
+def test_pictures_count_by_their_real_size_and_go_with_their_turns(folder):
+    rows = np.random.default_rng(0).normal(size=(7, 60, 64)).astype("f4")
+    asked = [user([{"type": "image", "image": tokenmill.Embedded(each)}]) for each in rows]
+    messages = [message for each in asked for message in (each, assistant("red"))][:-1]
+    options = {"temperature": 0, "max_tokens": 4, "logprobs": 1}
+    with tokenmill.load(folder, ctx_size=256, threads=1) as model:
+        answer = model.generate(messages, truncate=True, **options)
+        assert 120 < answer.usage.prompt_tokens < 256
+        expected = model.generate(kept(messages, answer.left_out), cache_prompt=False, **options)
+    assert answer.logprobs == expected.logprobs
+
+
+def test_context_shift_leaves_turns_out_and_keeps_the_system_prompt_in_a_long_answer(folder):
     messages = [SYSTEM, *turns(20, words=2), user("Last")]
     options = {"temperature": 0, "ignore_eos": True, "max_tokens": 200, "context_shift": True}
-    with tokenmill.load(tiny.write_folder(tmp_path), ctx_size=256, threads=1) as model:
+    with tokenmill.load(folder, ctx_size=256, threads=1) as model:
         answer = model.generate(messages, **options)
         prompt = model.prompt_tokens(kept(messages, answer.left_out), truncate=False)
         system = model.tokenize("<|im_start|>system\nBe brief.<|im_end|>\n", parse_special=True)

@@ -100,15 +100,15 @@ class Planner:
         given = self._with_defaults(options, is_chat=_is_chat(prompt))
         shifts = resolve(ContextOptions, given)["context_shift"] and _is_chat(prompt)
         truncates = _is_chat(prompt) and _option("truncate", given.get("truncate", shifts))
-        if check_length:  # The rendered prompt is checked too, for its tools, calls and reasoning.
-            check_length([] if truncates else prompt)
-            check_length(given.get("negative_prompt", ()))
         scope = CacheScope(tenant, _option("cache_salt", given.get("cache_salt", "")))
         prompt = self._media.inline_files(prompt, scope)
 
         def plan_for(prompt: Any) -> Plan:
-            if check_length and truncates:
+            # The rendered prompt is checked again, since only the template knows which tools, calls
+            # and reasoning it shows.
+            if check_length:
                 check_length(prompt)
+                check_length(given.get("negative_prompt", ()))
             return self._plan(prompt, parse_special, dict(given), check_length, scope)
 
         plan = self.truncated(prompt, plan_for, given) if truncates else plan_for(prompt)
