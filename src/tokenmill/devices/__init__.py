@@ -74,6 +74,10 @@ def _open(shard: Shard, options: RunnerOptions) -> Device[Any]:
         from tokenmill.devices.reference.device import ReferenceDevice
 
         return ReferenceDevice(shard, options)
+    if options.device.startswith("vulkan"):
+        from tokenmill.devices.vulkan.device import VulkanDevice
+
+        return VulkanDevice(shard, options)
     if options.on_card:
         check(options)  # which names what is missing, before an import fails
         from tokenmill.devices.cuda.device import CudaDevice

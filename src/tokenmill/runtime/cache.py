@@ -38,7 +38,11 @@ class CacheStorage(Generic[Array]):
 
     def of(self, layer: Cache) -> Array:
         """A view of the layer's bytes in every slot."""
-        return self.slots[layer.kind][:, self._shared_spans[storage_of(layer)]]
+        return self.slots[layer.kind][:, self.span(layer)]
+
+    def span(self, layer: Cache) -> slice:
+        """As `spans`, but also for a layer that reads another's cache."""
+        return self._shared_spans[storage_of(layer)]
 
     def attention_layers(self, kind: Kind) -> list[Attention]:
         return [c for c in self.spans if isinstance(c, Attention) and c.kind == kind]

@@ -22,6 +22,7 @@ KINDS = {
     "weights": "packed weights",
     "kernels": "compiled code",
     "triton": "compiled code for GPUs",
+    "tiles": "the fastest tiles of each GPU",
     "checkpoints": "settings and tokenizer tables",
     "hashes": "hashes of model files",
     "listings": "lists of a repository's files",

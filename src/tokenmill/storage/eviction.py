@@ -24,7 +24,7 @@ DAY = 86400
 _UNUSED_SECONDS = 30 * DAY
 _STALE_SECONDS = DAY
 """How long a stale entry stays. Two versions may share the cache, or a disk may be unplugged."""
-_CAPPED = ("weights", "kernels", "triton", "checkpoints", "hashes")
+_CAPPED = ("weights", "kernels", "triton", "tiles", "checkpoints", "hashes")
 _SOURCES = ".sources"
 _LAST_EVICTION = ".tokenmill-evicted"
 

@@ -1,0 +1,119 @@
+"""Routes tokens to experts on the card, and adds up what those make of them."""
+
+from typing import NamedTuple
+
+from tokenmill.devices.vulkan import ir
+from tokenmill.devices.vulkan.ir import Array, Shared, Value, Variable, loop, select, spread, when
+from tokenmill.devices.vulkan.kernels.ranking import LOWEST, ordered, ranked
+from tokenmill.devices.vulkan.kernels.rows import RowCount, element
+from tokenmill.graph.ops import Routing
+
+BLOCK = 32
+"""The most rows of one expert that a matmul takes at a time."""
+
+
+class Choices(NamedTuple):
+    experts: Array
+    """Of each routed row."""
+    sorted_rows: Array
+    """The routed rows, by expert. The order within an expert changes no result."""
+    blocks: Array
+    """Their number, and then each block's expert, its start in `sorted_rows` and its length."""
+
+
+def choose(
+    count: RowCount,
+    routing: Routing,
+    scores: Array,
+    gains: Array,
+    bias: Array | None,
+    chosen: Array,
+    shares: Array,
+) -> None:
+    """A workgroup takes a token. Its experts are distinct even if their scores are NaN."""
+    thread, row, _, _ = ir.workgroup(32)
+    ir.exit_if(row >= count.get())
+    experts, top_k = gains.stride, routing.top_k
+    merits, best = Shared(experts, kind="float"), Shared(top_k)
+    for i in spread(experts):
+        merits[i] = scores[row, i] + bias[i] if bias else scores[row, i]
+    ir.barrier()
+    eligible = _best_groups(merits, experts, routing) if routing.groups > 1 else None
+
+    def item(i: Value) -> tuple[Value, Value]:
+        key, size = ordered(merits[i]), experts // routing.groups
+        return select(eligible[i // size] > 0, key, LOWEST) if eligible else key, i
+
+    for rank, _, expert in ranked(top_k, experts, item):
+        with when(thread.equals(0)):
+            best[rank] = expert
+    ir.barrier()
+
+    def odds(expert: Value) -> Value:
+        score = scores[row, expert]
+        return score if routing.sigmoid else ir.exp(score - scores[row, best[0]])
+
+    total = Variable(0.0)
+    for i in spread(top_k if routing.among_chosen else experts):
+        total.add(odds(best[i] if routing.among_chosen else i))
+    divisor = ir.reduce(total.get()) + routing.eps * routing.sigmoid
+    for i in spread(top_k):
+        share = odds(best[i]) * gains[best[i]]
+        shares[row, i] = share / divisor if routing.among_chosen or not routing.sigmoid else share
+        chosen[row * top_k + i] = best[i]
+
+
+def _best_groups(merits: Shared, experts: int, routing: Routing) -> Shared:
+    """1 for each of the groups whose two best experts have the highest sum."""
+    groups, size = routing.groups, experts // routing.groups
+    strengths, eligible = Shared(groups), Shared(groups)
+    for group in spread(groups):
+        first, second = Variable(-3e38), Variable(-3e38)
+        for i in loop(0, size):
+            merit = merits[group * size + i]
+            second.set(ir.maximum(second.get(), ir.minimum(first.get(), merit)))
+            first.set(ir.maximum(first.get(), merit))
+        strengths[group] = ordered(first.get() + second.get())
+    ir.barrier()
+    for group in spread(groups):
+        ahead, own = Variable(0), strengths[group]
+        for i in loop(0, groups):
+            ahead.add(select((strengths[i] > own) | strengths[i].equals(own) & (i < group), 1, 0))
+        eligible[group] = select(ahead.get() < routing.top_groups, 1, 0)
+    ir.barrier()
+    return eligible
+
+
+def sort(count: RowCount, experts: int, choices: Choices) -> None:
+    """A counting sort, in one workgroup."""
+    ir.workgroup(128)
+    counts, starts = Shared(experts), Shared(experts)
+    for expert in spread(experts):
+        counts[expert] = 0
+    ir.barrier()
+    for row in spread(count.get()):
+        counts.increment(choices.experts[row])
+    ir.barrier()
+    for expert in spread(experts):
+        start, block = Variable(0), Variable(0)
+        for earlier in loop(0, expert):
+            start.add(counts[earlier])
+            block.add((counts[earlier] + (BLOCK - 1)) // BLOCK)
+        starts[expert] = start.get()
+        for done in loop(0, counts[expert], BLOCK):
+            block.add(1)
+            size = ir.minimum(counts[expert] - done, BLOCK)
+            choices.blocks.store((block.get(), 0), [expert, start.get() + done, size, size])
+        with when(expert.equals(experts - 1)):
+            choices.blocks[0] = block.get()
+    ir.barrier()
+    for row in spread(count.get()):
+        choices.sorted_rows[starts.increment(choices.experts[row])] = row
+
+
+def combine(count: RowCount, shares: Array, y: Array, out: Array, width: int) -> None:
+    row, column = element(count, width)
+    total, top_k = Variable(0.0), shares.stride
+    for i in loop(0, top_k):
+        total.set(ir.fma(shares[row, i], y[row * top_k + i, column], total.get()))
+    out[row, column] = total.get()
