@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 
 from tests.devices import emulation
+from tests.devices.stand_ins import machine, own_verdicts  # noqa: F401
 from tokenmill import budget
 from tokenmill.devices.cpu import isa as instruction_sets
 

@@ -83,7 +83,8 @@ def test_a_llama_server_command_line(start, tmp_path):
     }
     assert list(loaded.pop("lora").items()) == [("a", 1), ("b", 1), ("c", 0.5), ("d", -1)]
     assert {name: value for name, value in loaded.items() if value is not None} == {
-        **{"source": "m.gguf", "name": "fast", "ctx_size": 4096, "device": "cpu"},
+        **{"source": "m.gguf", "name": "fast", "ctx_size": 4096, "device": "auto"},
+        **{"gpu_layers": 0, "cpu_moe": False},
         **{"kv_type": "q8", "draft": "d.gguf", "mmproj": "p.gguf", "numa": "distribute"},
         **{"pooling": "mean", "weights": "auto", "speculate": True},
         **{"disk_cache": True, "allow_private_urls": False},
@@ -102,7 +103,9 @@ def test_a_llama_server_command_line(start, tmp_path):
         ("--fim-qwen-3b-default", {"source": "ggml-org/Qwen2.5-Coder-3B-Q8_0-GGUF"}),
         ("-fa m -c 0", {"source": "m", "ctx_size": None}),
         ("-fa auto m -dev CUDA0,CUDA2", {"source": "m", "device": "cuda:0,2"}),
-        ("m -ngl 0 --device cuda", {"device": "cuda"}),
+        ("m -ngl 20 -dev Vulkan1,Vulkan0", {"device": "vulkan:1,0", "gpu_layers": 20}),
+        ("m -ngl all -dev ROCm0 -cmoe", {"device": "cuda:0", "gpu_layers": None, "cpu_moe": True}),
+        ("m -ncmoe 7 -ts 3/0.5,1", {"n_cpu_moe": 7, "tensor_split": (3, 0.5, 1)}),
         ("m -ctk q8_0 -ctv f16", {"kv_type": "f16"}),
         ("m -ctk q8_0", {"kv_type": "f16"}),
         ("m -ctv f32", {"kv_type": "f32"}),
@@ -183,10 +186,10 @@ def test_a_context_for_all_slots_does_not_carry_one_past_its_training(start, lin
 
 
 def test_a_flag_that_means_nothing_here_has_one_line_in_the_log(start, caplog):
-    start("m -fa on -ub 512 -ngl 99 --no-mmap --jinja --metrics", LLAMA_ARG_FIT="1")
+    start("m -fa on -ub 512 -sm row --no-mmap --jinja --metrics", LLAMA_ARG_FIT="1")
     warned = [record.message for record in caplog.records if record.levelname == "WARNING"]
     named = [line.partition(" has no effect here: ")[0] for line in warned]
-    assert named == ["-fa", "-ub", "-ngl", "--no-mmap", "--jinja", "--metrics", "LLAMA_ARG_FIT"]
+    assert named == ["-fa", "-ub", "-sm", "--no-mmap", "--jinja", "--metrics", "LLAMA_ARG_FIT"]
 
 
 def test_a_flag_at_its_neutral_value_is_accepted(start):

@@ -9,7 +9,7 @@ from tokenmill.devices import RunnerOptions
 from tokenmill.errors import ModelError
 from tokenmill.graph import Attention
 from tokenmill.runtime import host
-from tokenmill.runtime.sizing import CacheSize, Footprint, size_cache
+from tokenmill.runtime.sizing import CacheSize, Footprint, size_cache, tightest
 
 MB = 2**20
 
@@ -23,7 +23,8 @@ def size(monkeypatch):
         caches = [Attention(n, 1, 1, 64, 1.0, w) for n, w in enumerate([0, window, window // 2])]
         network = SimpleNamespace(trained_context=trained, caches=caches)
         footprint = Footprint(1024 * MB, page * MB, window_page * MB, state * MB)
-        return size_cache(RunnerOptions(**options), network, footprint)
+        own = RunnerOptions(**options)
+        return tightest(own, network, [size_cache(own, network, footprint)])
 
     return size
 

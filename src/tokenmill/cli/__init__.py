@@ -10,14 +10,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.cli import bench, cache, cluster, manage, run, serve
+from tokenmill.cli import bench, cache, cluster, devices, manage, run, serve
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.terminal import print_error
 from tokenmill.errors import TokenmillError
 from tokenmill.version import __version__
 
 _COMMANDS = {"run": run, "serve": serve, "cluster": cluster, "bench": bench, "cache": cache}
-_COMMANDS |= manage.COMMANDS
+_COMMANDS |= manage.COMMANDS | {"devices": devices}
 _ALIASES = {"list": ["ls"]}
 
 

@@ -72,19 +72,24 @@ def _core_counts(text: str) -> tuple[int, ...]:
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    machine = report["machine"]
-    peaks = (
-        f"{value:.0f} GMAC/s in {name.removesuffix('_gmac_s')}"
-        for name, value in machine.items()
-        if name.endswith("_gmac_s")
-    )
-    lines = [
-        "{model}: {summary}".format(**report),
-        f"machine  {machine['bandwidth_gb_s']:8.1f} GB/s, {', '.join(peaks)}",
-        "prefill  {tokens_per_second:8.1f} tokens/s, {gmac_s:.0f} GMAC/s: "
-        "{of_limit:.0%} of the limit".format(**report["prefill"]),
-        "decode   {tokens_per_second:8.1f} tokens/s, {gb_s:.1f} GB/s: "
-        "{of_limit:.0%} of the limit".format(**report["decode"]),
+    def of_limit(phase: str) -> str:
+        return f": {report[phase]['of_limit']:.0%} of the limit" if machine else ""
+
+    lines = ["{model}: {summary}".format(**report)]
+    if machine := report.get("machine"):
+        peaks = (
+            f"{value:.0f} GMAC/s in {name.removesuffix('_gmac_s')}"
+            for name, value in machine.items()
+            if name.endswith("_gmac_s")
+        )
+        lines.append(f"machine  {machine['bandwidth_gb_s']:8.1f} GB/s, {', '.join(peaks)}")
+    lines += [
+        "prefill  {tokens_per_second:8.1f} tokens/s, {gmac_s:.0f} GMAC/s".format(
+            **report["prefill"]
+        )
+        + of_limit("prefill"),
+        "decode   {tokens_per_second:8.1f} tokens/s, {gb_s:.1f} GB/s".format(**report["decode"])
+        + of_limit("decode"),
         "Python   {share:8.1%} of a streamed decode step: {step_us:.0f} µs, while the server's "
         "thread uses {http_us:.0f} µs".format(**report["python"]),
     ]

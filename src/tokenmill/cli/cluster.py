@@ -60,8 +60,10 @@ def execute(args: Namespace) -> None:
     most = args.max_replicas or replicas
     if most < replicas:
         raise TokenmillError(f"--max-replicas is less than the {replicas} of --replicas")
-    if args.device.startswith("cuda:"):
+    if args.device.startswith(("cuda:", "vulkan")) or args.tensor_split:
         raise TokenmillError("Ray chooses each replica's card: use --device cuda")
+    if args.device == "auto":  # It might take a GPU that Ray has not given to the replica.
+        args.device = "cpu"
     if is_unix_socket(args.host):
         raise TokenmillError("Ray's proxy cannot listen on a Unix socket: use `tokenmill serve`")
     if args.slot_save_path is not None:

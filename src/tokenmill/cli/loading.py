@@ -48,6 +48,10 @@ def add_model_flags(parser: Parser) -> None:
     add("ctx_size")
     add("threads")
     add("device", metavar="DEVICE")
+    add("gpu_layers")
+    add("cpu_moe")
+    add("n_cpu_moe")
+    add("tensor_split", type=_shares, metavar="N,...")
     add("replicas", default=None)  # `cluster` has another default.
     add("memory", help="The most memory that models may take, in GiB.", **in_gib)
     add("numa")
@@ -120,6 +124,13 @@ def import_library(*, with_hub: bool = False) -> None:
         from huggingface_hub import try_to_load_from_cache  # noqa: F401
     gc.freeze()
     gc.enable()
+
+
+def _shares(text: str) -> tuple[float, ...]:
+    shares = [share.strip() for share in re.split("[,/]", text)]
+    if not all(share.replace(".", "", 1).isdecimal() for share in shares):
+        raise ArgumentTypeError(f"{text!r} is not a list of proportions, such as 3,1")
+    return tuple(map(float, shares))
 
 
 def _adapters(text: str) -> list[tuple[str, float]]:

@@ -70,7 +70,7 @@ class Bench:
         if model.runner is None or model.runner.cross_context or not model.networks.generates:
             raise TokenmillError(f"bench measures decoders, and {model.name} is none")
         if model.device == "reference":
-            raise TokenmillError("bench measures only the cpu and cuda devices")
+            raise TokenmillError("bench does not measure the reference device")
         if len(model.engines) > 1:
             raise TokenmillError("bench measures one replica on one device: leave --replicas out")
         if (needed := max(prompt + 1, depth + decode)) > model.ctx_size:
@@ -86,12 +86,15 @@ class Bench:
         """To simulate any `machines`, the model must not have served a request yet."""
         device, work = self._runner.device, Work(self._runner)
         products = work.products(self._prompt_tokens)
+        limited = None
         if isinstance(device, CpuDevice):
-            measure_bandwidth, peaks, shown = _cpu_limits(device, set(products))
+            limited = _cpu_limits(device, set(products))
         elif profile or machines:
             raise TokenmillError("--profile and --simulate time the ops of the cpu device only")
-        else:
-            measure_bandwidth, peaks, shown = _gpu_limits(cast("CudaDevice", device), set(products))
+        elif self._model.device.startswith("cuda") and not device.options.placement.layers:
+            limited = _gpu_limits(cast("CudaDevice", device), set(products))
+        # Nothing measures the limits of a Vulkan device, and a split model has no single ones.
+        measure_bandwidth, peaks, shown = limited or DeviceLimits(lambda: 1.0, {}, {})
 
         depth = len(self._context) + self._decode_tokens // 2
         recordings = [
@@ -104,22 +107,24 @@ class Bench:
         pairs = [(measure_bandwidth(), self._time_decode()) for _ in range(rounds)]
         bandwidth, decode = sorted(pairs, key=lambda pair: pair[0] * pair[1].seconds)[rounds // 2]
         bytes_read = work.bytes(depth) * decode.steps
-        report = {
+        report: dict[str, Any] = {
             "version": 1,
             "model": self._model.name,
             "summary": self._runner.summary,
-            "machine": shown | {"bandwidth_gb_s": bandwidth / 1e9},
             "prefill": {
                 "tokens_per_second": self._prompt_tokens / prefill,
                 "gmac_s": products.total() / prefill / 1e9,
-                "of_limit": sum(count / peaks[f] for f, count in products.items()) / prefill,
             },
             "decode": {
                 "tokens_per_second": self._decode_tokens / decode.seconds,
                 "gb_s": bytes_read / decode.seconds / 1e9,
-                "of_limit": bytes_read / decode.seconds / bandwidth,
             },
         }
+        if limited:
+            least = sum(count / peaks[format] for format, count in products.items())
+            report["machine"] = shown | {"bandwidth_gb_s": bandwidth / 1e9}
+            report["prefill"]["of_limit"] = least / prefill
+            report["decode"]["of_limit"] = bytes_read / decode.seconds / bandwidth
         if profile:
             report["profile"] = {
                 "prefill": self._profile(self._time_prefill, self._prompt_tokens),

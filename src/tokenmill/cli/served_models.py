@@ -28,7 +28,8 @@ SHARE_OF_MEMORY = 0.9
 """How much of the memory several models or replicas may take together, without --memory."""
 _MAX_WEIGHTS_SHARE = 0.9
 """Weights that take more than this share of the budget leave too little for a useful context."""
-_DESCRIBE_OPTIONS = ("weights", "lora", "mmproj", "pooling", "chat_template")
+_DESCRIBE_OPTIONS: tuple[str, ...] = ("weights", "lora", "mmproj", "pooling", "chat_template")
+_DESCRIBE_OPTIONS += ("device", "gpu_layers")
 _IDLE_SECONDS = 300
 """How long a server of all downloads keeps an idle model in memory by default, as Ollama does."""
 
@@ -80,8 +81,9 @@ class _FlaggedModels:
         self._found = self.chooser.scan()
         self.chosen, self.changes = self.chooser.choose(self._found), self.chooser.scans
         self._alone = len(self.chosen) == 1 and not self.changes
+        placing = args.device, args.gpu_layers, args.tensor_split or ()
         memory = args.memory or (
-            None if self._alone else int(SHARE_OF_MEMORY * memory_of(args.device))
+            None if self._alone else int(SHARE_OF_MEMORY * memory_of(*placing))
         )
         self.shares = _MemoryShares(memory)
         self._specs: dict[object, ModelSpec] = {}

@@ -1,11 +1,15 @@
 """The devices, each of which is its kernels, its packing of weights and a launcher."""
 
 import logging
-import os
-from functools import cache
-from typing import Any
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from tokenmill import storage
+from tokenmill import budget, storage
+from tokenmill.devices import choice, gpus
+from tokenmill.devices.gpus import GpuInfo
+from tokenmill.errors import ModelError
 from tokenmill.graph import EncoderNetwork, Network
 from tokenmill.graph.placement import Placement
 from tokenmill.runtime import host
@@ -13,45 +17,144 @@ from tokenmill.runtime.decoder import DecoderRunner
 from tokenmill.runtime.device import Device, Shard
 from tokenmill.runtime.encoder import EncoderRunner
 from tokenmill.runtime.options import RunnerOptions, device_names
+from tokenmill.runtime.split import CPU, ModelPart, Offload, Plan, Splitter
 
 __all__ = [
+    "Chosen",
+    "ModelPart",
     "Placement",
     "RunnerOptions",
-    "check",
-    "device_names",
+    "choose",
+    "cpu_bytes",
     "memory_of",
+    "memory_with_cpu",
+    "plan",
+    "release_sources",
     "start",
     "start_encoder",
+    "takes_gpu",
 ]
 
 log = logging.getLogger(__name__)
 
-_DRIVER = "/dev/nvidiactl"  # Asking torch would take seconds.
+_LEAST_FREE = 3 * 2**29
+"""With less free on its GPUs, "auto" runs mostly on the CPU, so the CPU's memory counts."""
 
 
-def check(options: RunnerOptions) -> None:
-    """Refuse a device that this machine lacks, before anything is downloaded for it."""
-    if options.on_card:
-        from tokenmill.devices.cuda import card
+class Chosen(NamedTuple):
+    """The devices that a model may use."""
 
-        card.find(options.device)
+    options: RunnerOptions
+    """For the first of them."""
+    gpus: Mapping[str, GpuInfo] = {}
+    """By the names that the user gave, if any."""
+    offload: Offload = Offload()
+    automatic: bool = False
 
 
-def memory_of(device: str) -> int:
-    """The bytes that models could take, on all the cards of a name such as "cuda:0,1"."""
-    places = [RunnerOptions(device=each) for each in device_names(device)]
-    if not places[0].on_card:
+def choose(given: Mapping[str, Any], options: RunnerOptions) -> Chosen:
+    """From the options of `load`. It refuses what this machine lacks, before any download."""
+    device, shares = given["device"], given["tensor_split"] or ()
+    [options, *_] = [replace(options, device=name) for name in device_names(device)]
+    if given["gpu_layers"] == 0:
+        return Chosen(replace(options, device=CPU))
+    names = _gpu_names(device, shares)
+    found: Mapping[str, GpuInfo | None] = dict.fromkeys(names)
+    # Those two options exist only on the CPU, so they choose it.
+    automatic = options.device == "auto" and not options.numa and options.kv_type != "q16"
+    if automatic:
+        found = {gpu.name: gpu for gpu in choice.automatic()}
+        names = sorted(found, key=lambda name: int(name.partition(":")[2])) if shares else [*found]
+    if not found:
+        if shares or given["gpu_layers"] or given["cpu_moe"] or given["n_cpu_moe"]:
+            log.warning("No GPU is in use, so nothing is offloaded: see `tokenmill devices`.")
+        return Chosen(options)
+    if any(shares[len(names) :]):
+        raise ModelError(f"tensor_split has more shares than there are GPUs: {', '.join(names)}")
+    if shares:
+        names = [name for name, share in zip(names, shares, strict=False) if share]
+    experts = sys.maxsize if given["cpu_moe"] else given["n_cpu_moe"] or 0
+    return Chosen(
+        replace(options, device=names[0]),
+        {name: found[name] or choice.named(name) for name in names},
+        Offload(given["gpu_layers"], experts, tuple(filter(None, shares))),
+        automatic,
+    )
+
+
+def plan(name: str, parts: Mapping[str, ModelPart], chosen: Chosen) -> list[Plan]:
+    """Where each copy of a model runs. It is divided among the GPUs only if it has to be.
+
+    Each GPU that the user names gets a copy, if all can hold one. "auto" makes a single copy.
+    """
+    if not chosen.gpus:
+        return [{key: part.options for key, part in parts.items()}]
+    names, memory = list(chosen.gpus), chosen.options.memory
+    splitter = Splitter(parts, names, chosen.offload, _open)
+    if len(chosen.offload.tensor_split) < 2:
+        each = memory if chosen.automatic else memory and memory // len(names)
+        whole = [found for gpu in names if (found := splitter.whole(gpu, each))]
+        if whole and (chosen.automatic or len(whole) == len(names)):
+            return whole[:1] if chosen.automatic else whole
+    integrated = [key for key, gpu in chosen.gpus.items() if gpu.uses_host_memory]
+    return [splitter.divided(name, memory, integrated)]
+
+
+def takes_gpu(device: str) -> bool:
+    """Whether a model would run on a GPU, as far as can be told without loading a driver."""
+    return choice.may_be_automatic() if device == "auto" else device.startswith(gpus.INTERFACES)
+
+
+def memory_of(device: str, gpu_layers: int | None = None, shares: Sequence[float] = ()) -> int:
+    """The bytes that models could take, on all the GPUs of a name such as "cuda:0,1"."""
+    if gpu_layers == 0:
         return host.usable_memory()
-    from tokenmill.devices.cuda import card
+    if device == "auto":
+        free = sum(gpus.free_bytes(gpu.name) for gpu in choice.automatic())
+        return free if free >= _LEAST_FREE else host.usable_memory()
+    if not (names := _gpu_names(device, shares)):
+        return host.usable_memory()
+    if shares:
+        return sum(gpus.free_bytes(n) for n, share in zip(names, shares, strict=False) if share)
+    return len(names) * min(map(gpus.free_bytes, names))  # Each gets a copy of each model.
 
-    return len(places) * min(card.free_bytes(card.find(place.device)) for place in places)
+
+def memory_with_cpu(device: str) -> int:
+    """The bytes that one model could take, if it is split between these GPUs and the CPU."""
+    found = choice.automatic() if device == "auto" else map(gpus.find, _gpu_names(device))
+    own = (gpus.free_bytes(gpu.name) for gpu in found if not gpu.uses_host_memory)
+    return host.usable_memory() + sum(own)
+
+
+def _gpu_names(device: str, shares: Sequence[float] = ()) -> list[str]:
+    """The GPUs that `device` names. With `shares`, plain "vulkan" or "cuda" names all of them."""
+    names = [name for name in device_names(device) if RunnerOptions(device=name).on_card]
+    return choice.all_of(device) if shares and device in gpus.INTERFACES else names
+
+
+def release_sources(chosen: Chosen, parts: Iterable[ModelPart]) -> None:
+    """Call it after loading, so that an integrated GPU has the only copy of the weights in RAM.
+
+    The system could evict the files' pages itself, but CUDA does not count those as free memory.
+    """
+    if any(gpu.uses_host_memory for gpu in chosen.gpus.values()):
+        host.drop_from_page_cache({path for part in parts for path in part.options.sources})
+        budget.return_freed_memory()
+
+
+def cpu_bytes(runner: DecoderRunner | EncoderRunner) -> int:
+    """The part of its `memory_bytes` that a plan has left to the CPU."""
+    if (device := runner.devices.get(CPU)) is None:
+        return 0
+    caches = sum(slots.nbytes for slots in device.caches.slots.values())
+    return device.options.charged(device.weight_bytes) + int(caches)
 
 
 def start(
     network: Network, options: RunnerOptions, placement: Placement | None = None
 ) -> DecoderRunner:
     """Make a model ready to run on the options' device, but for the parts that are placed."""
-    runner = DecoderRunner(network, options, placement or Placement(), _open)
+    runner = DecoderRunner(network, options, placement or options.placement, _open)
     storage.evict_if_due()  # only now, so that what this model needs counts as just used
     return runner
 
@@ -63,7 +166,7 @@ def start_encoder(
     sliced: bool = False,
 ) -> EncoderRunner:
     """As `start`. The options for the context and the cache do not apply."""
-    encoder = EncoderRunner(network, options, placement or Placement(), _open, sliced)
+    encoder = EncoderRunner(network, options, placement or options.placement, _open, sliced)
     storage.evict_if_due()
     return encoder
 
@@ -79,24 +182,12 @@ def _open(shard: Shard, options: RunnerOptions) -> Device[Any]:
 
         return VulkanDevice(shard, options)
     if options.on_card:
-        check(options)  # which names what is missing, before an import fails
+        from tokenmill.devices.cuda import card
+
+        card.find(options.device)  # which names what is missing, before an import fails
         from tokenmill.devices.cuda.device import CudaDevice
 
-        _warn_of_cuda()
         return CudaDevice(shard, options)
     from tokenmill.devices.cpu.device import CpuDevice
 
-    if options.device == "auto":
-        _point_to_card()
     return CpuDevice(shard, options)
-
-
-@cache
-def _warn_of_cuda() -> None:
-    log.warning("The cuda device is untested on hardware. Compare its answers with the CPU's.")
-
-
-@cache
-def _point_to_card() -> None:
-    if os.path.exists(_DRIVER):
-        log.info("Running on the CPU. To try this machine's NVIDIA card, choose the device cuda.")

@@ -249,7 +249,7 @@ class Engine:
 
     @property
     def alive(self) -> bool:
-        return self._loop.thread.is_alive()
+        return not self._loop.closed and self._loop.thread.is_alive()
 
     def close(self) -> None:
         """End every request with an EngineError, once the present step is over."""

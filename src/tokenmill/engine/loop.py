@@ -22,7 +22,7 @@ from tokenmill.engine.scheduling.scheduler import Scheduler
 from tokenmill.engine.scheduling.sequence import Sequence
 from tokenmill.engine.scheduling.step_time import StepTimeModel, load_of, media_seconds
 from tokenmill.engine.stats import Stats
-from tokenmill.errors import EngineError, TokenmillError
+from tokenmill.errors import DeviceError, EngineError, TokenmillError
 from tokenmill.runtime.batch import Batch, Entry, Runner, Scores
 
 _log = logging.getLogger(__name__)
@@ -227,7 +227,7 @@ class EngineLoop:
                 raise
 
     def _serve(self) -> None:
-        """Run until the engine is closed, or until cleaning up after a failed step fails too."""
+        """Run until the engine is closed, its device fails, or cleaning up after a step fails."""
         scheduler, encoder = self.scheduler, self._encoder_queue
         while not self.closed:
             try:
@@ -241,6 +241,12 @@ class EngineLoop:
                     if not scheduler.busy or self.closed:
                         continue
                 self._step()
+            except DeviceError as error:
+                # The caches are gone with it. Closing first lets a retry find the model dead.
+                _log.error("%s", error)
+                self._close_reason = f"{error}. The model must be loaded again"
+                self.close()
+                self._fail(self._all_tasks(), self._close_reason, DeviceError)
             except BaseException as error:  # A Rust library's panic is not an Exception.
                 _log.exception("a step failed")
                 # The batch may have had to copy a page for a prompt at a bidirectional span.
@@ -349,7 +355,9 @@ class EngineLoop:
     def _all_tasks(self) -> list[EngineTask]:
         return [*self._tasks.values(), *self.encoder_tasks]
 
-    def _fail(self, tasks: Iterable[EngineTask], message: str) -> None:
+    def _fail(
+        self, tasks: Iterable[EngineTask], message: str, kind: type[EngineError] = EngineError
+    ) -> None:
         with ExitStack() as each:  # Every task is told, even if one raises.
             for task in reversed(dict.fromkeys(tasks)):
-                each.callback(task.fail, EngineError(message))
+                each.callback(task.fail, kind(message))

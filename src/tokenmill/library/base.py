@@ -63,6 +63,7 @@ class ModelBase:
         defaults: Mapping[str, Any] | None = None,
         parallel: int | None = None,
         device: str = "cpu",
+        cpu_bytes: int = 0,
         weights: str = "auto",
         mmproj: Projector = None,
     ) -> None:
@@ -73,6 +74,8 @@ class ModelBase:
         self.media = media or MediaProcessor(checkpoint.tokenizer, runner)
         self.adapters, self.parallel, self.speculates = adapters, parallel, speculate
         self.ctx_size, self.device = main.context, device
+        self.cpu_bytes = cpu_bytes
+        """For a model that runs on GPUs: the weights and caches that are split off to the CPU."""
         self.vocab_size = runner.vocab_size if runner else self.networks.vocab_size
         chat_template = chat_template and template_source(chat_template, checkpoint.tokenizer)
         self.chat_template = chat_template or checkpoint.chat_template
@@ -141,10 +144,14 @@ class ModelBase:
         return self.engine.alive
 
     @property
+    def on_gpu(self) -> bool:
+        return self.device.startswith(("cuda", "vulkan"))
+
+    @property
     def memory_bytes(self) -> int:
-        """The most memory that the weights and the caches can take."""
+        """The most memory that the weights and the caches can take, apart from `cpu_bytes`."""
         parts = [part for replica in self._replicas for part in replica if part]
-        return sum(part.memory_bytes for part in parts) + self.media.memory_bytes
+        return sum(part.memory_bytes for part in parts) + self.media.memory_bytes - self.cpu_bytes
 
     def stats(self) -> Stats:
         return self.engine.stats()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
-from tokenmill import models
+from tokenmill import devices, models
 from tokenmill.chat import ChatFormat, template_source
 from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.errors import ModelError
@@ -44,7 +44,10 @@ class Info:
     transcription.
     """
     pageable_bytes: int = 0
-    """The part of `weight_bytes` that may stay on disk if memory is short: a mixture's experts."""
+    """The part of `weight_bytes` that may stay on disk if memory is short: a mixture's experts.
+
+    For a GPU it is all of them, since the CPU takes what does not fit.
+    """
 
 
 def describe(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Info:
@@ -55,7 +58,8 @@ def describe(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> I
     info = describe_checkpoint(
         checkpoint, given["weights"], given["mmproj"], given["chat_template"], networks
     )
-    return replace(info, pageable_bytes=0) if given["device"].startswith("cuda") else info
+    on_gpu = given["gpu_layers"] != 0 and devices.takes_gpu(given["device"])
+    return replace(info, pageable_bytes=info.weight_bytes) if on_gpu else info
 
 
 def describe_checkpoint(

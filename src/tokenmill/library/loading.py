@@ -14,7 +14,7 @@ from tokenmill.checkpoints import Checkpoint, open_checkpoint
 from tokenmill.checkpoints.heads import ASSISTANT_TYPES
 from tokenmill.checkpoints.locate import locate
 from tokenmill.engine import disk
-from tokenmill.errors import ModelError, RequestError
+from tokenmill.errors import DeviceError, ModelError, RequestError
 from tokenmill.graph.draft_head import draft_head_of
 from tokenmill.library.adapters import Name, assemble
 from tokenmill.library.base import ReplicaRunners
@@ -25,7 +25,7 @@ from tokenmill.library.multimodal.tower import RunningTower, find_tower
 from tokenmill.models.whisper import SpeechEncoder
 from tokenmill.options import LoadOptions, Options, stated
 from tokenmill.options.loading import resolve_load_options
-from tokenmill.runtime.batch import Runner
+from tokenmill.runtime.split import Plan
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +38,8 @@ def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Model
         check_template(given["chat_template"])
     with _as_model_error():
         stated(Options, given["defaults"] or {})
-    places = _replica_options(given)
-    for place in places:
-        devices.check(place)
+    with _refusing_failed_gpu():
+        chosen = devices.choose(given, _runner_options(given))
 
     target = open_checkpoint(model, families=models.FAMILIES)
     target, draft = (
@@ -59,36 +58,60 @@ def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Model
     if isinstance(networks.encoder, SpeechEncoder):
         # Report damaged settings now, and not at each request.
         WhisperFormat(target, networks.vocab_size)
-    format = weights_for(target, networks, given["weights"])
-    places = [replace(place, weights=format) for place in places]
+    shared = replace(chosen.options, weights=weights_for(target, networks, given["weights"]))
     drafter = None if draft is None else _open_draft(draft, target, networks)
-    draft_network = drafter and models.build(drafter.config, drafter.tensors)
 
-    with ExitStack() as on_failure:
+    parts: dict[str, devices.ModelPart] = {}
+    if networks.decoder:
+        own = replace(shared, bidirectional=tower.tower.bidirectional if tower else None)
+        parts["decoder"] = devices.ModelPart(networks.decoder, _options_for(target, own))
+    if networks.encoder:
+        parts["encoder"] = devices.ModelPart(networks.encoder, _options_for(target, shared))
+    if tower:
+        parts["tower"] = devices.ModelPart(tower.tower, tower.options(shared))
+    if drafter:
+        network = models.build(drafter.config, drafter.tensors)
+        parts["draft model"] = devices.ModelPart(network, _options_for(drafter, shared))
 
-        def start(starter: Any, network: Any, checkpoint: Any, place: devices.RunnerOptions) -> Any:
-            """Start a network, if there is one, and close it again if loading fails later."""
-            if network is None:
+    with _refusing_failed_gpu(), ExitStack() as on_failure:
+        plans, started = devices.plan(target.name, parts, chosen), []
+
+        def start(starter: Any, part: str, plan: Plan, index: int, taken: int = 0) -> Any:
+            """Start a replica of a part, if there is one, and close it if loading fails later."""
+            if part not in parts:
                 return None
-            runner = starter(network, _options_for(checkpoint, place))
+            memory = plan[part].memory
+            own = replace(
+                plan[part],
+                replica=(index, given["replicas"]),
+                memory=memory and max(memory - taken, 1),
+            )
+            started.append(runner := starter(parts[part].network, own))
             on_failure.callback(runner.close)
-            log.info("%s: %s", checkpoint.name, runner.summary)
+            source = drafter if drafter and part == "draft model" else target
+            log.info("%s: %s", source.name, runner.summary)
             return runner
 
-        both_ways = tower.tower.bidirectional if tower else None
-        decoders = [
-            start(devices.start, networks.decoder, target, replace(place, bidirectional=both_ways))
-            for place in places
-        ]
-        first, *others = (
-            ReplicaRunners(
-                decoder,
-                start(devices.start, draft_network, drafter, _for_draft(place, places, decoders)),
-                start(devices.start_encoder, networks.encoder, target, place),
-            )
-            for place, decoder in zip(places, decoders, strict=True)
-        )
-        running = RunningTower(tower, places[0]) if tower else None
+        def spilled(runner: Any) -> int:
+            return devices.cpu_bytes(runner) if main.on_card else 0
+
+        main, replicas = plans[0][next(iter(parts))], []
+        for plan in plans:
+            decoders = [start(devices.start, "decoder", plan, i) for i in range(given["replicas"])]
+            # A draft model gets the memory that the decoders have left.
+            taken = sum(decoder.memory_bytes - spilled(decoder) for decoder in decoders if decoder)
+            replicas += [
+                ReplicaRunners(
+                    decoder,
+                    start(devices.start, "draft model", plan, index, taken),
+                    start(devices.start_encoder, "encoder", plan, index),
+                )
+                for index, decoder in enumerate(decoders)
+            ]
+        first, *others = replicas
+        running = RunningTower(tower, plans[0]["tower"]) if tower else None
+        started += [running.encoder] if running else []
+        devices.release_sources(chosen, parts.values())
         media = MediaProcessor(target.tokenizer, first.runner, running, given["allow_private_urls"])
         on_failure.callback(media.close)
         loaded = Model(
@@ -104,8 +127,9 @@ def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Model
             chat_template=given["chat_template"],
             defaults=given["defaults"],
             parallel=given["parallel"],
-            device=places[0].device,
-            weights=places[0].weights,
+            device=main.device,
+            cpu_bytes=sum(map(spilled, started)),
+            weights=shared.weights,
             mmproj=given["mmproj"],
         )
         on_failure.pop_all()  # From here on, closing the model closes its runners.
@@ -119,36 +143,27 @@ def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Model
         return loaded
 
 
-def _replica_options(given: Mapping[str, Any]) -> list[devices.RunnerOptions]:
-    """The device options of each replica on each device."""
-    names = devices.device_names(given["device"])
-    return [
-        devices.RunnerOptions(
-            weights=given["weights"],
-            kv_type=given["kv_type"],
-            context=given["ctx_size"],
-            threads=given["threads"],
-            device=name,
-            memory=given["memory"] and given["memory"] // len(names),
-            progress=given["on_progress"],
-            numa=given["numa"],
-            replica=(index, given["replicas"]),
-            parallel=given["parallel"],
-        )
-        for name in names
-        for index in range(given["replicas"])
-    ]
+def _runner_options(given: Mapping[str, Any]) -> devices.RunnerOptions:
+    return devices.RunnerOptions(
+        weights=given["weights"],
+        kv_type=given["kv_type"],
+        context=given["ctx_size"],
+        threads=given["threads"],
+        memory=given["memory"],
+        progress=given["on_progress"],
+        numa=given["numa"],
+        replica=(0, given["replicas"]),
+        parallel=given["parallel"],
+    )
 
 
-def _for_draft(
-    place: devices.RunnerOptions, places: list[devices.RunnerOptions], decoders: list[Runner | None]
-) -> devices.RunnerOptions:
-    """A draft model's options: it gets the memory that the decoders on its device have left."""
-    if not place.memory:
-        return place
-    near = (d for other, d in zip(places, decoders, strict=True) if other.device == place.device)
-    taken = sum(decoder.memory_bytes for decoder in near if decoder)
-    return replace(place, memory=max(place.memory - taken, 1))
+@contextmanager
+def _refusing_failed_gpu() -> Iterator[None]:
+    """Sizes are checked beforehand, but another process may take a GPU's memory meanwhile."""
+    try:
+        yield
+    except DeviceError as error:
+        raise ModelError(f"the model could not be loaded: {error}") from None
 
 
 def _options_for(checkpoint: Checkpoint, place: devices.RunnerOptions) -> devices.RunnerOptions:

@@ -64,6 +64,9 @@ class Runtime:
         entry = self._reserve(id, name, {**self._loading, **(loading or {})})
         with ExitStack() as always, ExitStack() as on_error:
             always.callback(self._opening.remove, id)
+            if (old := entry.instance) and old.model and not old.model.alive:
+                old.model.close()  # Its conversations may outlast it, and must not keep its memory.
+                self._pool.unload(old)
             instance = self._pool.acquire(entry)
             on_error.callback(self._pool.release, instance)
             instance.ready.result()

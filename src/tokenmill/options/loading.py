@@ -5,7 +5,7 @@ from os import PathLike
 from typing import Annotated, Any, TypedDict
 
 from tokenmill.errors import ModelError, RequestError
-from tokenmill.options.declaration import Option, resolve, stated
+from tokenmill.options.declaration import Option, is_number, refuse, resolve, stated
 from tokenmill.options.tasks import POOLINGS
 
 WEIGHT_FORMATS = ("auto", "q8", "q4", "f16", "f32")
@@ -17,6 +17,13 @@ COMPUTE_TYPES = {
     "float32": "f32",
 }
 """CTranslate2's names for the weight formats. Activations have the type that suits the device."""
+
+
+def _shares(name: str, value: Any) -> tuple[float, ...] | None:
+    """As for llama-server, nothing but zeros stands for the default."""
+    if not isinstance(value, list | tuple) or not all(is_number(n, 0, 1e18) for n in value):
+        refuse(name, "a list of numbers, none of them negative", value)
+    return tuple(map(float, value)) if any(value) else None
 
 
 class LoadOptions(TypedDict, total=False):
@@ -51,7 +58,34 @@ class LoadOptions(TypedDict, total=False):
     ]
     device: Annotated[
         str | None,
-        Option("Where the model runs: auto, cpu, cuda, or cards as in cuda:0,1.", "auto"),
+        Option("Where the model runs: auto, cpu, vulkan, cuda, or GPUs as in vulkan:0,1.", "auto"),
+    ]
+    gpu_layers: Annotated[
+        int | None,
+        Option(
+            "The most layers on GPUs, of which the head counts as one. By default it is as many "
+            "as fit.",
+            least=0,
+        ),
+    ]
+    cpu_moe: Annotated[
+        bool | None, Option("Beside a GPU, run all of a mixture's experts on the CPU.", False)
+    ]
+    n_cpu_moe: Annotated[
+        int | None,
+        Option(
+            "Beside a GPU, run the experts of so many first layers on the CPU. By default it is "
+            "as few as memory allows.",
+            least=0,
+        ),
+    ]
+    tensor_split: Annotated[
+        Sequence[float] | None,
+        Option(
+            "Each GPU's share of the layers, as in 3,1. By default it follows from their free "
+            "memory.",
+            parse=_shares,
+        ),
     ]
     replicas: Annotated[
         int | None,
@@ -72,7 +106,12 @@ class LoadOptions(TypedDict, total=False):
     ]
     memory: Annotated[
         int | None,
-        Option("The most bytes that the weights and the caches may take.", least=1, most=2**60),
+        Option(
+            "The most bytes that the weights and the caches may take. With GPUs, it limits what "
+            "those hold.",
+            least=1,
+            most=2**60,
+        ),
     ]
     kv_type: Annotated[
         str | None,

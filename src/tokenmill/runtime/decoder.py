@@ -23,7 +23,7 @@ from tokenmill.runtime.draft_head import DraftHeadRunner
 from tokenmill.runtime.options import RunnerOptions
 from tokenmill.runtime.runner import OpenDevice, PlacedNetwork, SlicedRunner
 from tokenmill.runtime.scores import read_scores
-from tokenmill.runtime.sizing import CacheSize, Footprint, size_memory
+from tokenmill.runtime.sizing import CacheSize, Footprint, size_memory, tightest
 from tokenmill.runtime.slices import Slices
 from tokenmill.runtime.step import Step, StepLimits
 
@@ -206,8 +206,7 @@ def _footprint(devices: Sequence[Device[Any]]) -> Footprint:
 
 
 def _size_cache(network: Network, placed: PlacedNetwork) -> CacheSize:
-    """A slot has the same id on every device, so the tightest memory decides how many there are."""
-    sizes = []
+    sizes, main = [], next(iter(placed.devices.values()))
     for group in placed.sharing_memory():
         if placed.weight_bytes and not any(device.weight_bytes for device in group):
             continue  # a host that only looks up n-grams
@@ -217,5 +216,6 @@ def _size_cache(network: Network, placed: PlacedNetwork) -> CacheSize:
         )
         if room < paged.pageable_bytes:
             paged.page_experts(room)
-        sizes.append(size)
-    return CacheSize(*(min(filter(None, each), default=0) for each in zip(*sizes, strict=True)))
+        if any(device.caches.spans for device in group) or not network.caches:
+            sizes.append(size)
+    return tightest(main.options, network, sizes)

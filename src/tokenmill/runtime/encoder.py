@@ -66,7 +66,8 @@ class EncoderRunner:
         self._network, self.context = network, network.context
         placed = PlacedNetwork(network, [trace_encoder(network)], options, placement, open_device)
         for group in placed.sharing_memory():
-            check_weights(options, sum(device.weight_bytes for device in group), group[0].memory)
+            weights = sum(device.weight_bytes for device in group)
+            check_weights(group[0].options, weights, group[0].memory)
         self.devices = placed.devices
         self.memory_bytes = options.charged(placed.weight_bytes)
         self.summary = f"{placed.summary}, context {self.context}"

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -64,6 +64,14 @@ def available_memory(root: Path = Path("/")) -> int:
         return int(psutil.virtual_memory().available)
     found = re.search(r"MemAvailable: *(\d+) kB", _read(root / "proc/meminfo"))
     return int(found[1]) * 1024 if found else usable_memory(root)
+
+
+def drop_from_page_cache(paths: Iterable[Path]) -> None:
+    """Only Linux is told. Pages that are mapped, or not yet written, stay."""
+    if sys.platform == "linux":
+        for path in paths:
+            with suppress(OSError), path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -2,13 +2,14 @@
 
 import re
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tokenmill.errors import ModelError
 from tokenmill.graph import Matrices
 from tokenmill.graph.bidirectional import Bidirectional
+from tokenmill.graph.placement import Placement
 from tokenmill.graph.tensor import FLOAT_FORMATS, Tensor
 from tokenmill.options.loading import WEIGHT_FORMATS, resolve_load_options
 
@@ -45,13 +46,17 @@ class RunnerOptions:
     """How many sequences will run at once, if the user says. The cache then holds so many."""
     bidirectional: Bidirectional | None = None
     """For a decoder whose tower asks for it."""
+    placement: Placement = field(default_factory=Placement)
+    """What runs elsewhere than on `device`."""
+    budgets: Mapping[str, int] | None = None
+    """In place of `memory`, that of each device. One that is not listed may use all it has."""
 
     def __post_init__(self) -> None:
         if not _DEVICE.fullmatch(str(self.device)):
             raise ModelError(
                 f"device must be auto, cpu, cuda[:N] or vulkan[:N], not {self.device!r}"
             )
-        resolve_load_options({name: getattr(self, field) for field, name in _DECLARED_AS.items()})
+        resolve_load_options({name: getattr(self, own) for own, name in _DECLARED_AS.items()})
         if self.numa and (sys.platform != "linux" or self.on_card):
             raise ModelError("numa applies only to the CPU, and only on Linux")
         if self.kv_type == "q16" and self.on_card:
@@ -64,8 +69,13 @@ class RunnerOptions:
 
     @property
     def on_card(self) -> bool:
-        """Never for "auto", as long as the cuda device has not run on hardware."""
+        """Never for "auto": `load` puts the name of a GPU in its place, if it takes one."""
         return self.device.startswith(("cuda", "vulkan"))
+
+    def on(self, device: str) -> "RunnerOptions":
+        """The options for one of the devices that a network is divided among."""
+        memory = self.memory if self.budgets is None else self.budgets.get(device)
+        return replace(self, device=device, memory=memory)
 
     def cache_type(self, default: str) -> str:
         """`default` is the 16-bit type that the device is fastest with."""

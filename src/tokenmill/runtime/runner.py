@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -170,7 +169,7 @@ class PlacedNetwork:
                 is_encoder=caches is None,
                 experts=[matrix for matrix in network.matrices if matrix in experts],
             )
-            self.devices[name] = open_device(shard, replace(options, device=name))
+            self.devices[name] = open_device(shard, options.on(name))
         self.weight_bytes = sum(device.weight_bytes for device in self.devices.values())
         names = " and ".join(device.name for device in self.devices.values())
         self.summary = f"{names}, {self.weight_bytes / 1e6:.0f} MB of weights"

@@ -2,6 +2,7 @@
 
 import logging
 from bisect import bisect_right
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -68,12 +69,16 @@ def _spare(options: RunnerOptions, weights: int, limit: MemoryLimit | None) -> t
     return memory, memory - weights - overhead
 
 
+def _subject(options: RunnerOptions) -> str:
+    return f"the model's part on {options.device}" if options.placement.layers else "the model"
+
+
 def check_weights(options: RunnerOptions, weights: int, limit: MemoryLimit | None = None) -> None:
     """For a model that has no cache."""
     memory, spare = _spare(options, weights, limit)
     if spare < 0:
         raise ModelError(
-            f"the model needs {(memory - spare) / 1e9:.2f} GB of memory, but there is "
+            f"{_subject(options)} needs {(memory - spare) / 1e9:.2f} GB of memory, but there is "
             f"{memory / 1e9:.2f} GB. Choose fewer bits per weight"
         )
 
@@ -117,6 +122,34 @@ def size_memory(
     return size, room
 
 
+def one_sequence(options: RunnerOptions, network: Network, tokens: int) -> CacheSize:
+    """The pages that a sequence of so many tokens needs."""
+    cross = network.cross_context if isinstance(network, CrossNetwork) else 0
+    window = max((c.window for c in network.caches if isinstance(c, Attention)), default=0)
+    if window and (head := draft_head_of(network)) and not head.has_cache:
+        window += 1  # Such a head attends from one position before the decoder's next row.
+    chunk = max(_CHUNK_TOKENS, options.bidirectional.rows if options.bidirectional else 0)
+    pages = pages_for(tokens)
+    window_pages = min(pages, _window_span(window) + pages_for(chunk)) if window else 0
+    return CacheSize(tokens, pages + pages_for(cross), window, window_pages)
+
+
+def _window_span(window: int) -> int:
+    """The most pages that one token sees."""
+    return pages_for(window - 1) + 1
+
+
+def tightest(options: RunnerOptions, network: Network, sizes: Sequence[CacheSize]) -> CacheSize:
+    """A slot has the same id on every device, so the tightest memory decides how many there are."""
+    size = CacheSize(*(min(filter(None, each), default=0) for each in zip(*sizes, strict=True)))
+    context, trained = size.context, network.trained_context
+    if context > trained:
+        log.warning("The context of %d tokens is past the trained %d.", context, trained)
+    elif context < trained and not options.context:
+        log.warning("Memory limits the context to %d of the trained %d tokens.", context, trained)
+    return size
+
+
 def size_cache(
     options: RunnerOptions, network: Network, footprint: Footprint, limit: MemoryLimit | None = None
 ) -> CacheSize:
@@ -126,34 +159,22 @@ def size_cache(
     spare = left // replicas
     trained, cost = network.trained_context, footprint.caches
     cross = network.cross_context if isinstance(network, CrossNetwork) else 0
-    window = max((c.window for c in network.caches if isinstance(c, Attention)), default=0)
-    if window and (head := draft_head_of(network)) and not head.has_cache:
-        window += 1  # Such a head attends from one position before the decoder's next row.
-    span = pages_for(window - 1) + 1  # the most pages that one token sees
-    chunk = max(_CHUNK_TOKENS, options.bidirectional.rows if options.bidirectional else 0)
 
-    def one_sequence(tokens: int) -> CacheSize:
-        pages = pages_for(tokens)
-        window_pages = min(pages, span + pages_for(chunk)) if window else 0
-        pages += pages_for(cross)
-        return CacheSize(tokens, pages, window, window_pages, min(footprint.state, 1))
+    def sequence(tokens: int) -> CacheSize:
+        return one_sequence(options, network, tokens)._replace(states=min(footprint.state, 1))
 
-    fitting = bisect_right(range(1, trained + 1), spare // 2, key=lambda n: cost(one_sequence(n)))
+    fitting = bisect_right(range(1, trained + 1), spare // 2, key=lambda n: cost(sequence(n)))
     context = options.context or min(trained, options.cache_tokens or max(fitting, _LEAST_CONTEXT))
     tokens = max(context, options.cache_tokens or 0)
-    size = one_sequence(tokens)._replace(context=context)
+    size = sequence(tokens)._replace(context=context)
     if cost(size) > spare:
         raise ModelError(
-            f"the model needs {(memory - left + cost(size) * replicas) / 1e9:.1f} GB of memory, "
-            f"but there is {memory / 1e9:.1f} GB: the weights need "
+            f"{_subject(options)} needs {(memory - left + cost(size) * replicas) / 1e9:.1f} GB "
+            f"of memory, but there is {memory / 1e9:.1f} GB: the weights need "
             f"{footprint.weights / 1e9:.1f} GB and a cache of {tokens} tokens "
             f"{cost(size) / 1e9:.1f} GB{' in each replica' * (replicas > 1)}. "
             "Choose a smaller context or fewer bits per weight"
         )
-    if context > trained:
-        log.warning("The context of %d tokens is past the trained %d.", context, trained)
-    elif context < trained and not options.context:
-        log.warning("Memory limits the context to %d of the trained %d tokens.", context, trained)
 
     def grown(count: int, each: int, *, enough: int, most: int) -> int:
         """Up to `enough` out of a quarter of the spare memory, or `most` out of an eighth."""
@@ -170,7 +191,8 @@ def size_cache(
         if options.on_card and footprint.page:  # 0 if every layer has a window
             pages = pages_for(_CONTEXTS_ON_A_CARD * (context + cross))
             size = size._replace(pages=max(size.pages, min(pages, spare // 2 // footprint.page)))
-    if window:
+    if size.window:
+        span = _window_span(size.window)
         enough, most = _ONE_CHAT * span, _MOST_WINDOWS * span
         pages = grown(size.window_pages, footprint.window_page, enough=enough, most=most)
         size = size._replace(window_pages=min(pages, size.pages))

@@ -23,6 +23,7 @@ KINDS = {
     "kernels": "compiled code",
     "triton": "compiled code for GPUs",
     "tiles": "the fastest tiles of each GPU",
+    "devices": "the verdicts of `tokenmill devices`",
     "checkpoints": "settings and tokenizer tables",
     "hashes": "hashes of model files",
     "listings": "lists of a repository's files",

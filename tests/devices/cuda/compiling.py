@@ -1,7 +1,9 @@
 """Compiles the launches of recorded programs for cards that are not there, and prints the results.
 
-It runs as a process of its own, since Triton either interprets or compiles. With "every", it takes
-all the variants that its networks use, and else one of each kernel and the tiles of a matmul.
+It runs as a process of its own, since Triton either interprets or compiles. Its arguments are
+"every", "one" or "main", and the targets. With "every", it takes all the variants that its networks
+use, and with "one", one of each kernel and the tiles of a matmul. "main" is the same for the first
+two targets, and one matmul and attention for the others.
 """
 
 import json
@@ -19,6 +21,7 @@ from tests.devices import test_encoders, test_entries, test_relative
 from tests.devices.networks import Network, floats, out_of_order, random_tensor, rope, start
 from tests.devices.test_latent import latent_network, per_head_network
 from tokenmill.devices.cuda import card
+from tokenmill.devices.cuda.program import for_amd
 from tokenmill.graph import (
     Attention,
     Bias,
@@ -98,18 +101,21 @@ def runners(every):
         yield test_encoders.start(encoder, device="cuda")
 
 
-def main(every):
+def main(variants, arches):
+    every = variants == "every"
     card.find = lambda name: torch.device("cpu")
     executables = [r.graphs[0].executables["cuda"] for r in runners(every)]
     launches = [
         launch for e in executables for program in e.programs for launch in program.launches
     ]
     seen = set()
-    for arch in 80, 90:
+    for arch in arches:
+        is_amd = arch.startswith("gfx")
+        target = GPUTarget("hip", arch, 32) if is_amd else GPUTarget("cuda", int(arch[3:]), 32)
         driver = SimpleNamespace(
             get_current_device=lambda arch=arch: arch,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda arch=arch: GPUTarget("cuda", arch, 32),
+            get_current_target=lambda target=target: target,
         )
         triton.runtime.driver.set_active(driver)
         for kernel, _, arguments in launches:
@@ -117,14 +123,18 @@ def main(every):
             variant = name == "matmul" and (bits, bits == 8 and arguments["TOKENS"])
             if (arch, name, variant) in seen and not every:
                 continue
+            is_main = name == "attend" or variant == (4, False)
+            if variants == "main" and arch in arches[2:] and not is_main:
+                continue
             seen.add((arch, name, variant))
-            compiled = kernel.warmup(grid=(1,), **arguments)
-            products = re.findall(r"(wgmma\.mma_async|mma\.sync)\S*(k\d+)", compiled.asm["ptx"])
+            compiled = kernel.warmup(grid=(1,), **for_amd(arguments) if is_amd else arguments)
+            text, code = map(compiled.asm.get, ("amdgcn", "hsaco") if is_amd else ("ptx", "cubin"))
+            products = re.findall(r"(wgmma\.mma_async|mma\.sync|v_wmma)\S*?([kx]\d+)[._]", text)
             facts = {
                 "arch": arch,
                 "kernel": name,
                 "bits": bits,
-                "code": len(compiled.asm["cubin"]),
+                "code": len(code),
                 "shared": compiled.metadata.shared,
                 "products": sorted(set(map(" ".join, products))),
             }
@@ -132,4 +142,4 @@ def main(every):
 
 
 if __name__ == "__main__":
-    main("every" in sys.argv)
+    main(sys.argv[1], sys.argv[2:])

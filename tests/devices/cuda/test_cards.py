@@ -1,16 +1,35 @@
 """What a user is told when there is no card or too small a one, and what replicas share."""
 
 import weakref
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 import tokenmill
 from tests.devices.networks import start
 from tests.devices.test_entries import entry, logits, network
 from tokenmill import devices
+from tokenmill.devices import gpus
 from tokenmill.devices.cuda import card
-from tokenmill.errors import ModelError
+from tokenmill.errors import DeviceError, ModelError
 from tokenmill.runtime import host
+
+
+def install(monkeypatch, build, capabilities, hip=None):
+    """Have torch report these cards."""
+    facts = {"name": "T4", "is_integrated": 0, "uuid": "u", "total_memory": 2**34}
+    cards = [
+        SimpleNamespace(major=major, minor=minor, gcnArchName=f"gfx{major}{minor}0", **facts)
+        for major, minor in capabilities
+    ]
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", "unused")
+    monkeypatch.setattr("torch.version.cuda", build)
+    monkeypatch.setattr("torch.version.hip", hip)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: len(cards))
+    monkeypatch.setattr("torch.cuda.get_device_properties", cards.__getitem__)
 
 
 def test_a_missing_extra_is_named_before_any_download(monkeypatch):
@@ -30,12 +49,7 @@ def test_a_missing_extra_is_named_before_any_download(monkeypatch):
     ],
 )
 def test_a_missing_card_is_named_before_any_download(monkeypatch, build, cards, device, message):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setenv("TRITON_CACHE_DIR", "unused")
-    monkeypatch.setattr("torch.version.cuda", build)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: len(cards))
-    monkeypatch.setattr("torch.cuda.get_device_capability", cards.__getitem__)
-    monkeypatch.setattr("torch.cuda.get_device_name", lambda index: "T4")
+    install(monkeypatch, build, cards)
     with pytest.raises(ModelError, match=message):
         tokenmill.load("missing.gguf", device=device)
 
@@ -54,19 +68,30 @@ def test_the_memory_for_models_is_that_of_the_cards(monkeypatch):
     assert devices.memory_of("auto") == host.usable_memory()
 
 
-def test_auto_stays_on_the_cpu_and_points_to_a_card_once(monkeypatch, caplog):
-    monkeypatch.setattr(devices, "_DRIVER", __file__)
-    devices._point_to_card.cache_clear()
-    with caplog.at_level("INFO", "tokenmill"):
-        assert all(start(network(), device="auto").layout.startswith("cpu") for _ in range(2))
-    assert caplog.text.count("choose the device cuda") == 1
+def test_rocms_torch_offers_amd_cards_that_have_matrix_units(monkeypatch):
+    install(monkeypatch, None, [(11, 0), (10, 3)], hip="7.0")
+    first = gpus.find("cuda")
+    assert (first.name, first.kind, first.driver[:8]) == ("cuda:0", "discrete", "ROCm 7.0")
+    with pytest.raises(ModelError, match=r"gfx1030\) has no matrix units"):
+        gpus.find("cuda:1")
 
 
-def test_the_log_says_once_that_no_card_has_run_it(caplog):
-    devices._warn_of_cuda.cache_clear()
-    for _ in range(2):
-        start(network(), device="cuda").close()
-    assert caplog.text.count("untested on hardware") == 1
+@pytest.mark.parametrize(
+    ("kind", "text", "message"),
+    [
+        (torch.OutOfMemoryError, "CUDA out of memory.", "no memory left: CUDA out of memory"),
+        (RuntimeError, "CUDA error: launch failure\nMore", "CUDA error: launch failure$"),
+        (RuntimeError, "Triton Error [HIP]: Code: 719", "the GPU has failed: Triton Error"),
+    ],
+)
+def test_the_drivers_failures_are_device_errors(monkeypatch, kind, text, message):
+    runner = start(network(), device="cuda")
+    monkeypatch.setattr("tokenmill.devices.cuda.program._launch", Mock(side_effect=kind(text)))
+    with pytest.raises(DeviceError, match=message):
+        logits(runner, entry([1] * 3))
+    monkeypatch.setattr("tokenmill.devices.cuda.program._launch", Mock(side_effect=RuntimeError))
+    with pytest.raises(RuntimeError):  # A bug of ours is not the card's fault.
+        logits(runner, entry([1] * 3))
 
 
 def test_replicas_share_their_weights_until_the_last_one_closes():

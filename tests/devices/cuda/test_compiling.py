@@ -1,4 +1,4 @@
-"""Every kernel compiles to machine code for Ampere and for Hopper."""
+"""Every kernel compiles for NVIDIA's Ampere, Hopper and Blackwell, and AMD's RDNA 3."""
 
 import json
 import os
@@ -11,14 +11,23 @@ import pytest
 
 import tokenmill
 
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 have the least
+TARGETS = {
+    "sm_80": (99, "mma.sync k16"),  # sm_86 and sm_89 have the least shared memory
+    "sm_90": (227, "wgmma.mma_async k16"),
+    "sm_120": (99, "mma.sync k16"),
+    "gfx1100": (64, "v_wmma x16"),
+}
+"""The KB of shared memory, and the instruction that multiplies matrices."""
 
 
-@pytest.mark.parametrize("variants", ["one", pytest.param("every", marks=pytest.mark.large)])
+@pytest.mark.parametrize(
+    "variants",
+    ["main", *(pytest.param(name, marks=pytest.mark.large) for name in ("one", "every"))],
+)
 def test_kernels_compile_ahead_of_time(variants, request):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["TRITON_CACHE_DIR"] = os.path.join(env["TOKENMILL_CACHE"], "triton")
-    command = [sys.executable, "-m", "tests.devices.cuda.compiling", variants]
+    command = [sys.executable, "-m", "tests.devices.cuda.compiling", variants, *TARGETS]
     done = subprocess.run(
         command, env=env, cwd=request.config.rootpath, capture_output=True, text=True
     )
@@ -26,12 +35,13 @@ def test_kernels_compile_ahead_of_time(variants, request):
 
     sources = (Path(tokenmill.__file__).parent / "devices/cuda/executable.py").read_text()
     launched = set(re.findall(r"program\.add\(\s*\w+\.(\w+)", sources))
-    for arch, limit in SHARED_MEMORY.items():
+    for arch, (limit, instruction) in TARGETS.items():
         kernels = [k for k in map(json.loads, done.stdout.splitlines()) if k["arch"] == arch]
-        assert {kernel["kernel"] for kernel in kernels} == launched
-        assert [k for k in kernels if not k["code"] or k["shared"] > limit] == []
+        few = variants == "main" and arch not in ("sm_80", "sm_90")
+        assert {k["kernel"] for k in kernels} == ({"matmul", "attend"} if few else launched)
+        assert [k for k in kernels if not k["code"] or k["shared"] > limit * 1024] == []
         # Equal bits across tiles rest on their all using one kind of tensor-core instruction.
         tiles = {
             tuple(k["products"]) for k in kernels if k["kernel"] == "matmul" and k["bits"] < 32
         }
-        assert tiles == {("mma.sync k16",) if arch == 80 else ("wgmma.mma_async k16",)}
+        assert tiles == {(instruction,)}

@@ -43,6 +43,19 @@ def test_a_tiny_model_writes_as_transformers_does_and_reuses_its_cache(tmp_path)
     assert logprobs == pytest.approx(expected.values.tolist(), abs=0.05)  # the weights have 8 bits
 
 
+@slow
+def test_a_mixture_that_is_split_with_the_cpu_answers_as_transformers_does(tmp_path):
+    import torch
+
+    folder = families.write_folder(tmp_path, "mixtral", num_hidden_layers=3)
+    with load(folder, "cuda", weights="f32", gpu_layers=3, n_cpu_moe=2) as model:
+        result, logprobs = answer(model, TOKENS[:5], 2)
+        assert list(model.runner.devices) == ["cuda", "cpu"]
+    logits = families.transformers_logits(folder, TOKENS[:5] + result.token_ids[:-1])[-2:]
+    expected = torch.tensor(logits).log_softmax(-1).max(-1).values
+    assert logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
 @pytest.mark.parametrize(("weights", "tolerance"), [("f32", 1e-5), ("f16", 5e-3)])
 def test_adapters_in_one_batch(tmp_path, weights, tolerance):
     base = tiny.write_folder(tmp_path / "base", **SMALL)

@@ -94,8 +94,8 @@ def _described(entry: CatalogEntry) -> ServedModel:
     expires = instance.last_used + instance.keep_alive
     return described._replace(
         path=str(model.info.path),
-        memory_bytes=model.memory_bytes,
-        device=model.device,
+        memory_bytes=model.memory_bytes + model.cpu_bytes,
+        device=model.device + "+cpu" * bool(model.cpu_bytes),
         ctx_size=model.ctx_size,
         requests=instance.users,
         expires=expires if expires < math.inf else None,

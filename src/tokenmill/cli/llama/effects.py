@@ -124,15 +124,10 @@ def page_settings(text: str) -> Values:
     raise NoEffectError("the chat page keeps its settings in the browser")
 
 
-def gpu_layers(text: str) -> Values:
-    if text != "0":
-        raise NoEffectError("--device places the whole model")
-    return {"device": "cpu"}
-
-
 def device(text: str) -> Values:
-    if re.fullmatch(r"CUDA\d+(,CUDA\d+)*", text):
-        return {"device": "cuda:" + text.replace("CUDA", "")}
+    for theirs, ours in ("CUDA", "cuda"), ("ROCm", "cuda"), ("Vulkan", "vulkan"):
+        if re.fullmatch(rf"{theirs}\d+(,{theirs}\d+)*", text):
+            return {"device": f"{ours}:{text.replace(theirs, '')}"}
     return {"device": "cpu" if text == "none" else text}
 
 

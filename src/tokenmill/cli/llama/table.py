@@ -23,7 +23,7 @@ from tokenmill.cli.llama.effects import (
 )
 from tokenmill.options import EmbedOptions, LoadOptions
 
-_PLACED = no_effect("--device places the whole model")
+_PLACED = no_effect("only --device, -ngl, -ts, --cpu-moe and --n-cpu-moe say what runs where")
 _CORES = no_effect("one pool of --threads does all the work, and taskset or nice can confine it")
 _MAPPED = no_effect("packed weights are mapped from the cache on disk")
 _PAGED = no_effect("all requests share one paged cache, which fits itself into --memory")
@@ -154,11 +154,16 @@ TABLE: dict[str, Effect | str] = {
     "--poll-batch": _CORES,
     "--numa NUMA": "--numa",
     "-dev --device DEVICE": effects.device,
-    "-ngl --n-gpu-layers --gpu-layers N_GPU_LAYERS": effects.gpu_layers,
-    "-ts --tensor-split -sm --split-mode -mg --main-gpu TENSOR_SPLIT SPLIT_MODE MAIN_GPU": _PLACED,
-    "-ot --override-tensor -ncmoe --n-cpu-moe OVERRIDE_TENSOR N_CPU_MOE": _PLACED,
+    "-ngl --n-gpu-layers --gpu-layers N_GPU_LAYERS": sets(
+        "gpu_layers", reader(LoadOptions, "gpu_layers"), "auto", "all", "-1", "-2"
+    ),
+    "-ts --tensor-split TENSOR_SPLIT": "--tensor-split",
+    "-cmoe --cpu-moe | CPU_MOE": "--cpu-moe",
+    "-ncmoe --n-cpu-moe N_CPU_MOE": "--n-cpu-moe",
+    "-sm --split-mode -mg --main-gpu SPLIT_MODE MAIN_GPU": _PLACED,
+    "-ot --override-tensor OVERRIDE_TENSOR": _PLACED,
     "-ncffn --n-cpu-ffn --moe-cache-mib -mmdev --mmproj-device N_CPU_FFN MOE_CACHE_MIB": _PLACED,
-    "-cmoe --cpu-moe --no-host | CPU_MOE NO_HOST": _PLACED,
+    "--no-host | NO_HOST": _PLACED,
     "-kvo --kv-offload | -nkvo --no-kv-offload KV_OFFLOAD": _PLACED,
     "--op-offload --mmproj-offload | --no-op-offload --no-mmproj-offload MMPROJ_OFFLOAD": _PLACED,
     "-bs --backend-sampling | BACKEND_SAMPLING": _PLACED,
@@ -285,7 +290,8 @@ TABLE: dict[str, Effect | str] = {
     "--log-prompts-dir": refused("no prompt is ever logged"),
     "--verbose-prompt |": no_effect("no prompt is ever logged"),
     "--perf | --no-perf PERF": no_effect("timings are always taken"),
-    "--list-devices -cl --cache-list --license --completion-bash --usage |": refused_switch(
+    "--list-devices |": refused_switch("it starts no server (see `tokenmill devices`)"),
+    "-cl --cache-list --license --completion-bash --usage |": refused_switch(
         "it starts no server (see `tokenmill --help`)"
     ),
 }

@@ -22,9 +22,9 @@ def add_memory_flags(parser: Parser) -> None:
 
 
 def memory_for(args: Namespace) -> int:
-    from tokenmill.devices import memory_of
+    from tokenmill.devices import memory_with_cpu
 
-    return int(args.memory or memory_of(args.device))
+    return int(args.memory or memory_with_cpu(args.device))
 
 
 def print_table(rows: Iterable[Sequence[str]]) -> None:

@@ -1,8 +1,8 @@
-"""An NVIDIA card as a device: Triton's kernels, over torch's memory and streams."""
+"""An NVIDIA or AMD card as a device: Triton's kernels, over torch's memory and streams."""
 
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from tokenmill.devices.cuda.executable import CudaExecutable
 from tokenmill.devices.cuda.program import CardStream
 from tokenmill.devices.cuda.step import MOST_LANES
 from tokenmill.devices.cuda.weights import CardWeights
+from tokenmill.errors import DeviceError
 from tokenmill.graph.graph import Node
 from tokenmill.graph.ops import Attention, Cache, Formula, Kind, Linear, Rotary
 from tokenmill.graph.tensor import Bytes, Tensor
@@ -106,7 +107,8 @@ class CudaDevice(Device[torch.Tensor]):
 
     def close(self) -> None:
         del self.weights, self.fusion, self.caches
-        card.release()
+        with suppress(DeviceError), card.reporting_failures():  # A lost card gives nothing back.
+            card.release()
 
     def _activation_bytes(self) -> int:
         """For a step's logits, attention's lanes, and a share for the rest."""

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from tokenmill.devices.cuda import card
-from tokenmill.errors import ModelError
 
 Grid = tuple[int, ...]
 
@@ -31,25 +30,23 @@ class CardStream:
     @contextmanager
     def current(self) -> Iterator[None]:
         """Send this thread's work to the stream."""
-        if self._stream is None:
-            yield
-            return
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            yield
+        with card.reporting_failures():
+            if self._stream is None:
+                yield
+                return
+            with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+                yield
 
     def wait(self) -> None:
         if self._stream is not None:
-            self._stream.synchronize()
+            with card.reporting_failures():
+                self._stream.synchronize()
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Sizes are checked beforehand, but another process may take the memory meanwhile."""
-        try:
-            with self.current():
-                yield
-            self.wait()
-        except torch.OutOfMemoryError as error:
-            raise ModelError(f"the model does not fit on the card: {error}") from None
+        with self.current():
+            yield
+        self.wait()
 
 
 class CardProgram:
@@ -61,6 +58,7 @@ class CardProgram:
         self._replays: dict[Hashable, Callable[[], None]] = {}
 
     def add(self, kernel: Any, grid: Callable[[], Grid], **arguments: Any) -> None:
+        arguments = for_amd(arguments) if torch.version.hip else arguments
         # Left free, the compiler might fuse a product with a sum in one tile and not in another.
         self.launches.append(Launch(kernel, grid, arguments | {"enable_fp_fusion": False}))
 
@@ -76,6 +74,11 @@ class CardProgram:
                 self._replays[self.key] = (
                     _captured(planned) if captures else partial(_launch, planned)
                 )
+
+
+def for_amd(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Its cards have 64 KB of shared memory, and so room for fewer loads in flight."""
+    return arguments | {"num_stages": min(arguments.get("num_stages", 2), 2)}
 
 
 def _launch(planned: list[tuple[Launch, Grid]]) -> None:

@@ -20,7 +20,7 @@ import numpy as np
 from tokenmill.engine.cache import CacheManager
 from tokenmill.engine.request import EncoderSource, MediaSpan
 from tokenmill.engine.scheduling.sequence import Sequence, SequenceHook
-from tokenmill.errors import RequestError
+from tokenmill.errors import DeviceError, RequestError
 from tokenmill.graph.tensor import Floats
 from tokenmill.runtime.batch import Batch, Cross, Entry, Runner, Want
 from tokenmill.runtime.encoder import Encoder, Input
@@ -77,6 +77,8 @@ class MediaEncoder:
         except StopIteration as done:
             self._job = None
             return [(sequence, done.value)]
+        except DeviceError:  # It is not this request's fault, and ends all.
+            raise
         except Exception as error:
             self._job = None
             return [(sequence, error)]
@@ -221,6 +223,8 @@ def encode_groups(
         inputs = [group() for group in groups]
         rows = iter(encoder.run([given for group in inputs for given in group]))
         return [[next(rows) for _ in group] for group in inputs]
+    except DeviceError:
+        raise
     except Exception as error:
         if len(groups) > 1:
             return [encode_groups(encoder, [group])[0] for group in groups]

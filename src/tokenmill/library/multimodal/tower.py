@@ -39,6 +39,16 @@ class FoundTower(NamedTuple):
     sources: tuple[Path, ...]
     """The files that hold its weights."""
 
+    def options(self, model: devices.RunnerOptions) -> devices.RunnerOptions:
+        """A tower is small beside its decoder, and loses more from 4 bits, so it never takes q4."""
+        return replace(
+            model,
+            weights="auto" if model.weights == "q4" else model.weights,
+            context=None,
+            fingerprint=self.files.fingerprint,
+            sources=self.sources,
+        )
+
 
 def find_tower(
     checkpoint: Checkpoint, networks: Networks, mmproj: str | os.PathLike[str] | bool | None
@@ -57,14 +67,8 @@ def find_tower(
 
 class RunningTower:
     def __init__(self, found: FoundTower, options: devices.RunnerOptions) -> None:
-        self.tower, self._files, sources = found
-        # A tower is small beside its decoder, and loses more from 4 bits, so it never takes q4.
-        self._weights = "auto" if options.weights == "q4" else options.weights
-        fingerprint = self._files.fingerprint
-        own = replace(
-            options, weights=self._weights, context=None, fingerprint=fingerprint, sources=sources
-        )
-        self.encoder = devices.start_encoder(self.tower, own, sliced=True)
+        self.tower, self._files, self._weights = found.tower, found.files, options.weights
+        self.encoder = devices.start_encoder(self.tower, options, sliced=True)
         self._preprocessor = ThreadPoolExecutor(1, "tokenmill-media")
         self._lock = threading.Lock()  # All replicas share one tower.
         log.info("The %s tower: %s", self.tower.markup.kind, self.encoder.summary)

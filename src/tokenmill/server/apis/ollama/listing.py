@@ -48,8 +48,8 @@ async def _running(request: Request) -> Response:
     for entry in catalog_of(request):
         if (instance := entry.instance) and (model := instance.model):
             state = {
-                "size": model.memory_bytes,
-                "size_vram": model.memory_bytes if model.device.startswith("cuda") else 0,
+                "size": model.memory_bytes + model.cpu_bytes,
+                "size_vram": model.memory_bytes if model.on_gpu else 0,
                 "expires_at": date(min(instance.last_used + instance.keep_alive, _NEVER)),
                 "context_length": model.ctx_size,
             }
