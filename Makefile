@@ -16,12 +16,11 @@ chat: $(VENV)/.has-base
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-# Naming the files spares each run the import of all the others.
+# Two sets run at a time, the slowest first. Naming the files spares each the import of all others.
 test-rounding: $(VENV)/.has-test
-	for isa in $(filter-out $(EXCEPT),avx512 avxvnni avx2 plain); do \
-		$(BIN)/pytest -n 2 -m 'words and not large' --isa $$isa $(ARGS) \
-			$$(grep -rl --include='test_*.py' mark.words tests) || exit; \
-	done
+	printf '%s\n' $(filter-out $(EXCEPT),plain avx2 avxvnni avx512) | xargs -t -P 2 -I {} \
+		$(BIN)/pytest --isa {} -m 'words and not large' $(ARGS) \
+		$$(grep -rl --include='test_*.py' mark.words tests)
 
 test-arm: $(VENV)/.has-test
 	tests/on_arm.sh $(BIN)/python build/arm $(ARGS)

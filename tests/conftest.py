@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -22,6 +23,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--need-system", action="store_true", help="fail, not skip, if a system package is missing"
     )
+
+
+def pytest_collection_finish():
+    """Each full garbage collection would otherwise walk the million objects of torch and others."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton's bindings report leaks at exit.
 
 
 def pytest_runtest_setup(item):
