@@ -21,6 +21,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.commit, self.ranges = files, COMMIT, True
         self.downloads, self.failing, self.tokens = [], set(), set()
+        self.damaging = set()
         self.repos, self.facts, self.sizes = {}, {}, {}
         self.reachable = {self.server_address}
 
@@ -45,9 +46,18 @@ class MockHub(ThreadingHTTPServer):
         """`sizes` lets a small file stand for a large one."""
         return [
             {"type": "file", "path": name, "size": self.sizes.get(name, len(content))}
-            | {"oid": hashlib.sha256(content).hexdigest()}
+            | hashes_of(name, content)
             for name, content in self.revision(repo, ref)[1].items()
         ]
+
+
+def hashes_of(name, content):
+    """Weights are in Git LFS, and so have a SHA-256 beside git's own hash."""
+    hashes = {"oid": hashlib.sha1(f"blob {len(content)}\0".encode() + content).hexdigest()}
+    if name.endswith((".safetensors", ".gguf")):
+        lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+        return hashes | {"lfs": lfs}
+    return hashes
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -81,14 +91,16 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(206, files[name][: int(part[1]) + 1])
         else:
             hub.downloads += [name] if self.command == "GET" else []
-            self.reply(200, files[name])
+            hashes = hashes_of(name, files[name])
+            content = files[name][:-4] + b"junk" if name in hub.damaging else files[name]
+            self.reply(200, content, etag=hashes.get("lfs", hashes)["oid"])
 
     do_HEAD = do_GET
 
-    def reply(self, status, body, error=None):
+    def reply(self, status, body, error=None, etag=""):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.send_header("ETag", f'"{etag}"')
         self.send_header("X-Repo-Commit", self.commit)
         if error:
             self.send_header("X-Error-Code", error)

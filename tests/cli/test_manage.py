@@ -60,6 +60,16 @@ def run(capsys):
     return run
 
 
+@pytest.fixture(params=[True, False], ids=["links", "no links"])
+def links(request, monkeypatch):
+    """Whether the hub's client makes symbolic links. Windows lets few users make them."""
+    if request.param and huggingface_hub.constants.HF_HUB_DISABLE_SYMLINKS:
+        pytest.skip("needs symbolic links")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_SYMLINKS", not request.param)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_SYMLINKS_WARNING", True)
+    return request.param
+
+
 def names():
     return [each.name for each in list_downloads()]
 
@@ -135,7 +145,7 @@ def test_two_names_of_one_commit_are_only_removed_together(run, mock, original):
     assert not stored()
 
 
-def test_an_update_replaces_the_model_only_once_it_is_whole(run, mock, original):
+def test_an_update_replaces_the_model_only_once_it_is_whole(run, mock, original, links):
     first = mock.publish("org/Tiny-1B", files := files_of(original))
     run("pull", "org/Tiny-1B")
     mock.publish("org/Tiny-1B", files | {"README.md": b"2"})
@@ -151,12 +161,17 @@ def test_an_update_replaces_the_model_only_once_it_is_whole(run, mock, original)
     assert names() == ["org/Tiny-1B"] and open_checkpoint("tiny").chat_template == "new"
 
 
-def test_a_second_quantization_at_a_newer_commit_leaves_the_first_its_name(run, mock, ggufs):
+def test_a_second_quantization_at_a_newer_commit_leaves_the_first_its_name(run, mock, ggufs, links):
     run("pull", "org/G-1B-GGUF")
     mock.publish("org/G-1B-GGUF", ggufs | {"README.md": b"2"})
     assert "earlier" not in run("pull", "org/G-1B-GGUF:Q8_0")
     assert names() == ["org/G-1B-GGUF:Q4_K_M", "org/G-1B-GGUF:Q8_0"]
     assert mock.downloads == [PROJECTOR, Q4, Q8]
+
+
+def test_weights_that_arrive_damaged_are_refused(run, mock, links):
+    mock.damaging = {"model.safetensors"}
+    run("pull", "org/Tiny-1B", fails="damaged")
 
 
 def test_rm_of_a_quantization_leaves_the_other_with_its_projector(run):
@@ -193,12 +208,9 @@ def test_rm_takes_no_path_even_if_a_download_has_that_name(run, tmp_path, monkey
     assert names() and open_checkpoint("tiny").path == tmp_path / "tiny"
 
 
-@pytest.mark.parametrize("links", [True, False])
 def test_rm_leaves_what_the_user_put_in_the_cache(run, ggufs, tmp_path, links):
     run("pull", "org/Tiny-1B")
     folder, outside = snapshot(), tmp_path / "outside.txt"
-    for path in [] if links else [*folder.iterdir()]:  # as on Windows
-        path.resolve().replace(path)
     own = [folder / "converted-Q8_0.gguf", folder / "notes.txt", folder.parents[1] / "a", outside]
     for path in own:
         path.write_bytes(ggufs[Q8])

@@ -1,12 +1,16 @@
 """Downloads a model's newest commit. An earlier one stays in use until that is whole."""
 
+import hashlib
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from tokenmill.checkpoints import downloads, hub, removal
 from tokenmill.checkpoints.downloads import Download
+from tokenmill.checkpoints.files import Stamp, file_hash, reading
 from tokenmill.checkpoints.remote import RemoteModel
+from tokenmill.errors import ModelError
 
 
 class Pull:
@@ -37,7 +41,10 @@ class Pull:
             done[name] = max(done.get(name, 0), count)  # A file may have two bars, or start again.
             on_progress(min(sum(done.values()), self.bytes), self.bytes)
 
-        def gather(files: Collection[str], get: Callable[[str], Path]) -> None:
+        def gather(files: Collection[str], fetch: Callable[[str], Path]) -> None:
+            def get(name: str) -> Path:
+                return self._checked(fetch(name), name)
+
             if self.model.is_gguf:
                 hub.check_gguf(self._repo, self.model.weights[0])
                 for name in self.model.extras:
@@ -48,6 +55,8 @@ class Pull:
         # commit instead. An interrupted one then leaves the model as it was.
         is_update = self._before and self._before.commit != self.model.repo.sha
         source, files = self._newest if is_update else self._repo, list(self.model.files)
+        if is_update:
+            self._share(self._needed())
         hub.download(
             source, files, gather, self.cache, () if self.model.is_gguf else families, on_bytes
         )
@@ -73,7 +82,9 @@ class Pull:
             if each.hub_name.revision == name.revision and each.hub_name.tag != name.tag
             if all(self._is_same(folder / file, file) for file in files(each))
         ]
-        self._link(self._newest, [file for each in unchanged for file in files(each)])
+        kept = [file for each in unchanged for file in files(each)]
+        self._share(kept)
+        self._link(self._newest, kept)
         self._link(self._repo, self.model.weights[:1] if self.model.is_gguf else ["config.json"])
         moved = {each.path for each in unchanged}
         commit = self._before.commit  # It is now their name, unless a git tag keeps them.
@@ -82,6 +93,27 @@ class Pull:
 
     def _link(self, repo: str, names: list[str]) -> None:
         hub.download(repo, names, lambda files, get: [*map(get, files)], self.cache, ())
+
+    def _share(self, names: Iterable[str]) -> None:
+        """Give the newest snapshot hard links to the unchanged files of the one before.
+
+        Without symbolic links, as is usual on Windows, the client would download them again.
+        """
+        assert self._before
+        for name in names:
+            old = self._before.folder / name
+            new = self._before.folder.with_name(str(self.model.repo.sha)) / name
+            if not old.is_symlink() and self._has(self._before, name):
+                with suppress(OSError):  # It is there already, or the disk has no hard links.
+                    new.parent.mkdir(parents=True, exist_ok=True)
+                    new.hardlink_to(old)
+
+    def _checked(self, path: Path, name: str) -> Path:
+        """A load checks weights against their blob's name. Without links, there is no such name."""
+        if name in self.model.weights and not path.is_symlink() and not self._is_same(path, name):
+            path.unlink()
+            raise ModelError(f"{name} arrived damaged, with another hash: pull it again")
+        return path
 
     def _cached(self) -> list[Path]:
         """The cache in which `load` would look first, if any has this revision."""
@@ -106,7 +138,15 @@ class Pull:
         return path.exists() and (is_newest or self._is_same(path, name))
 
     def _is_same(self, path: Path, name: str) -> bool:
-        """Whether a cached file is the hub's newest. It links to a blob named by its hash."""
-        if not (file := self.model.files.get(name)) or not path.is_symlink():
+        """Whether a cached file has the hash that the hub gives for its newest."""
+        if not (file := self.model.files.get(name)):
             return False
-        return path.readlink().name == (file.lfs.sha256 if file.lfs else file.blob_id)
+        if path.is_symlink():
+            found = path.readlink().name
+        elif file.lfs:
+            found = file_hash(Stamp.of(path)).hex()
+        else:
+            with reading(path):
+                content = path.read_bytes()
+            found = hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()  # as in git
+        return found == (file.lfs.sha256 if file.lfs else file.blob_id)
