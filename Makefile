@@ -8,7 +8,7 @@ BENCHMARKS := race plot startup load features draft_head libraries quality harne
 	adapters restart paging self_extend encoders media gpu cluster page
 
 .PHONY: chat test test-rounding test-arm test-large test-api fuzz agree agree-quick lint lint-page \
-	docs $(BENCHMARKS)
+	docs test-windows test-wheels $(BENCHMARKS)
 
 chat: $(VENV)/.has-base
 	@$(BIN)/tokenmill run $(MODEL) $(ARGS)
@@ -24,6 +24,12 @@ test-rounding: $(VENV)/.has-test
 
 test-arm: $(VENV)/.has-test
 	tests/on_arm.sh $(BIN)/python build/arm $(ARGS)
+
+test-windows: $(VENV)/.has-test
+	tests/on_windows.sh $(BIN)/uv build/windows $(ARGS)
+
+test-wheels: $(VENV)/.has-test
+	tests/wheels.sh $(BIN)/uv
 
 test-large: $(VENV)/.has-test
 	$(BIN)/pytest -m large $(ARGS)

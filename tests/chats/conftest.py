@@ -1,5 +1,4 @@
 import os
-import resource
 import tempfile
 from contextlib import contextmanager
 from functools import cache
@@ -35,6 +34,7 @@ def folder_of(tmp_path_factory):
 @pytest.fixture
 def full_disk():
     """Inside it, the system refuses to write more than so many bytes to any file."""
+    resource = pytest.importorskip("resource")
 
     @contextmanager
     def limited(size):
@@ -67,6 +67,8 @@ def prompts(open_folder, monkeypatch):
 @pytest.fixture
 def read_only():
     """Inside it, a folder cannot be written. Root could write it, so root switches user."""
+    if os.name != "posix":
+        pytest.skip("needs POSIX permissions")
 
     @contextmanager
     def locked(folder):

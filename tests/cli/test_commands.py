@@ -212,7 +212,6 @@ def test_a_warm_run_imports_no_heavy_library(gguf):
     assert "numpy" in imported and not imported & (heavy | {"asyncio"})
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs POSIX pipes")
 def test_a_reader_that_leaves_causes_no_traceback(gguf):
     read, write = os.pipe()
     os.close(read)
@@ -220,6 +219,13 @@ def test_a_reader_that_leaves_causes_no_traceback(gguf):
     done = subprocess.run(command, stdout=write, stderr=subprocess.PIPE)
     os.close(write)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows gives pipes a code page")
+def test_a_pipe_gets_utf_8(gguf):
+    command = [*TOKENMILL, "run", gguf, "--grammar", 'root ::= "日本"']
+    done = subprocess.run(command, input=b"Hi", capture_output=True)
+    assert done.stdout.decode().strip() == "日本", done.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

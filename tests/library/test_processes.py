@@ -125,6 +125,7 @@ model.close()
 """
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_a_forked_child_raises_at_once_or_loads_its_own_model_and_can_exit(folder, tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", FORKS, folder, tmp_path / "chat"], capture_output=True, text=True

@@ -195,7 +195,7 @@ def test_a_pictures_edges_are_control_tokens_even_if_the_file_does_not_say_so(re
     """Gemma 3's published GGUF files list them among the ordinary added tokens."""
     theirs = reference("gemma3")
     folder = shutil.copytree(theirs.folder, tmp_path / "model")
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     for token in tokenizer["added_tokens"]:
         token["special"] &= "_of_image" not in token["content"]
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

@@ -184,7 +184,7 @@ def write_gguf(folder, path, format="F32", pooling=1):
         **({"rope.freq_base": 1000.0} if nomic else {}),
     }
     metadata = {"general.architecture": name} | {f"{name}.{k}": v for k, v in keys.items()}
-    tokenizer = tokenizer_keys(json.loads((folder / "tokenizer.json").read_text()))
+    tokenizer = tokenizer_keys(json.loads((folder / "tokenizer.json").read_bytes()))
     return to_gguf.write(Path(path), metadata | tokenizer, tensors, format)
 
 

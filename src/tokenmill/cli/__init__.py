@@ -4,6 +4,7 @@ These modules import little at their top, so that no command waits for another's
 """
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -22,6 +23,10 @@ _ALIASES = {"list": ["ls"]}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in sys.stdout, sys.stderr:
+        # On Windows a pipe or a file would get a code page, which lacks most of what models write.
+        if sys.platform == "win32" and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     logging.basicConfig(format="%(message)s")
     try:
         args = _parser().parse_args(argv)

@@ -58,9 +58,9 @@ def _text(optional: bool) -> str:
 def _read(most: int = -1) -> bytes:
     if sys.stdin is None:  # It was closed, as by `<&-`.
         return b""
-    # A read from a non-blocking pipe would end at the writer's first pause.
-    with suppress(OSError):
-        os.set_blocking(sys.stdin.fileno(), True)
+    if sys.platform != "win32":  # A non-blocking pipe would end at the writer's first pause.
+        with suppress(OSError):
+            os.set_blocking(sys.stdin.fileno(), True)
     try:
         return sys.stdin.buffer.read(most)
     except OSError as error:

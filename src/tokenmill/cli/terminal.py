@@ -1,5 +1,6 @@
 """What the commands show: answers on stdout, and all else on stderr."""
 
+import errno
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,8 +18,13 @@ _WAIT_SECONDS = 0.5  # A prompt that takes longer gets a progress bar.
 
 
 def print_text(text: str) -> None:
-    sys.stdout.write(text.translate(_CONTROLS) if sys.stdout.isatty() else text)
-    sys.stdout.flush()
+    try:
+        sys.stdout.write(text.translate(_CONTROLS) if sys.stdout.isatty() else text)
+        sys.stdout.flush()
+    except OSError as error:
+        if sys.platform == "win32" and error.errno == errno.EINVAL:  # its code for a closed pipe
+            raise BrokenPipeError from error
+        raise
 
 
 class AnswerPrinter:

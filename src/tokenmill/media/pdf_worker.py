@@ -7,10 +7,16 @@ GIL all the while. So it gets a process of its own, which imports nothing of tok
 import io
 import json
 import logging
+import os
 import sys
+import threading
+import time
 from contextlib import suppress
 
 import pypdf
+
+TOO_LARGE = "the PDF is too large or too complex to read: send fewer pages"
+_answering = threading.Lock()  # Only one thread may write the result.
 
 
 class Refusal(Exception):
@@ -42,9 +48,22 @@ def extract(data: bytes, max_characters: int) -> str:
     return "\n\n".join([*shown, "\n".join(fields)]).strip()
 
 
+def watch(max_memory: int, max_seconds: int) -> None:
+    """Ends this process once it passes a limit, since Windows and macOS do not do that for us."""
+    import psutil
+
+    while psutil.Process().memory_info().rss < max_memory and time.process_time() < max_seconds:
+        time.sleep(0.02)
+    if _answering.acquire(blocking=False):
+        print(json.dumps({"error": TOO_LARGE}), flush=True)
+        os._exit(0)
+
+
 def main(max_characters: int, max_memory: int, max_seconds: int) -> None:
     logging.disable()
-    if sys.platform != "win32":
+    if sys.platform != "linux":
+        threading.Thread(target=watch, args=(max_memory, max_seconds), daemon=True).start()
+    else:
         import resource
 
         # The limit on CPU time ends this process even if its parent was killed.
@@ -61,9 +80,10 @@ def main(max_characters: int, max_memory: int, max_seconds: int) -> None:
     except Refusal as refusal:
         result = {"error": str(refusal)}
     except (MemoryError, pypdf.errors.LimitReachedError):
-        result = {"error": "the PDF is too large or too complex to read: send fewer pages"}
+        result = {"error": TOO_LARGE}
     except Exception as error:  # pypdf raises errors of many kinds
         result = {"error": f"the PDF is damaged: {error!s:.100}"}
+    _answering.acquire()
     # A font may map a glyph to a lone surrogate, which UTF-8 cannot encode.
     sys.stdout.buffer.write(json.dumps(result, ensure_ascii=False).encode(errors="replace"))
 

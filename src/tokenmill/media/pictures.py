@@ -148,10 +148,10 @@ def from_pixels(pixels: NDArray[Any]) -> Picture:
 @cache
 def _heif() -> str:
     """Adds HEIC to Pillow, and gives the format's name."""
-    import pi_heif
+    import pillow_heif
 
     Image.init()  # so that Pillow's own AVIF plugin is in place first
-    pi_heif.register_heif_opener()
+    pillow_heif.register_heif_opener()
     return "HEIF"
 
 

@@ -13,12 +13,14 @@ from tokenmill.graph.tensor import Bytes
 HUGE_PAGE = 2**21
 _PREFETCH_BYTES = 2**17
 """Linux cuts each request down to the disk's read-ahead, which is this by default."""
+_PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+"""Windows has no fork to share pages with, and would reserve a copy-on-write mapping twice."""
 
 
 def allocate(size: int, huge: bool = False) -> Bytes:
     """Zeros, which go back to the system with the last view of them."""
     boundary = HUGE_PAGE if huge else mmap.PAGESIZE
-    mapping = mmap.mmap(-1, size + boundary, access=mmap.ACCESS_COPY)
+    mapping = mmap.mmap(-1, size + boundary, access=_PRIVATE)
     if huge:
         prefer_huge_pages(mapping)
     whole = np.frombuffer(mapping, np.uint8)

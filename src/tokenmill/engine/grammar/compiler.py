@@ -21,7 +21,8 @@ _CACHED_GRAMMARS, _CACHED_BYTES = 32, 32 << 20
 _BYTES_PER_CHARACTER = 64
 _MAX_WORKING_BYTES = 96 << 20  # counted while a grammar is turned into Lark
 _WAIT_SECONDS = 5.0  # for memory, which other compilations soon release
-_STACK_BYTES = 256 << 20  # address space: only what a grammar needs is touched
+# Address space: only what a grammar needs is touched. On Windows, Python refuses 256 MiB or more.
+_STACK_BYTES = 255 << 20
 _stack_size_lock = threading.Lock()
 
 
