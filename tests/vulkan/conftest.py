@@ -15,6 +15,7 @@ from tokenmill.devices.vulkan import binding, card
 from tokenmill.devices.vulkan.gpu import Gpu
 
 LAVAPIPE = os.environ.get("LAVAPIPE")
+NO_MATRICES = {"int8_matrices": None, "f16_matrices": None}
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +41,11 @@ def validation_log(tmp_path_factory):
     return folder / "log"
 
 
+def pretend(monkeypatch, **traits):
+    changed = [each._replace(**traits) for each in card.cards()]
+    monkeypatch.setattr(card, "cards", lambda: changed)
+
+
 @pytest.fixture
 def vulkan(validation_log, monkeypatch):
     """The device's name."""
@@ -55,6 +61,8 @@ def vulkan(validation_log, monkeypatch):
         return compile(gpu, code, *flags)
 
     monkeypatch.setattr(Gpu, "compile", validated)
+    if card.find("vulkan").subgroup_size != 8:  # lavapipe offers matrices, but they crash it.
+        pretend(monkeypatch, **NO_MATRICES)
     yield "vulkan"
     assert validation_log.read_bytes()[seen:].decode() == ""
 
@@ -67,5 +75,4 @@ def gpu(vulkan):
 @pytest.fixture
 def without_matrices(vulkan, monkeypatch):
     """As a card that has no cooperative matrices."""
-    plain = card.find(vulkan)._replace(int8_matrices=None, f16_matrices=None)
-    monkeypatch.setattr(card, "find", lambda name: plain)
+    pretend(monkeypatch, **NO_MATRICES)

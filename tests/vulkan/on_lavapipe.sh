@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: on_lavapipe.sh FOLDER COMMAND...
+# Usage: [SUBGROUP=8|16] on_lavapipe.sh FOLDER COMMAND...
 # Runs the command with Mesa's lavapipe, which is Vulkan on the CPU, as its only Vulkan driver.
 # The first run installs that in the folder, with Khronos' loader, validation layer and SPIR-V tools.
 # They come from conda-forge, since Debian's lavapipe is too old.
@@ -20,4 +20,6 @@ fi
 
 export LD_LIBRARY_PATH="$LAVAPIPE/chosen" VK_LAYER_PATH="$LAVAPIPE/env/share/vulkan/explicit_layer.d"
 export VK_DRIVER_FILES=$(echo "$LAVAPIPE"/env/share/vulkan/icd.d/lvp*.json)
+export LP_NATIVE_VECTOR_WIDTH=$((32 * ${SUBGROUP:-8}))
+export MESA_SHADER_CACHE_DIR="$LAVAPIPE/shaders-$LP_NATIVE_VECTOR_WIDTH"
 exec "$@"

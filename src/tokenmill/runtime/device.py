@@ -119,6 +119,9 @@ class Executable(ABC, Generic[Buffer]):
     def feed(self, step: Step) -> None:
         """Write the step's rows, pages and positions where the kernels read them."""
 
+    def plan_next(self, step: Step) -> None:
+        """Called while a GPU works on this step, to get ahead with the next."""
+
     @abstractmethod
     def write(self, x: Rows, first: int, values: Floats) -> None:
         """Set some rows of a placeholder."""

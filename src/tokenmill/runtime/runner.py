@@ -58,6 +58,8 @@ class GraphRunner:
             action(step)
         if step.meanwhile:  # A GPU is still at work.
             step.meanwhile()
+        for executable in self.executables.values():
+            executable.plan_next(step)
         for device in self._devices:
             device.wait()
         self.kernel_seconds += perf_counter() - started

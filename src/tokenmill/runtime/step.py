@@ -91,6 +91,18 @@ class Step:
                 self.given.append((first + offset, values))
             first += count
 
+    @property
+    def outline(self) -> object:
+        """Equal for steps with the same rows at the same places. None if there is more to it."""
+        is_plain = not (self.has_positions or self.given)
+        return (self.shape, self.starts, self.cross_lengths) if is_plain else None
+
+    def successor(self) -> "Step | None":
+        """After a step of decoding, one with the outline that the next will most likely have."""
+        if not self.outline or any(count > 1 for count, _ in self.shape):
+            return None
+        return Step([Entry([0], e.start + 1, (), e.want, cross=e.cross) for e in self.entries])
+
     def runs(self, rows: RowSet) -> Runs:
         """Routed rows have none: the device sorts them itself, once it has the scores."""
         if rows not in self._runs:

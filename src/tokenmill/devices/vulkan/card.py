@@ -12,7 +12,7 @@ from tokenmill.runtime import host
 MATRICES = "VK_KHR_cooperative_matrix"
 _KINDS = "other", "integrated", "discrete", "virtual", "software"
 _INTEL, _COMPUTE_STAGE, _LOCAL_HEAP = 0x8086, 0x20, 1
-_SUBGROUP_OPERATIONS = 0x15  # basic, arithmetic and shuffle
+_SUBGROUP_OPERATIONS = 0x11  # basic and shuffle
 _SUBGROUP_SCOPE, _F16, _F32, _S8, _S32 = 3, 0, 1, 3, 5
 _NEEDED = {
     "shaderInt64": (Type.FEATURES, 176),
@@ -116,6 +116,7 @@ def _describe(index: int, handle: int) -> Card:
     properties = vk.info(Type.PROPERTIES, then=more)
     vk.call("vkGetPhysicalDeviceProperties2", handle, properties)
     version, _, vendor, _, kind, name = struct.unpack_from("5I256s", properties, 16)
+    (shared_bytes,) = struct.unpack_from("I", properties, 528)
     uuid, subgroup, operations, largest = struct.unpack_from("16s32xI4xI28xQ", more, 16)
     least, most, _, stages = struct.unpack_from("4I", sizes, 16)
     if sets_size := bool(stages & _COMPUTE_STAGE):
@@ -129,11 +130,12 @@ def _describe(index: int, handle: int) -> Card:
         for feature, (type, offset) in (_NEEDED | _FOR_MATRICES).items()
     }
     needs = {feature: has[feature] for feature in _NEEDED} | {
+        "32 KB of shared memory": shared_bytes >= 2**15,
         "subgroups of 8 to 64": 8 <= subgroup <= 64,
-        "subgroup sums and shuffles": operations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS,
+        "subgroup shuffles": operations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS,
     }
     lacks = [need for need, met in needs.items() if not met]
-    multiplies = all(has[feature] for feature in _FOR_MATRICES)
+    multiplies, heaps = all(has[feature] for feature in _FOR_MATRICES), _heaps(handle, extensions)
     return Card(
         index,
         handle,
@@ -141,7 +143,7 @@ def _describe(index: int, handle: int) -> Card:
         _KINDS[kind],
         " ".join(map(vk.text, struct.unpack_from("256s256s", driver, 20))),
         uuid.hex(),
-        max(size for size, _, flags in _heaps(handle, extensions) if flags & _LOCAL_HEAP),
+        max((size for size, _, flags in heaps if flags & _LOCAL_HEAP), default=0),
         largest,
         subgroup,
         sets_size,

@@ -84,6 +84,10 @@ class VulkanExecutable(Executable[Array]):
         self._stream.wait()
         self._step.write(step)
 
+    def plan_next(self, step: Step) -> None:
+        if successor := step.successor():
+            self._step.plan(successor)
+
     def write(self, x: Rows, first: int, values: Floats) -> None:
         target = self._stored[x].after(4 * first * x.width)
         self._stream.upload(target, np.asarray(values, np.float32))
@@ -222,9 +226,7 @@ class VulkanExecutable(Executable[Array]):
         count, size = pages_for(self.limits.capacity(k.rows)), cache.layer_bytes(op.layer, type)
         scratch, table = self.buffers.take(count * size), np.arange(count, dtype=np.uint64) * size
         stored, read = (
-            Pages(
-                self._constant(table), self._step.places(x.rows, "page", "input", k.rows), scratch
-            )
+            Pages(self._constant(table), self._step.places(x.rows, "input", k.rows), scratch)
             for x in (k, q)
         )
         self._store_keys(k, v, op.layer, op.rope, stored, type)
@@ -394,7 +396,7 @@ class VulkanExecutable(Executable[Array]):
     def _pages(self, layer: Cache, rows: RowSet, sight: Sight = "causal") -> Pages:
         kind = cast(TableKind, "cross" if sight == "cross" else layer.kind)
         table = self._step.pages(kind, self._caches.slots[layer.kind])
-        return Pages(table, self._step.places(rows, kind, sight), self._offset(layer))
+        return Pages(table, self._step.places(rows, sight), self._offset(layer))
 
     def _states(self, layer: Cache) -> recurrent.States:
         step, slots = self._step, self._caches.slots["state"]

@@ -30,6 +30,7 @@ _TYPES = {"int": (Op.TypeInt, 32, 1), "float": (Op.TypeFloat, 32), "address": (O
 _KINDS: dict[type, Kind] = {np.float32: "float", np.uint64: "address"}
 _BLOCK, _BUILT_IN, _OFFSET, _NO_CONTRACTION, _ALIGNED = 2, 11, 35, 42, 2
 _WORKGROUP_ID, _SUBGROUP_ID, _LANE = 26, 40, 41
+_PACK_HALVES, _UNPACK_HALVES = 58, 62
 _SHARED_MEMORY_FENCE = 0x6108  # acquire and release workgroup memory, made available and visible
 
 
@@ -49,10 +50,9 @@ class Emitter(spirv.Module):
         return self.type(Op.TypeVector, scalar, count) if count > 1 else scalar
 
     def built_in(self, which: int, count: int = 1) -> int:
-        self.decorate(
-            id := self.variable(self.type_of("int", count), spirv.INPUT), _BUILT_IN, which
-        )
-        return self.compute(Op.Load, self.type_of("int", count), id)
+        type = self.type_of("int", count)
+        self.decorate(id := self.variable(type, spirv.INPUT), _BUILT_IN, which)
+        return self.compute(Op.Load, type, id)
 
 
 _emitter = ContextVar[Emitter]("emitter")
@@ -173,17 +173,21 @@ def elements(composite: int, kind: Kind, count: int) -> list[Value]:
     return [emit(Op.CompositeExtract, kind, composite, i) for i in range(count)]
 
 
+def _vector(items: Sequence[Value]) -> int:
+    type, ids = current().type_of(items[0].kind, len(items)), [x.id for x in items]
+    return current().compute(Op.CompositeConstruct, type, *ids) if ids[1:] else ids[0]
+
+
 def unpack_halves(word: Value) -> list[Value]:
-    pair = current().compute(Op.ExtInst, current().type_of("float", 2), current().glsl, 62, word.id)
-    return elements(pair, "float", 2)
+    operands = current().type_of("float", 2), current().glsl, _UNPACK_HALVES, word.id
+    return elements(current().compute(Op.ExtInst, *operands), "float", 2)
 
 
 def pack_halves(low: Value, high: Value) -> Value:
     """Saturates, and rounds to nearest even: some cards' own conversion cuts bits off."""
     both = [clamp(x, -65504.0, 65504.0).bits_as("int") for x in (low, high)]
-    ids = [((x + 0xFFF + (x >> 13 & 1)) & ~0x1FFF).bits_as("float").id for x in both]
-    pair = current().compute(Op.CompositeConstruct, current().type_of("float", 2), *ids)
-    return emit(Op.ExtInst, "int", current().glsl, 58, pair)
+    rounded = [((x + 0xFFF + (x >> 13 & 1)) & ~0x1FFF).bits_as("float") for x in both]
+    return emit(Op.ExtInst, "int", current().glsl, _PACK_HALVES, _vector(rounded))
 
 
 def pack_bytes(quad: Sequence[Value]) -> Value:
@@ -279,18 +283,16 @@ def shuffle(x: Value, lane: Int, op: Op = Op.GroupShuffle) -> Value:
 
 
 def across(lanes: int, x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
-    """Combines x within each run of 2, 4 or 8 threads. All of them get the result."""
+    """Combines x within each run of so many lanes, a power of two. All of them get the result."""
     for bit in range(lanes.bit_length() - 1):
         x = combine(x, shuffle(x, 1 << bit, Op.GroupShuffleXor))
     return x
 
 
-def reduce(x: Value, how: Literal["sum", "max", "min"] = "sum") -> Value:
-    """Combines x over the workgroup, for all its threads. Only integers have a "min"."""
+def reduce(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+    """Combines x over the workgroup, in a fixed order. All threads get the result."""
     emitter, size = current(), current().card.subgroup_size
-    ops = {"sum": (Op.GroupIAdd, Op.GroupFAdd), "max": (Op.GroupSMax, Op.GroupFMax)}
-    op = ops.get(how, (Op.GroupSMin,))[x.kind == "float"]
-    x = emit(op, x.kind, value(SUBGROUP_SCOPE), 0, x)
+    x = across(size, x, combine)
     if emitter.threads == size:
         return x
     parts = Shared(emitter.threads // size, kind=x.kind)
@@ -299,7 +301,7 @@ def reduce(x: Value, how: Literal["sum", "max", "min"] = "sum") -> Value:
     barrier()
     total = Variable(parts[0])
     for i in loop(1, emitter.threads // size):
-        total.set({"max": maximum, "min": minimum}.get(how, Value.__add__)(total.get(), parts[i]))
+        total.set(combine(total.get(), parts[i]))
     barrier()
     return total.get()
 
@@ -339,13 +341,8 @@ class Array:
 
     def store(self, index: Index, items: Sequence[Value]) -> None:
         """One, two or four items, at an index that is aligned to them."""
-        emitter, ids = current(), [x.id for x in items]
-        if len(ids) > 1:
-            ids = [
-                emitter.compute(Op.CompositeConstruct, emitter.type_of(self.kind, len(ids)), *ids)
-            ]
         pointer, alignment = self._pointer(index, len(items))
-        emitter.emit(Op.Store, pointer, ids[0], _ALIGNED, alignment)
+        current().emit(Op.Store, pointer, _vector(items), _ALIGNED, alignment)
 
     def load(self, index: Index, count: int) -> list[Value]:
         """Consecutive items, in loads of up to 16 bytes. The index must be aligned to those."""

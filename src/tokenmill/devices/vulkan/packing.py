@@ -6,7 +6,7 @@ into planes of 1, 2, 4... bits, so that none straddles a word. A plane lies as [
 they take less than a word. So the threads of a subgroup read one run of memory.
 """
 
-from functools import cache
+from functools import cache, reduce
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -87,14 +87,16 @@ def pack(matrix: Tensor, name: str, start: int, stop: int) -> list[NDArray[np.ui
     fields, packed = _values(name, matrix.converted(name).read(start, stop)), []
     for plane in planes(name):
         cells, bits = plane.cells(matrix.shape[-1]), plane.bits
-        own = fields[plane.field].reshape(stop - start, -1) >> plane.low & (1 << bits) - 1
-        own = own.astype(f"u{max(bits // 8, 1)}", copy=False)
+        own = fields[plane.field].reshape(stop - start, -1)
+        if bits < _fields(name)[plane.field][1]:
+            own = own >> plane.low & (1 << bits) - 1
+        own = np.ascontiguousarray(own, f"u{max(bits // 8, 1)}")
         missing = cells * plane.words * 32 // bits - own.shape[1]
         own = np.pad(own, [(0, -len(own) % STRIP), (0, missing)])
         if bits < 8:
-            runs = own.reshape(len(own), -1, 8 // bits, 4 if plane.by_quads else 1)
-            own = np.bitwise_or.reduce([runs[:, :, i] << i * bits for i in range(8 // bits)])
-        strips = own.reshape(len(own) // STRIP, STRIP, cells, -1).swapaxes(1, 2)
+            units, step = own.view(np.uint32) if plane.by_quads else own, 8 // bits
+            own = reduce(np.bitwise_or, (units[:, i::step] << i * bits for i in range(step)))
+        strips = own.view(f"V{4 * plane.words}").reshape(-1, STRIP, cells).swapaxes(1, 2)
         packed.append(np.ascontiguousarray(strips).view(np.uint8))
     return packed
 

@@ -9,9 +9,9 @@ Word = int | str
 PUSH_CONSTANT, INPUT, WORKGROUP, FUNCTION, PHYSICAL = 9, 1, 4, 7, 5349  # storage classes
 _MAGIC, _VERSION_1_5, _COMPUTE, _LOCAL_SIZE, _VULKAN_MEMORY = 0x07230203, 0x10500, 5, 17, 3
 _PHYSICAL_ADDRESSES = 5348
-# Shader, Int64, GroupNonUniform with its Arithmetic and Shuffle, VulkanMemoryModel,
+# Shader, Int64, GroupNonUniform and its Shuffle, VulkanMemoryModel,
 # PhysicalStorageBufferAddresses, DotProductInput4x8BitPacked and DotProduct.
-_CAPABILITIES = 1, 11, 61, 63, 65, 5345, 5347, 6018, 6019
+_CAPABILITIES = 1, 11, 61, 65, 5345, 5347, 6018, 6019
 _MATRIX_CAPABILITIES = 9, 39, 6022  # Float16, Int8 and CooperativeMatrixKHR
 
 
@@ -32,8 +32,7 @@ class Op(IntEnum):
     ShiftRightLogical, ShiftLeftLogical, BitwiseOr, BitwiseXor, BitwiseAnd = 194, 196, 197, 198, 199
     ControlBarrier, AtomicIAdd = 224, 234
     LoopMerge, SelectionMerge, Label, Branch, BranchConditional = range(246, 251)
-    Return, GroupShuffle, GroupShuffleXor, GroupIAdd, GroupFAdd = 253, 345, 346, 349, 350
-    GroupSMin, GroupSMax, GroupFMax = 353, 356, 358
+    Return, GroupShuffle, GroupShuffleXor = 253, 345, 346
     SDot, TypeMatrix, MatrixLoad, MatrixMulAdd = 4450, 4456, 4457, 4459
 
 

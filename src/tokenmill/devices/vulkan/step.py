@@ -1,11 +1,12 @@
 """A step as the kernels read it: lists that the host writes into memory which the card can see.
 
-A list is made when lowering first asks for it, and from then on it is written for every step.
+A list is made when lowering first asks for it, and from then on it is written for every step. Most
+depend only on `Step.outline`, so they are worked out ahead, while the card runs the step before.
 """
 
 from collections.abc import Callable, Hashable
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from tokenmill.devices.vulkan.kernels.rows import RowCount
 from tokenmill.graph.graph import ALL, Routed, RowSet, Unfolded
 from tokenmill.graph.ops import Rotary
 from tokenmill.runtime.batch import PAGE_TOKENS, pages_for
+from tokenmill.runtime.page_list import PageList
 from tokenmill.runtime.step import Step, StepLimits, TableKind
 
 Sight = Literal["causal", "bidirectional", "cross", "input"]
@@ -28,17 +30,37 @@ Bound = Callable[[], int]
 """Gives a power of two that covers some count of the current step."""
 
 
+_BY_CONTENTS = {"tokens", "types", "page", "window_page", "cross", "states", "saves", "scales"}
+"""The lists that a step's outline does not decide."""
+
+
+class _List(NamedTuple):
+    array: Array
+    target: NDArray[Any]
+    """The same memory, as the host sees it."""
+    compute: Callable[[Step], Any]
+    by_outline: bool
+
+
 class StepLists:
     def __init__(self, gpu: Gpu, limits: StepLimits) -> None:
         self._arena, self._limits = Arena(gpu, "upload"), limits
-        self._lists: dict[Hashable, tuple[Array, NDArray[Any], Callable[[Step], Any]]] = {}
+        self._lists: dict[Hashable, _List] = {}
         self._counts: dict[Hashable, Callable[[Step], int]] = {}
         self._bounds: dict[Hashable, int] = {}
+        self._planned: tuple[object, dict[Hashable, Any]] = None, {}
+
+    def plan(self, step: Step) -> None:
+        """Works out the lists for a step that may come. The card's are left as they are."""
+        lists = ((key, each) for key, each in self._lists.items() if each.by_outline)
+        self._planned = step.outline, {k: np.asarray(each.compute(step)) for k, each in lists}
 
     def write(self, step: Step) -> None:
-        for _, target, compute in self._lists.values():
-            if len(values := compute(step)):
-                target[: len(values)] = values
+        outline, planned = self._planned
+        planned = planned if outline and outline == step.outline else {}
+        for key, each in self._lists.items():
+            if len(values := planned[key] if key in planned else each.compute(step)):
+                each.target[: len(values)] = values
         for key, count in self._counts.items():
             self._bounds[key] = (n := count(step)) and 1 << (n - 1).bit_length()
 
@@ -79,17 +101,18 @@ class StepLists:
     def count(self, rows: RowSet) -> RowCount:
         if isinstance(rows, Routed):
             return self.count(rows.parent)._replace(times=rows.top_k)
-        return RowCount(self._list(("count", rows), 1, lambda step: [step.count(rows)]))
+        return RowCount(self._list("count", rows, lambda step: [step.count(rows)], length=1))
 
     def sources(self, rows: RowSet) -> Array:
         """Each row's token, or the row of the parent that it was picked from."""
-        return self._each_row("sources", rows, lambda step: step.runs(rows).sources)
+        name = "sources" if rows.parent else "tokens"
+        return self._list(name, rows, lambda step: step.runs(rows).sources)
 
     def types(self, rows: RowSet) -> Array:
-        return self._each_row("types", rows, lambda step: step.types)
+        return self._list("types", rows, lambda step: step.types)
 
     def positions(self, rows: RowSet) -> Array:
-        return self._each_row("positions", rows, lambda step: step.positions(rows)[:, 0])
+        return self._list("positions", rows, lambda step: step.positions(rows)[:, 0])
 
     def given(self) -> Array:
         """1 for each row whose entry brings its embedding."""
@@ -100,10 +123,10 @@ class StepLists:
                 flags[first : first + len(values)] = [1] * len(values)
             return flags
 
-        return self._each_row("given", ALL, compute)
+        return self._list("given", ALL, compute)
 
     def windows(self, rows: Unfolded) -> Array:
-        return self._each_row("windows", rows, lambda step: step.windows(rows), rows.how.size)
+        return self._list("windows", rows, lambda step: step.windows(rows), rows.how.size)
 
     def angles(self, rows: RowSet, rotary: Rotary) -> Array:
         """Each row's cosines and sines. A card's own are too coarse at far positions."""
@@ -115,23 +138,28 @@ class StepLists:
             on_axes = np.stack([rotary.table(axis) for axis in step.positions(rows).T.tolist()])
             return on_axes[(rotary.axes or (0,) * pairs) * 2, :, np.arange(2 * pairs)].T
 
-        return self._each_row(rotary, rows, compute, 2 * pairs, np.float32)
+        return self._list(rotary, rows, compute, 2 * pairs, np.float32)
 
     def pages(self, kind: TableKind, slots: Slots) -> Array:
         """The addresses of all entries' pages, end to end."""
+        known: dict[Hashable, NDArray[Any]] = {}
 
         def compute(step: Step) -> NDArray[Any]:
-            ids: list[int] = []
-            for pages, count in zip(*step.page_table(kind)[:2], strict=True):
-                ids += pages[:count]
-            return slots.addresses.take(
-                ids, mode="clip"
-            )  # Those before a window may be any number.
+            before, runs = known.copy(), []
+            known.clear()
+            for ids, count in zip(*step.page_table(kind)[:2], strict=True):
+                key = (ids.identity, ids.edits, count) if isinstance(ids, PageList) else object()
+                if (run := before.get(key)) is None:  # Ids before a window may be any number.
+                    run = slots.addresses.take(np.array(ids[:count], int), mode="clip")
+                runs.append(known.setdefault(key, run))
+            return np.concatenate(runs)
 
         tokens = self._limits.cross_context if kind == "cross" else self._limits.context
-        return self._list(kind, self._limits.entries * pages_for(tokens), compute, 0, np.uint64)
+        return self._list(
+            kind, ALL, compute, 0, np.uint64, self._limits.entries * pages_for(tokens)
+        )
 
-    def places(self, rows: RowSet, kind: TableKind, sight: Sight, keys: RowSet = ALL) -> Array:
+    def places(self, rows: RowSet, sight: Sight, keys: RowSet = ALL) -> Array:
         """For each row: where its entry's keys start among the tokens of `pages`, its place in its
         sequence, and the place after the last key that it sees."""
 
@@ -139,13 +167,13 @@ class StepLists:
             if sight == "input":
                 ends = sizes = step.runs(keys).counts
             else:
-                sizes = [PAGE_TOKENS * count for count in step.page_table(kind).counts]
                 ends = [entry.start + len(entry.tokens) for entry in step.entries]
                 ends = step.cross_lengths if sight == "cross" else ends
+                sizes = [PAGE_TOKENS * pages_for(end) for end in ends]
             starts, causal = [0, *accumulate(sizes)], sight == "causal"
             return [(starts[i], p, p + 1 if causal else ends[i], 0) for i, p in _places(step, rows)]
 
-        return self._each_row((kind, sight, keys), rows, compute, 4)
+        return self._list((sight, keys), rows, compute, 4)
 
     def blocks(self, rows: RowSet) -> Array:
         """The number of blocks, and then each one's first row and its rows, all of one entry."""
@@ -159,7 +187,7 @@ class StepLists:
             ]
             return [(len(blocks), 0), *blocks]
 
-        return self._list(("blocks", rows), self._limits.capacity(rows) + 1, compute, 2)
+        return self._list("blocks", rows, compute, 2, length=self._limits.capacity(rows) + 1)
 
     def entries(self) -> Array:
         """The number of entries, each one's first row, and the number of all rows."""
@@ -167,11 +195,11 @@ class StepLists:
         def compute(step: Step) -> list[int]:
             return [len(step.entries), 0, *accumulate(step.runs(ALL).counts)]
 
-        return self._list("entries", self._limits.entries + 2, compute)
+        return self._list("entries", ALL, compute, length=self._limits.entries + 2)
 
     def states(self, which: Literal["states", "saves"], slots: Slots) -> Array:
         """`Step.states` or `Step.saves`, as addresses."""
-        return self._each_row(
+        return self._list(
             which, ALL, lambda step: slots.addresses[getattr(step, which)], 0, np.uint64
         )
 
@@ -182,7 +210,7 @@ class StepLists:
             wants = step.wants(vocab_size)
             return [wants[entry] for entry, _ in _places(step, rows)]
 
-        return self._each_row(("wants", vocab_size), rows, compute, 2, np.float32)
+        return self._list(("wants", vocab_size), rows, compute, 2, np.float32)
 
     def scales(self, rows: RowSet, adapters: int) -> Array:
         """Each row's scale for each adapter."""
@@ -193,31 +221,28 @@ class StepLists:
                 scales[users.start : users.stop, adapter] = scale
             return scales
 
-        return self._each_row("scales", rows, compute, adapters, np.float32)
+        return self._list("scales", rows, compute, adapters, np.float32)
 
     def _bound(self, key: Hashable, count: Callable[[Step], int]) -> Bound:
         self._counts.setdefault(key, count)
         return lambda: self._bounds[key]
 
-    def _each_row(
-        self, name: Hashable, rows: RowSet, compute: Callable[[Step], Any], *shape: Any
-    ) -> Array:
-        return self._list((name, rows), self._limits.capacity(rows), compute, *shape)
-
     def _list(
         self,
-        key: Hashable,
-        length: int,
+        name: Hashable,
+        rows: RowSet,
         compute: Callable[[Step], Any],
         width: int = 0,
         dtype: type = np.int32,
+        length: int = 0,
     ) -> Array:
-        if key not in self._lists:
-            count = length * max(width, 1)
+        """By default it has an item for each row."""
+        if (key := (name, rows)) not in self._lists:
+            count = (length or self._limits.capacity(rows)) * max(width, 1)
             array = self._arena.take(count * np.dtype(dtype).itemsize).holding(dtype, width)
-            target = mapped(array, count, dtype)
-            self._lists[key] = array, target.reshape(-1, width) if width else target, compute
-        return self._lists[key][0]
+            target = mapped(array, count, dtype).reshape((-1, width) if width else -1)
+            self._lists[key] = _List(array, target, compute, name not in _BY_CONTENTS)
+        return self._lists[key].array
 
 
 def _places(step: Step, rows: RowSet) -> list[tuple[int, int]]:

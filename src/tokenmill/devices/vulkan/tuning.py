@@ -4,6 +4,7 @@ All tiles give the same bits, so the choice changes only the speed. A tile that 
 driver's fault, and is never chosen.
 """
 
+import logging
 from time import perf_counter
 
 import numpy as np
@@ -20,6 +21,8 @@ from tokenmill.devices.vulkan.kernels.unpack import Packed
 from tokenmill.devices.vulkan.program import Program
 from tokenmill.devices.vulkan.stream import Stream
 from tokenmill.errors import DeviceError
+
+log = logging.getLogger(__name__)
 
 SIZES = {1: range(1, 2), 4: range(2, 9), BLOCK: range(9, 65), 256: range(65, 2**31)}
 """The numbers of tokens at which tiles are timed, and the steps that each choice serves."""
@@ -61,10 +64,8 @@ class Tuner:
 
     def _fastest(self, weights: Packed, tokens: int) -> int:
         stream, arena, rng = self._stream, Arena(self._stream.gpu), np.random.default_rng(0)
-        floats, width = (
-            packing.multiplies_floats(weights.format),
-            min(weights.outputs, _TIMED_OUTPUTS),
-        )
+        floats = packing.multiplies_floats(weights.format)
+        width = min(weights.outputs, _TIMED_OUTPUTS)
         # Read as bytes and their scales, these floats are a valid input too.
         stride = encoded_stride("floats" if floats else "bytes", weights.columns)
         x = rng.random((tokens, stride), np.float32)
@@ -87,8 +88,13 @@ class Tuner:
             return stream.download(out, 4 * tokens * width).tobytes(), min(seconds)
 
         expected, _ = run(candidates(self._card, weights.format, 1)[0])
-        results = enumerate(map(run, candidates(self._card, weights.format, tokens)))
-        valid = [(seconds, index) for index, (bits, seconds) in results if bits == expected]
+        valid = []
+        for index, tile in enumerate(candidates(self._card, weights.format, tokens)):
+            bits, seconds = run(tile)
+            if bits == expected:
+                valid.append((seconds, index))
+            else:
+                log.warning("%s gets %s wrong for %s.", self._card.name, tile, weights.format)
         if not valid:
             raise DeviceError(f"{self._card.name} multiplies {weights.format} wrongly")
         return min(valid)[1]

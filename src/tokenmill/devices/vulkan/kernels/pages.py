@@ -78,7 +78,7 @@ def _store_head(
         largest = Variable(1e-30)
         for i in ir.spread(part.size):
             largest.set(ir.maximum(largest.get(), ir.absolute(element(i))))
-        peak = ir.reduce(largest.get(), "max")
+        peak = ir.reduce(largest.get(), ir.maximum)
         with ir.when(ir.current().thread.equals(0)):
             page.after(part.scales)[vector] = (peak / 127.0).bits_as("int")
     words, each = part.quads * part.quad_words, 4 // part.quad_words

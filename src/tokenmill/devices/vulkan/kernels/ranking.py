@@ -40,8 +40,10 @@ def ranked(
             with when(remains & wins):
                 best_key.set(key)
                 best_id.set(id)
-        last_key.set(top := ir.reduce(best_key.get(), "max"))
-        last_id.set(ir.reduce(select(best_key.get().equals(top), best_id.get(), _HIGHEST), "min"))
+        last_key.set(top := ir.reduce(best_key.get(), ir.maximum))
+        last_id.set(
+            ir.reduce(select(best_key.get().equals(top), best_id.get(), _HIGHEST), ir.minimum)
+        )
         yield rank, top, last_id.get()
 
 
