@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
 BENCHMARKS := race plot startup load features draft_head libraries quality harness differential soak \
-	adapters restart paging self_extend encoders media gpu cluster page
+	adapters restart paging self_extend encoders media gpu vulkan cluster page
 
 .PHONY: chat test test-rounding test-arm test-large test-api fuzz agree agree-quick lint lint-page \
 	docs test-windows test-wheels $(BENCHMARKS)

@@ -3,6 +3,7 @@
 It gives each kernel's registers, and a decoding step's dispatches and bytes. It needs a driver that
 reports on its pipelines. Mesa's RADV does so for a chip that is not there:
     RADV_FORCE_FAMILY=navi21 make vulkan
+Mesa 25.0 calls gfx1100 navi31.
 """
 
 import argparse
@@ -42,11 +43,13 @@ _SHOWN = "VGPRs", "SGPRs", "Spilled VGPRs", "Spilled SGPRs", "Scratch size", "LD
 
 
 def blank(name: str, format: str, *shape: int) -> Tensor:
-    size = 4 * shape[-1] if format == "F32" else _stored_bytes(format, shape[-1])
+    size = _stored_bytes(format, shape[-1])
     return Tensor(name, format, shape, lambda start, stop: np.zeros((stop - start, size), np.uint8))
 
 
 def _stored_bytes(format: str, weights: int) -> int:
+    if format not in FORMATS:
+        return weights * (4 if format == "F32" else 2)
     return weights // FORMATS[format].block * FORMATS[format].block_bytes
 
 
@@ -154,7 +157,7 @@ def main() -> None:
     for name, figures in kernels.items():
         print(f"| {name} | {' | '.join(map(str, figures))} |")
     print()
-    results.print_columns({args.format: step})
+    print(*(f"{name.replace('_', ' ')}: {value:.0f}" for name, value in step.items()), sep="\n")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ from tokenmill.engine import Sampling
 from tokenmill.engine.scheduling.step_time import load_of
 from tokenmill.runtime.batch import PAGE_TOKENS
 
-DEVICE = "cpu"
 CONTEXT = 384
 SAMPLINGS = [
     Sampling(temperature=0),
@@ -79,11 +78,11 @@ def test_windows_and_states_are_bit_equal_however_a_prompt_is_scheduled(tmp_path
     check_schedules(open_checkpoint(folder), clock, "q8", "f16")
 
 
-def check_schedules(checkpoint, clock, weights, kv_type, head=False):
+def check_schedules(checkpoint, clock, weights, kv_type, head=False, device="cpu"):
     """With `head`, all runners but the one that gives the true logits have the draft head."""
 
     def start(threads):
-        options = devices.RunnerOptions(weights, kv_type, CONTEXT, threads, DEVICE, 8 * CONTEXT)
+        options = devices.RunnerOptions(weights, kv_type, CONTEXT, threads, device, 8 * CONTEXT)
         network = models.assemble(checkpoint, drafts=head and threads > 1).decoder
         return devices.start(network, options)
 

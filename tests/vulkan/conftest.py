@@ -61,8 +61,6 @@ def vulkan(validation_log, monkeypatch):
         return compile(gpu, code, *flags)
 
     monkeypatch.setattr(Gpu, "compile", validated)
-    if card.find("vulkan").subgroup_size != 8:  # lavapipe offers matrices, but they crash it.
-        pretend(monkeypatch, **NO_MATRICES)
     yield "vulkan"
     assert validation_log.read_bytes()[seen:].decode() == ""
 

@@ -35,3 +35,8 @@ if find_spec("triton") and not HAS_CARD:
 def interpreter(monkeypatch):
     if not HAS_CARD:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture
+def gpu():
+    return "cuda"

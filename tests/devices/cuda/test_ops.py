@@ -20,11 +20,6 @@ from tokenmill.graph import Attention, Linear, Routing
 from tokenmill.graph.formats import GGUF_FORMATS
 
 
-@pytest.fixture
-def gpu():
-    return "cuda"
-
-
 @pytest.mark.parametrize("format", [*GGUF_FORMATS, *GROUPED_SAMPLE, "F32", "F16", "BF16"])
 def test_tables_and_matrices_of_every_format(rng, format):
     table, weight = (random_tensor(rng, format, rows, 256) for rows in (9, 20))

@@ -136,6 +136,7 @@ def _describe(index: int, handle: int) -> Card:
     }
     lacks = [need for need, met in needs.items() if not met]
     multiplies, heaps = all(has[feature] for feature in _FOR_MATRICES), _heaps(handle, extensions)
+    multiplies &= _KINDS[kind] != "software" or subgroup == 8  # At another size, lavapipe crashes.
     return Card(
         index,
         handle,
