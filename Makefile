@@ -8,7 +8,7 @@ BENCHMARKS := race plot startup load features draft_head libraries quality harne
 	adapters restart paging self_extend encoders media gpu vulkan cluster page
 
 .PHONY: chat test test-rounding test-arm test-large test-api fuzz agree agree-quick lint lint-page \
-	docs test-windows test-wheels $(BENCHMARKS)
+	docs test-vulkan test-windows test-wheels $(BENCHMARKS)
 
 chat: $(VENV)/.has-base
 	@$(BIN)/tokenmill run $(MODEL) $(ARGS)
@@ -24,6 +24,12 @@ test-rounding: $(VENV)/.has-test
 
 test-arm: $(VENV)/.has-test
 	tests/on_arm.sh $(BIN)/python build/arm $(ARGS)
+
+# The first line installs lavapipe. Then it runs with two sizes of subgroup at a time.
+test-vulkan: $(VENV)/.has-test
+	tests/vulkan/on_lavapipe.sh build/lavapipe true
+	printf '%s\n' 8 16 | xargs -t -P 2 -I {} env SUBGROUP={} \
+		tests/vulkan/on_lavapipe.sh build/lavapipe $(BIN)/pytest tests/vulkan $(ARGS)
 
 test-windows: $(VENV)/.has-test
 	tests/on_windows.sh $(BIN)/uv build/windows $(ARGS)
