@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import get_origin, is_typeddict
 
 from tokenmill import options
-from tokenmill.cli import bench, cluster, devices, run, serve
+from tokenmill.cli import batch, bench, cluster, devices, perplexity, run, serve
 from tokenmill.cli.flags import Parser
 
 PAGES = sorted(Path(__file__).with_name("reference").glob("*.md"))
@@ -44,6 +44,7 @@ def _table(header: Row, rows: Iterable[Row]) -> str:
 def _flags() -> dict[str, list[Row]]:
     """Each command's flags. One that several commands share is listed only the first time."""
     commands = {"run": run, "serve": serve, "cluster": cluster, "bench": bench, "devices": devices}
+    commands |= {"batch": batch, "perplexity": perplexity}
     rows = {name: _flag_rows(command) for name, command in commands.items()}
     common = [row for row in rows["run"] if row in rows["serve"]]
     groups = {"loading": [row for row in common if row in rows["bench"]], "context": common, **rows}

@@ -1,3 +1,4 @@
+import io
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -155,6 +156,19 @@ def test_cutting_a_text_anywhere_keeps_its_ids(name, monkeypatch):
     added = ["<|im_end|>", "</s>", "<r>", "<l>", "<Think>", "Sky blue", "zz", "> <"]
     text = "".join(random.Random(0).choices(samples.FRAGMENTS + 4 * added, k=1500))
     assert tokenizer.encode(text, add_special=True, parse_special=True) == theirs.encode(text)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_text_that_is_read_in_parts_has_the_ids_of_the_whole(name, monkeypatch):
+    tokenizer = pair(name)[0]
+    text = "".join(random.Random(0).choices([*samples.FRAGMENTS, "</s>", "<|im_end|>"], k=1500))
+    text += "" if name != "sentencepiece from gguf" else "x" * 5000 + " a"  # no place to cut
+    wanted, file = plain(tokenizer, text), io.StringIO(text)
+    monkeypatch.setattr("tokenmill.text.chunks._CHUNK", 200)
+    monkeypatch.setattr("tokenmill.text.chunks._LONGEST_CHUNK", 2000)
+    first = next(parts := tokenizer.encode_stream(file.read))
+    assert file.tell() < len(text)
+    assert first + [token for part in parts for token in part] == wanted
 
 
 @pytest.mark.parametrize("name", ["smol", "sentencepiece from gguf"])

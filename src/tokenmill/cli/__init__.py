@@ -11,14 +11,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.cli import bench, cache, cluster, devices, manage, run, serve
+from tokenmill.cli import batch, bench, cache, cluster, devices, manage, perplexity, run, serve
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.terminal import print_error
 from tokenmill.errors import TokenmillError
 from tokenmill.version import __version__
 
 _COMMANDS = {"run": run, "serve": serve, "cluster": cluster, "bench": bench, "cache": cache}
-_COMMANDS |= manage.COMMANDS | {"devices": devices}
+_COMMANDS |= {"batch": batch, "perplexity": perplexity, "devices": devices} | manage.COMMANDS
 _ALIASES = {"list": ["ls"]}
 
 

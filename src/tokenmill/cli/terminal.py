@@ -117,3 +117,18 @@ def progress_bar(
                 start()(done, total)
 
         yield report if sys.stderr.isatty() else None
+
+
+@contextmanager
+def long_progress(title: str) -> Iterator[Callable[[int, int], None]]:
+    """As `progress_bar`, for work that may take hours: a log gets a line each minute instead."""
+    due = time.monotonic() + 60
+
+    def log(done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + 60
+            print_note(f"{title}: {done} of {total}")
+
+    with progress_bar(title, counts=True) as draw:
+        yield draw or log

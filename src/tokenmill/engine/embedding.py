@@ -1,4 +1,4 @@
-"""Serves a `RowsRequest`, for embeddings and reranking: a model's output rows, and no tokens.
+"""Serves a `RowsRequest`, to embed, rerank or score: a model's output rows, and no tokens.
 
 An encoder's inputs bypass the scheduler, and are batched here. A decoder's inputs are sequences
 like any others.
@@ -59,8 +59,8 @@ class RowsTask(EngineTask):
             self.send([[self._results[index] for index in range(len(self._results))]])
 
 
-class HiddenStatesTask(RowsTask, SequenceTask):
-    """A request for a decoder's hidden states."""
+class DecoderRowsTask(RowsTask, SequenceTask):
+    """A request for a decoder's hidden states, or its logits."""
 
     def __init__(
         self,
@@ -91,7 +91,10 @@ class HiddenStatesTask(RowsTask, SequenceTask):
         loop, (index, parts) = self._loop, self._live[sequence]
         end = entry.start + len(entry.tokens)
         if entry.want.rows:
-            parts.append(loop.runner.hidden(loop.scheduler.scheduled.index(sequence)))
+            if entry.want.hidden:
+                parts.append(loop.runner.hidden(loop.scheduler.scheduled.index(sequence)))
+            else:
+                parts.append(np.stack([scores.logits() for scores in rows]))
             sequence.next_unscored = end + 1
         loop.scheduler.commit(sequence, entry, end)
         if end == len(sequence.tokens):

@@ -15,7 +15,7 @@ from tokenmill.engine.cache.prefix import CacheTier, Prefix
 from tokenmill.engine.cache.table import scope_of
 from tokenmill.engine.cache.transfer import BYTES_PER_CALL, CacheTransfer
 from tokenmill.engine.delta import DeltaCallback
-from tokenmill.engine.embedding import EncoderBatcher, EncoderTask, HiddenStatesTask, RowsCallback
+from tokenmill.engine.embedding import DecoderRowsTask, EncoderBatcher, EncoderTask, RowsCallback
 from tokenmill.engine.features.adapters import AdapterInfo
 from tokenmill.engine.features.factory import SequenceFactory
 from tokenmill.engine.features.media import MediaEncoder
@@ -133,7 +133,7 @@ class Engine:
     def submit_rows(
         self, request: RowsRequest, callback: RowsCallback, client: Client | None = None
     ) -> Cancel:
-        """Queue a request for the encoder's output or, with no encoder, for hidden states.
+        """Queue a request for the encoder's output or, with no encoder, for a decoder's rows.
 
         `callback` is called once: with a result for each input, or with an error. Cancelling gives
         an error too.
@@ -146,7 +146,7 @@ class Engine:
             if any(request.lora.values()):
                 raise RequestError("lora cannot be used with an encoder")
             return self._post(EncoderTask(request, callback, client, self._batcher))
-        if not self._runner.hidden_width:
+        if request.logits_from is None and not self._runner.hidden_width:
             raise RequestError("this model gives no embeddings")
         for given in request.inputs:
             if not len(given.tokens):
@@ -157,7 +157,7 @@ class Engine:
         unused = Sampler(Sampling(temperature=0), self._runner.vocab_size, self._tokenizer, [])
         scope = scope_of(client.tenant, request.cache_salt)
         make = partial(self._input_sequence, request, scope, unused)
-        return self._post(HiddenStatesTask(request, callback, client, self._loop, make))
+        return self._post(DecoderRowsTask(request, callback, client, self._loop, make))
 
     def max_answer_length(self, request: Request) -> int:
         """How many tokens an answer can have before the context is full."""
@@ -282,9 +282,9 @@ class Engine:
         tokens = list(request.inputs[index].tokens)
         spec = self._sequences.prefill_only_spec(tokens, request.lora, scope)
         sequence = self._sequences.build(spec, tokens, sampler)
-        sequence.want = Want(1, hidden=True)
+        sequence.want = Want(1, hidden=request.logits_from is None)
         if not request.last_only:
-            sequence.next_unscored = 1  # This asks for every row.
+            sequence.next_unscored = (request.logits_from or 0) + 1  # This asks for the rows.
         return sequence
 
 

@@ -194,7 +194,7 @@ class Request(OptionRecord):
 
 @dataclass(frozen=True, slots=True)
 class RowsRequest:
-    """Asks for a model's output rows for any number of inputs, to embed or rerank them."""
+    """Asks for a model's output rows for any number of inputs, to embed, rerank or score."""
 
     inputs: Sequence[Input]
     """A decoder uses only their tokens."""
@@ -204,6 +204,8 @@ class RowsRequest:
     """Only a decoder's last row is needed, so the cache can supply the rest."""
     lora: Scales = field(default_factory=dict, hash=False)
     cache_salt: str = ""
+    logits_from: int | None = None
+    """If set, the rows are a decoder's logits from this position on, and not its hidden states."""
 
 
 def _check_integer(record: object, name: str, least: int = 0, most: int | None = None) -> None:

@@ -137,7 +137,8 @@ def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Model
         loaded.name = given["name"] or loaded.name
         for engine in loaded.engines:
             disk.attach(engine, first.runner, given["disk_cache"])
-        if given["defaults"] and "completion" in loaded.capabilities:
+        # The check needs a working chat template, which is too much to ask for a date alone.
+        if {*(given["defaults"] or ())} - {"template_time"} and "completion" in loaded.capabilities:
             _check_defaults(loaded)
         on_failure.pop_all()
         return loaded
@@ -205,11 +206,9 @@ def _open_draft(name: Name, target: Checkpoint, networks: models.Networks) -> Ch
     drafter = open_checkpoint(name, families=models.FAMILIES)
     if networks.encoder or not networks.generates:
         raise ModelError(f"{target.name} takes no draft model, since it is no plain decoder")
-    theirs, ours = drafter.tokenizer, target.tokenizer
-    for token in range(max(theirs.vocab_size, ours.vocab_size)):
-        if theirs.token_bytes(token) != ours.token_bytes(token):
-            raise ModelError(
-                f"{drafter.name} cannot draft for {target.name}: "
-                f"their vocabularies differ, first at token {token}"
-            )
+    if (token := drafter.tokenizer.first_difference(target.tokenizer)) is not None:
+        raise ModelError(
+            f"{drafter.name} cannot draft for {target.name}: "
+            f"their vocabularies differ, first at token {token}"
+        )
     return drafter

@@ -49,6 +49,23 @@ def encode_chunks(
         start, repeated = end - _CONTEXT, overlap
 
 
+def encode_stream(
+    read: Callable[[int], str], backend: Backend, byte_level: bool
+) -> Iterator[list[int]]:
+    """As `encode_chunks`, for a text of which `read(n)` gives the next n characters."""
+    text, repeated = "", 0
+    while True:
+        text += read(max(_LONGEST_CHUNK + _CONTEXT - len(text), 0))
+        end, overlap = _find_cut(text, 0, backend, byte_level)
+        if end + _CONTEXT > len(text) and (more := read(len(text))):
+            text += more  # It has no place to cut yet.
+            continue
+        yield backend.encode(text[:end])[repeated:]
+        if end == len(text):
+            return
+        text, repeated = text[end - _CONTEXT :], overlap
+
+
 def _find_cut(text: str, start: int, backend: Backend, byte_level: bool) -> tuple[int, int]:
     """Where the chunk at `start` ends, and the number of tokens in its last `_CONTEXT` characters.
 

@@ -5,13 +5,13 @@ their spellings only in a call that asks for it.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.text.added import AddedTokens
 from tokenmill.text.backend import Backend, Json, PackedModel
-from tokenmill.text.chunks import BeforeChunk, encode_chunks, throttled
+from tokenmill.text.chunks import BeforeChunk, encode_chunks, encode_stream, throttled
 from tokenmill.text.vocabulary import Vocabulary, is_bracketed, spelled_bytes, steps
 
 
@@ -62,6 +62,11 @@ class Tokenizer:
         tokens = self._encode([text], parse_special, frozenset())
         return self.framed(tokens) if add_special else tokens
 
+    def encode_stream(self, read: Callable[[int], str]) -> Iterator[list[int]]:
+        """The ids of a plain text, a part at a time. `read` is the method of a file."""
+        backend = self._backend(False, frozenset(), self._marks_start)
+        return encode_stream(read, backend, self._vocabulary.byte_level)
+
     def framed(self, tokens: list[int]) -> list[int]:
         """`tokens` with the model's special tokens around them, such as BOS and EOS."""
         return self._with_prefix(tokens) + self.suffix
@@ -82,6 +87,11 @@ class Tokenizer:
             return b""
         starts = self.token_starts
         return self._vocabulary.token_bytes[starts[token] : starts[token + 1]]
+
+    def first_difference(self, other: "Tokenizer") -> int | None:
+        """The first id that stands for other bytes in another vocabulary, if there is one."""
+        ids = range(max(self.vocab_size, other.vocab_size))
+        return next((id for id in ids if self.token_bytes(id) != other.token_bytes(id)), None)
 
     def spelling(self, token: int) -> bytes:
         """As `token_bytes`, but a control token gives its name, such as b"<|im_end|>"."""
