@@ -17,7 +17,7 @@ from tokenmill import cli, storage
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.cli.control.service import listening
 from tokenmill.errors import ModelError
-from tokenmill.library.downloads import list_downloads
+from tokenmill.library.downloads import find_download, list_downloads
 from tokenmill.server import Catalog, ModelSpec
 
 LLAMA = {"config": {"model_type": "llama"}}
@@ -177,6 +177,7 @@ def test_weights_that_arrive_damaged_are_refused(run, mock, links):
 def test_rm_of_a_quantization_leaves_the_other_with_its_projector(run):
     run("pull", "org/G-1B-GGUF", "org/G-1B-GGUF:Q8_0")
     run("rm", "org/G-1B-GGUF", fails="could be any of .*Q4_K_M, .*Q8_0")
+    assert find_download("org/G-1B-GGUF").name == "org/G-1B-GGUF:Q4_K_M"
     run("rm", "g:q8_0")
     assert sorted(os.listdir(snapshot("G-1B-GGUF"))) == [Q4, PROJECTOR]
     assert open_checkpoint("g").projector.read_bytes() == b"a projector"

@@ -21,7 +21,7 @@ import tokenmill.library
 import tokenmill.server
 from tests import tiny
 from tests.scripted import HI, PATIENCE, SMOL, ScriptedModel
-from tokenmill.cli import cluster, main, serve, served_models
+from tokenmill.cli import cluster, main, model_choices, serve, served_models
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.llama.table import TABLE
 from tokenmill.engine.disk.tier import DEFAULT_LIMIT
@@ -58,6 +58,7 @@ def start(monkeypatch, caplog):
 
     monkeypatch.setattr(tokenmill.library, "load", load)
     monkeypatch.setattr(tokenmill.server, "serve", serve)
+    monkeypatch.setattr(model_choices, "full_name", str)  # "m" could be short for a cached model.
     with caplog.at_level(logging.INFO, "tokenmill"):
         yield run
     for model in seen.models:

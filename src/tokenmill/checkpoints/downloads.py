@@ -175,7 +175,9 @@ def _in_snapshot(
         if own := ggufs & {*shards, *companions}:
             supported = first not in files or _is_supported_gguf(files[first].blob_path)
             tags, complete = naming.gguf_tags(first, published), ggufs >= set(shards)
-            yield from at_each_ref(tags, folder / first, own, complete, supported)
+            # As in `load`, the name without a tag means the default.
+            bare = [None] if first == default and not naming.weight_files(published) else []
+            yield from at_each_ref([*tags, *bare], folder / first, own, complete, supported)
 
 
 @lru_cache(1024)

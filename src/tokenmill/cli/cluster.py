@@ -66,6 +66,8 @@ def execute(args: Namespace) -> None:
         args.device = "cpu"
     if is_unix_socket(args.host):
         raise TokenmillError("Ray's proxy cannot listen on a Unix socket: use `tokenmill serve`")
+    if args.allow_pull or args.allow_delete:
+        raise TokenmillError("--allow-pull and --allow-delete need `tokenmill serve`")
     if args.slot_save_path is not None:
         raise TokenmillError("--slot-save-path needs `tokenmill serve`: replicas share no slots")
     if args.ray_address is None:

@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tokenmill.checkpoints import model_names
 from tokenmill.cli.flags import Values
+from tokenmill.cli.loading import is_remote
 from tokenmill.cli.models_folder import find_models
 from tokenmill.cli.presets import Preset, read_presets
-from tokenmill.errors import TokenmillError
-from tokenmill.library.downloads import list_downloads
+from tokenmill.errors import ModelError, TokenmillError
+from tokenmill.library.downloads import full_name, list_downloads
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +67,7 @@ class ModelChooser:
         on_disk = {os.path.abspath(each.source): replace(each) for each in found}
         # Naming a model of the folder preloads it.
         named = [
-            replace(on_disk.pop(os.path.abspath(source), ModelChoice(source)), preload=True)
+            replace(on_disk.pop(os.path.abspath(source), _choice(source)), preload=True)
             for source in self._named
         ]
         # A model that was named stays on offer as it was, whatever becomes of its files.
@@ -84,6 +86,14 @@ class ModelChooser:
         return chosen
 
 
+def _choice(name: str) -> ModelChoice:
+    """A short name is settled now, so that a later download does not change what it means."""
+    with suppress(ModelError):  # Loading reports a name that means nothing.
+        if is_remote(name) and (full := full_name(name)) != name:
+            return ModelChoice(full, short_names=[name])
+    return ModelChoice(name)
+
+
 def _version(path: Path) -> object:
     """Only weights count, so that notes or logs written beside a model do not unload it."""
     with suppress(OSError):
@@ -96,7 +106,10 @@ def _source(values: Values) -> str | None:
     repo, file = values.get("hf_repo"), values.get("hf_file")
     if file and not repo:
         raise TokenmillError("--hf-file needs --hf-repo")
-    return f"{repo.partition(':')[0]}:{file}" if repo and file else repo or values.get("model")
+    if repo and file:
+        name = model_names.parse(repo)
+        return f"{name.at_revision if name else repo}:{file}"
+    return repo or values.get("model")
 
 
 def _apply_presets(chosen: list[ModelChoice], presets: dict[str, Preset]) -> None:

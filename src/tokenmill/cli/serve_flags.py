@@ -42,6 +42,8 @@ def add_serve_flags(parser: Parser) -> None:
         "--allow-request-templates",
         "Let a request bring a chat_template. Any client could stall the server with one.",
     )
+    parser.switch("--allow-pull", "Let an operator download models, with Ollama's /api/pull.")
+    parser.switch("--allow-delete", "Let an operator remove models, with Ollama's /api/delete.")
     parser.flag(
         "--max-requests", "The most open requests. Default: 1024.", type=integer(1), **count
     )

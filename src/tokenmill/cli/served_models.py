@@ -130,6 +130,7 @@ class _FlaggedModels:
         names = [
             n for each in self._found if each.downloaded for n in (each.source, *each.short_names)
         ]
+        names += [each.source for each in self.chosen if each.preload and is_remote(each.source)]
         with suppress(ModelError):  # It is a URL, but not of the hub.
             return matching(name, names, strict=True)
         return ()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tokenmill import models
 from tokenmill.checkpoints import downloads, locate, model_names
@@ -42,7 +43,7 @@ def list_stored() -> list[Download]:
 
 def to_remove(names: Iterable[str]) -> list[Download]:
     """The models for `remove`. It raises unless each name leaves no doubt of what is meant."""
-    stored, chosen = list_stored(), {}
+    stored, chosen = [*map(_with_tagged_names, list_stored())], {}
     for name in names:
         if not (model := downloads.find(name, stored, strict=True)):
             asked = model_names.parse(name)
@@ -55,6 +56,12 @@ def to_remove(names: Iterable[str]) -> list[Download]:
         chosen[model.name] = model
     check_removable(chosen.values())
     return list(chosen.values())
+
+
+def _with_tagged_names(model: Download) -> Download:
+    """A repository's name could mean its default quantization, or all of them."""
+    aliases = (name for name in model.aliases if ":" in name or not model.hub_name.tag)
+    return replace(model, aliases=tuple(aliases))
 
 
 def find_download(name: str) -> Download | None:

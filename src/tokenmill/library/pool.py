@@ -105,6 +105,10 @@ class ModelPool:
         self._one_load = threading.Lock()
         forks.notify_in_child(self)
 
+    @property
+    def memory(self) -> int | None:
+        return None if self._memory == math.inf else int(self._memory)
+
     def forked(self) -> None:
         self._changed, self._one_load = threading.Condition(), threading.Lock()
 
@@ -130,6 +134,11 @@ class ModelPool:
         """Give the instance no new users, and close it once its present ones are done."""
         self._retire(instance)
         self._close_if_due(instance)
+
+    def unload_and_wait(self, instance: ModelInstance) -> None:
+        self.unload(instance)
+        if instance.ready.exception() is None:  # A load that failed leaves nothing to close.
+            instance.closed.wait()
 
     def pin(self, entry: PoolEntry, model: Model) -> None:
         """Add a model that is loaded already, and that the pool could not load again."""

@@ -61,6 +61,11 @@ def create_app(
     """Build the application. The keywords are the fields of `ServerSettings`."""
     chosen, keys = ServerSettings(**settings), ApiKeys.of(api_keys)
     catalog = models if isinstance(models, Catalog) else Catalog(models)
+    if (chosen.allow_pull or chosen.allow_delete) and not catalog.offers_downloads:
+        raise TokenmillError(
+            "--allow-pull and --allow-delete need a server of all downloads: "
+            "name no MODEL, --models-dir or --models-preset"
+        )
     admission = AdmissionControl(chosen.max_requests)
     refuse = partial(error_response, prefix=chosen.api_prefix)
     routes: list[Route] = [route for module in _ROUTE_MODULES for route in module.ROUTES]

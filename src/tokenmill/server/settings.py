@@ -1,13 +1,15 @@
 """The settings of the server as a whole. A model's own settings are options of `load`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     allow_request_templates: bool = False
+    allow_pull: bool = False
+    allow_delete: bool = False
     allow_origins: Sequence[str] = ()
     """Web pages that may call the server, such as https://chat.example.com, or * for all."""
     api_prefix: str = ""
@@ -22,6 +24,9 @@ class ServerSettings:
     private_key: Path | None = None
 
     # These come from llama-server's flags.
+    offline: bool = False
+    hf_token: str | None = field(default=None, repr=False)
+    """With `offline`, it applies to /api/pull."""
     page: bool = True
     slots: bool = True
     props: bool = False

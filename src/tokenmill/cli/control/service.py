@@ -108,9 +108,7 @@ def _unload(catalog: Catalog, name: str) -> bool:
         return False
     if entry.pinned:
         raise RequestError(f"{entry.name} was handed to the server loaded, so it has to stay")
-    catalog.pool.unload(instance)
-    if instance.ready.exception() is None:  # A load that failed leaves nothing to close.
-        instance.closed.wait()
+    catalog.pool.unload_and_wait(instance)
     return True
 
 

@@ -162,9 +162,9 @@ class AdmissionControl:
 
 
 class AdmissionMiddleware:
-    """Applies `AdmissionControl` to each POST.
+    """Applies `AdmissionControl` to each request that has a body.
 
-    Other methods are probes and dashboards. They are never refused, and their bodies are ignored.
+    The others are probes and dashboards. They are never refused, and their bodies are ignored.
     """
 
     def __init__(self, app: ASGIApp, control: AdmissionControl, refuse: ErrorResponder) -> None:
@@ -174,7 +174,7 @@ class AdmissionMiddleware:
         app, replay = self._app, _Replay(receive)
         with ExitStack() as stack:
             try:
-                if scope.get("method") == "POST":
+                if _has_body(scope):
                     replay.body, footprint = await self._control.receive(scope, receive)
                     stack.enter_context(self._control.admit(caller_of(scope), footprint))
             except (HTTPException, TokenmillError) as error:
@@ -182,6 +182,11 @@ class AdmissionMiddleware:
             except ClientDisconnect:
                 app = Response(status_code=CLIENT_LEFT)
             await app(scope, replay, send)
+
+
+def _has_body(scope: Scope) -> bool:
+    method = scope.get("method")
+    return method == "POST" or (method == "DELETE" and scope["path"].endswith("/api/delete"))
 
 
 async def whole_body(receive: Receive) -> bytes:

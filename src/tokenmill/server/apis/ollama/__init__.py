@@ -1,10 +1,10 @@
-"""Ollama's dialect: chat, generation, embeddings and the lists of models."""
+"""Ollama's dialect: chat, generation, embeddings, and listing, pulling and deleting models."""
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenmill.server.apis.ollama import embed, listing
+from tokenmill.server.apis.ollama import embed, listing, managing
 from tokenmill.server.apis.ollama.reply import GenerateReply, OllamaChatReply, envelope, line
 from tokenmill.server.apis.ollama.request import GenerateBody, OllamaChatBody
 from tokenmill.server.handling.bodies import read_body
@@ -43,9 +43,7 @@ def _generation_route(
 
 
 async def _refuse_managing(request: Request) -> Response:
-    raise HTTPException(
-        501, "a client cannot add or remove models here: name them to `tokenmill serve`"
-    )
+    raise HTTPException(501, "models cannot be created, copied or pushed here, but only pulled")
 
 
 ROUTES = [
@@ -53,8 +51,9 @@ ROUTES = [
     _generation_route("/api/generate", GenerateBody, GenerateReply),
     *embed.ROUTES,
     *listing.ROUTES,
+    *managing.ROUTES,
     *(
         Operation(f"/api/{verb}", _refuse_managing, methods=["POST", "DELETE"])
-        for verb in ("pull", "push", "create", "copy", "delete")
+        for verb in ("push", "create", "copy")
     ),
 ]

@@ -1,6 +1,7 @@
 """Ollama's lists of models. None of them loads one."""
 
 import hashlib
+from contextlib import suppress
 from typing import Any
 
 from starlette.requests import Request
@@ -8,8 +9,8 @@ from starlette.responses import Response
 
 from tokenmill.library import Info
 from tokenmill.server.apis.ollama.reply import date
-from tokenmill.server.apis.ollama.request import CaseFoldedObject
-from tokenmill.server.catalog import CatalogEntry
+from tokenmill.server.apis.ollama.request import NamedModel
+from tokenmill.server.catalog import Catalog, CatalogEntry
 from tokenmill.server.handling.bodies import read_json
 from tokenmill.server.handling.context import catalog_of, fresh_catalog
 from tokenmill.server.handling.replies import json_response
@@ -26,20 +27,16 @@ _CAPABILITIES = {
 }
 
 
-class _Show(CaseFoldedObject):
-    model: str | None = None
-    name: str | None = None
-    """The older field. Ollama's own command sends it beside an empty `model`."""
-
-
 async def _version(request: Request) -> Response:
     return json_response({"version": VERSION})
 
 
 async def _tags(request: Request) -> Response:
     catalog = await fresh_catalog(request)
-    modified = {"modified_at": date(catalog.created)}
-    models = [_summary(entry, await entry.local_info()) | modified for entry in catalog]
+    models = []
+    for entry in catalog:
+        info = await entry.local_info()
+        models.append(_summary(entry, info) | {"modified_at": _modified(info, catalog)})
     return json_response({"models": models})
 
 
@@ -58,7 +55,7 @@ async def _running(request: Request) -> Response:
 
 
 async def _show(request: Request) -> Response:
-    catalog, body = await fresh_catalog(request), await read_json(request, _Show)
+    catalog, body = await fresh_catalog(request), await read_json(request, NamedModel)
     entry = catalog.entry(body.model or body.name)
     info = await run_in_thread(entry.spec.describe)
     family = info.architecture
@@ -81,9 +78,16 @@ async def _show(request: Request) -> Response:
             "capabilities": [
                 theirs for ours, theirs in _CAPABILITIES.items() if ours in info.capabilities
             ],
-            "modified_at": date(catalog.created),
+            "modified_at": _modified(info, catalog),
         }
     )
+
+
+def _modified(info: Info | None, catalog: Catalog) -> str:
+    with suppress(OSError):
+        if info:
+            return date(info.path.stat().st_mtime)
+    return date(catalog.created)
 
 
 def _summary(entry: CatalogEntry, info: Info | None) -> dict[str, Any]:
@@ -115,5 +119,5 @@ ROUTES = [
     Operation("/api/version", _version),
     Operation("/api/tags", _tags),
     Operation("/api/ps", _running),
-    Operation("/api/show", _show, _Show),
+    Operation("/api/show", _show, NamedModel),
 ]

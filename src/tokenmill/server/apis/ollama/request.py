@@ -35,6 +35,12 @@ class CaseFoldedObject(JsonObject):
         return _folded(given, cls.model_fields)
 
 
+class NamedModel(CaseFoldedObject):
+    model: str | None = None
+    name: str | None = None
+    """The older field. Ollama's own command sends it beside an empty `model`."""
+
+
 def folded_tool(given: dict[str, Any]) -> dict[str, Any]:
     tool: dict[str, Any] = _folded(given, ("type", "function"))
     function = _folded(tool.get("function"), ("name", "description", "parameters"))
