@@ -21,7 +21,7 @@ from tests.scripted import HI, SMOL, ScriptedModel, smol
 from tests.server.conftest import Served
 from tokenmill import cli
 
-SMALLER = r"HuggingFaceTB/Smol(LM2-360M-Instruct|LM3-3B|LM-135M)"
+SMALLER = r"HuggingFaceTB/Smol(LM2-360M-Instruct|LM3-3B|LM-135M)|smollm2:360m"
 ADDRESS = r"(localhost|127\.0\.0\.1):\d+"
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 
