@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pexpect
@@ -16,7 +17,7 @@ import pytest
 import tokenmill.library
 from tests.cli.test_interactive import CTRL_D, type_into
 from tests.cli.test_saving import scripted
-from tests.scripted import SMOL
+from tests.scripted import SMOL, ScriptedRunner
 from tokenmill import ModelError
 from tokenmill.checkpoints import downloads
 from tokenmill.checkpoints.model_names import ModelName
@@ -74,13 +75,40 @@ def test_continue_takes_up_the_model_and_settings_from_any_folder(loads, tmp_pat
     [
         (["And then?"], "org/m", "q4", ["And then?"]),
         (["Why?"], "org/m", "q4", ["Why?"]),
+        (["more"], "org/m", "q4", ["more"]),
+        (["--seed", "1", "3.14"], "org/m", "q4", ["3.14"]),
+        (["notes"], "org/m", "q4", ["notes"]),
+        (["small"], "small", "auto", []),
+        (["local"], "local", "auto", []),
+        (["misspelt.gguf"], "misspelt.gguf", "auto", []),
         (["org/m", "more"], "org/m", "q4", ["more"]),
         (["org/other:Q8_0"], "org/other:Q8_0", "auto", []),
     ],
 )
-def test_continue_takes_a_prompt_or_another_model(loads, words, name, weights, said):
+def test_continue_takes_a_prompt_or_another_model(loads, monkeypatch, words, name, weights, said):
+    os.mkdir("notes")
+    os.mkdir("local")
+    Path("local/model.gguf").touch()
+    on_disk = [SimpleNamespace(name="org/Small-1B")]
+    monkeypatch.setattr("tokenmill.library.downloads.list_downloads", lambda: on_disk)
     assert chat("org/m --weights q4", "one") == type_into(["--continue", *words], CTRL_D) == 0
     assert (loads[-1].name, loads[-1].weights, kept()) == (name, weights, ["one", *said])
+
+
+def test_a_word_before_continue_is_a_model(loads):
+    assert chat("org/m", "one") == chat("misspelt --continue") == 0
+    assert (loads[-1].name, kept()) == ("misspelt", ["one"])
+
+
+@pytest.mark.parametrize("taken_up", ["--continue", "org/m --resume a"])
+def test_a_flag_beats_the_saved_setting_that_it_competes_with(loads, monkeypatch, taken_up):
+    monkeypatch.setattr(ScriptedRunner, "movable", True)
+    assert chat("org/m --save a --regex red.*", "one") == 0
+    flags = ["--context-shift", "--grammar", 'root ::= "red green blue"']
+    keys = "".join(f"{str(number) * 70}\r" for number in range(10)) + CTRL_D
+    assert type_into([*taken_up.split(), *flags], keys) == 0
+    model = loads[-1].model
+    assert model.requests[-1].context_shift and len(model.requests[-1].prompt) > model.ctx_size
 
 
 def test_only_a_chat_that_is_meant_to_be_kept_replaces_the_last():

@@ -75,6 +75,7 @@ def test_answers_and_saved_chats_equal_those_of_its_own_copy(
         keys += f"/model {gguf}\rfour\r{CTRL_D}"
         assert type_into([gguf, *SAMPLED, "--save", name], keys) == 0
         assert main(["run", gguf, "five", "--resume", name]) == 0
+        assert type_into(["--continue"], f"/retry\r{CTRL_D}") == 0
         assert main(["run", gguf, "Once", "--raw", *SAMPLED]) == 0
         assert main(["run", gguf, "six", "--seed", "1", "--regex", "[ab]{5}"]) == 0
         assert main(["run", gguf, "seven", "--regex", "("]) == 1
@@ -85,7 +86,7 @@ def test_answers_and_saved_chats_equal_those_of_its_own_copy(
     own_loads.reset_mock()
     with server(gguf, "--truncate") as catalog:
         assert session("served") == alone and len(alone.out) > 40 and not own_loads.called
-        assert catalog.traffic.totals()[0]["tiny", "", "200"] == 9
+        assert catalog.traffic.totals()[0]["tiny", "", "200"] == 10
     with tokenmill.load(gguf, threads=1, device="cpu") as model:
         served = model.resume("served")
         assert served.send("more").usage.cached_tokens > 40

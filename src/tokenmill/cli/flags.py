@@ -37,6 +37,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)
         self.flags: dict[str, argparse.Action] = {}
         self.take_foreign_flags: ForeignFlags = lambda words: (words, {}, {})
+        self.keeps_command_line = False
+        """Whether the namespace gets the words in their order. A server's may hold its keys."""
         self._intermixing = False
 
     def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
@@ -85,6 +87,8 @@ class Parser(argparse.ArgumentParser):
                     variables |= self.read(name, text)
         defaults = {flag.dest: flag.default for flag in self.flags.values()}
         vars(parsed).update(defaults | variables | given, given=given)
+        if self.keeps_command_line:
+            parsed.command_line = args
         return parsed, rest
 
     def _refuse_unknown(self, words: list[str]) -> NoReturn:

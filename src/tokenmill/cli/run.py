@@ -40,6 +40,7 @@ SUMMARY = "Answer one prompt, or chat in the terminal."
 
 
 def add_arguments(parser: Parser) -> None:
+    parser.keeps_command_line = True  # A word's place tells a MODEL from --continue's PROMPT.
     parser.add_argument(
         "model", metavar="MODEL", nargs="?", help=f"{MODEL_HELP} --continue needs none."
     )

@@ -25,6 +25,7 @@ OWN_FLAGS = ("lora", "mmproj", "draft", "chat_template")
 _KEPT_FLAGS = ("weights", "ctx_size", "kv_type", "lora", "mmproj", "chat_template")
 """The loading flags that change a model's answers."""
 _MODEL_NAME = re.compile(r"https?://\S+|[\w.:@~+/\\-]*[\w/]", re.ASCII)
+_PLAIN_WORD = re.compile(r"[\w.-]+(?<!\.gguf)", re.IGNORECASE)
 
 
 class LastChat(NamedTuple):
@@ -73,7 +74,7 @@ def take_up(args: Namespace) -> LastChat:
 
     if args.resume:
         raise RequestError("--continue and --resume each name a chat: give only one")
-    if args.prompt is None and args.model is not None and not _could_be_model(args.model):
+    if args.prompt is None and args.model and _is_prompt(args.model, args.command_line):
         args.model, args.prompt = None, args.model
     record = _read()
     messages, settings, _ = from_record(record["chat"], path())
@@ -119,8 +120,26 @@ def _are_flags(flags: dict[str, Any]) -> bool:
     return False
 
 
-def _could_be_model(word: str) -> bool:
-    return bool(_MODEL_NAME.fullmatch(word)) or os.path.exists(word)
+def _is_prompt(text: str, words: list[str]) -> bool:
+    """Whether the command's only positional argument is its PROMPT, and not its MODEL."""
+    if not (_MODEL_NAME.fullmatch(text) or os.path.exists(text)):
+        return True
+    # A word before --continue stays a MODEL, so that a misspelt name is not sent as a message.
+    follows_flag = "--continue" in words and text in words[words.index("--continue") :]
+    return follows_flag and bool(_PLAIN_WORD.fullmatch(text)) and not _is_model_on_disk(text)
+
+
+def _is_model_on_disk(word: str) -> bool:
+    from tokenmill.checkpoints.locate import locate
+    from tokenmill.library.downloads import list_downloads, matching
+    from tokenmill.models import FAMILIES
+
+    if not os.path.exists(word):
+        return bool(matching(word, (each.name for each in list_downloads()), strict=True))
+    try:
+        return bool(locate(word, FAMILIES))
+    except ModelError:
+        return False
 
 
 def _absolute(name: str) -> str:

@@ -18,6 +18,9 @@ from tokenmill.errors import RequestError
 if TYPE_CHECKING:
     from tokenmill.library import Answer, Token
 
+_CONSTRAINTS = ("json_schema", "grammar", "regex", "choices")
+"""An answer can be held to only one of these."""
+
 
 class ChatSession:
     def __init__(
@@ -149,9 +152,9 @@ def _open_chat(model: ChatModel, text: str | None, args: Namespace) -> Conversat
     if args.raw:  # The text becomes a raw chat's system prompt, which an empty message continues.
         return model.chat(**{"n_keep": 0, **settings, "format": "raw", "system": text})
     if earlier := args.last_chat:
-        return model.chat(messages=earlier.messages, **earlier.settings | settings)
+        return model.chat(messages=earlier.messages, **earlier.settings | _overrides(settings))
     if resumed := resumed_file(args):
-        chat = model.resume(resumed, **settings)
+        chat = model.resume(resumed, **_overrides(settings))
         if not args.resume:
             print_note(f"Going on with the {len(chat.messages)} messages in {resumed}.")
         return chat
@@ -160,3 +163,11 @@ def _open_chat(model: ChatModel, text: str | None, args: Namespace) -> Conversat
             f"{model.name} has no chat template: use --raw to continue a text, or --format to chat"
         )
     return model.chat(**settings)
+
+
+def _overrides(given: dict[str, Any]) -> dict[str, Any]:
+    """The changes to a saved chat: these flags, and None for the settings that would beat them."""
+    displaced = ["truncate"] if given.get("context_shift") else []
+    if given.keys() & _CONSTRAINTS:
+        displaced += _CONSTRAINTS
+    return dict.fromkeys(displaced) | given
