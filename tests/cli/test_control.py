@@ -2,6 +2,9 @@
 
 import json
 import os
+import signal
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Listener
@@ -69,6 +72,21 @@ def test_a_record_that_is_cut_off_or_of_another_version_is_ignored(servers):
         for text in "", whole[:40], "[]", later, whole:
             path.write_text(text)
             assert len(find_servers()) == (text == whole)
+
+
+@posix
+def test_a_kill_while_the_record_is_written_leaves_nothing_behind(servers):
+    program = """
+import os
+from tokenmill.cli.control import records
+os.fsync = lambda _: os.kill(os.getpid(), 9)
+records.published(records.Record("", "secret", "", 1, "0")).__enter__()
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
+    (partial,) = servers.iterdir()
+    assert not [*records.read_all()]
+    with listening(Catalog([]), URL):
+        assert len(find_servers()) == 1 and not partial.exists()
 
 
 def test_the_record_of_a_killed_server_is_removed():

@@ -26,7 +26,7 @@ from tokenmill.server.handling.replies import (
 def envelope(error: Exception) -> dict[str, Any]:
     message = errors.explain(error)[1]
     if type(error) is ContextLengthError:  # Ollama leaves old turns out unasked.
-        message += ". A chat's old turns are left out only with truncate: true, or under --truncate"
+        message += ". With truncate: true, /api/chat leaves out old turns, but no text is ever cut"
     return {"error": message}
 
 

@@ -44,7 +44,8 @@ function aboutModels() {
     const enter = { "Enter the key": () => openSettings("key") };
     notices.show("models", text, remedy === "key" ? enter : again);
   } else if (models.offered && !model) {
-    notices.show("models", "No model of this server can chat.", again);
+    const text = "No model of this server can chat. The command tokenmill pull downloads one.";
+    notices.show("models", text, again);
   } else if (model && chat?.model && chat.model !== model) {
     const text = `This chat's model, ${chat.model}, is not on the server. ${model} will answer.`;
     notices.show("models", text, again);
