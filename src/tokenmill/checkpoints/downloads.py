@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill import storage
-from tokenmill.checkpoints import hub, model_names, naming
+from tokenmill.checkpoints import hub, leftovers, model_names, naming
 from tokenmill.checkpoints.files import reading
 from tokenmill.checkpoints.model_names import ModelName
 from tokenmill.errors import ModelError
@@ -33,6 +33,8 @@ class Download:
     """With its projector and draft head, which other quantizations may share."""
     complete: bool
     supported: bool
+    unused: tuple[Path, ...] = ()
+    """What killed downloads or removals left in its repository. All its models share these."""
     packed: tuple[Path, ...] = ()
     """Its packed weights in our cache, one file for each format that it was loaded in."""
 
@@ -43,7 +45,7 @@ class Download:
 
     @property
     def bytes(self) -> int:
-        return _size(self.files)
+        return _size(self.files) + sum(storage.sizes([*self.unused]))
 
     @property
     def packed_bytes(self) -> int:
@@ -52,13 +54,16 @@ class Download:
     @property
     def modified(self) -> float:
         """When its last file was downloaded, in seconds since 1970."""
-        return max((file.blob_last_modified for file in self.files), default=0)
+        times = [file.blob_last_modified for file in self.files]
+        with suppress(OSError):
+            times = times or [path.stat().st_mtime for path in self.unused]
+        return max(times, default=0)
 
 
 def total_bytes(models: Collection[Download]) -> int:
     """What they take on disk together. Some may share files."""
-    packed = {path for model in models for path in model.packed}
-    return _size(file for model in models for file in model.files) + sum(storage.sizes([*packed]))
+    others = {path for model in models for path in (*model.packed, *model.unused)}
+    return _size(file for model in models for file in model.files) + sum(storage.sizes([*others]))
 
 
 def _size(files: Iterable["CachedFileInfo"]) -> int:
@@ -144,7 +149,9 @@ def _in_snapshot(
     files, present = _downloaded_files(repo, revision), _by_name(revision).keys()
     published, folder = _published(repo, revision) | files.keys(), revision.snapshot_path
     commit, (owner, name) = revision.commit_hash, repo.repo_id.split("/", 1)
-    refs = sorted(ref for ref in revision.refs if not commit.startswith(ref)) or [commit]
+    whole_refs = (ref for ref in revision.refs if not leftovers.UNFINISHED_REF.fullmatch(ref))
+    refs = sorted(ref for ref in whole_refs if not commit.startswith(ref)) or [commit]
+    unused = leftovers.unused_blobs(repo)
 
     def at_each_ref(
         tags: Sequence[str | None], path: Path, own: Iterable[str], complete: bool, supported: bool
@@ -154,10 +161,12 @@ def _in_snapshot(
             # Only one of the snapshot's names has its commit too, which would else be ambiguous.
             revisions = [None if ref == "main" else ref, *[commit] * (ref == refs[0])]
             first, *others = (ModelName(owner, name, at, tag) for at in revisions for tag in tags)
-            yield Download(first, tuple(map(str, others)), path, its_files, complete, supported)
+            aliases = tuple(map(str, others))
+            yield Download(first, aliases, path, its_files, complete, supported, unused)
 
     ggufs = {each for each in files if each.lower().endswith(".gguf")}
-    if naming.weight_files(files):
+    # Settings alone are no model, since other programs fetch just a tokenizer.
+    if naming.weight_files(files) or (unused and naming.weight_files(published)):
         complete = supported = False
         with suppress(ModelError):
             hub.check_config(name, folder, families)
@@ -172,7 +181,8 @@ def _in_snapshot(
     default = naming.default_gguf(published)
     for first in begun or ([default] if default else []):
         shards, companions = naming.gguf_shards(first), naming.companions(first, published)
-        if own := ggufs & {*shards, *companions}:
+        own = ggufs & {*shards, *companions}
+        if own or (unused and not files):
             supported = first not in files or _is_supported_gguf(files[first].blob_path)
             tags, complete = naming.gguf_tags(first, published), ggufs >= set(shards)
             # As in `load`, the name without a tag means the default.
@@ -193,5 +203,7 @@ def _merged(models: list[Download]) -> Iterable[Download]:
     merged: dict[str, Download] = {}
     for model in sorted(models, key=lambda each: not each.complete):
         first = merged.get(model.name, model)
-        merged[model.name] = replace(first, files=first.files | model.files)
+        merged[model.name] = replace(
+            first, files=first.files | model.files, unused=(*{*first.unused, *model.unused},)
+        )
     return merged.values()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tokenmill.checkpoints import downloads, hub, removal
+from tokenmill.checkpoints import downloads, hub, leftovers, removal
 from tokenmill.checkpoints.downloads import Download
 from tokenmill.checkpoints.files import Stamp, file_hash, reading
 from tokenmill.checkpoints.remote import RemoteModel
@@ -15,6 +15,7 @@ from tokenmill.errors import ModelError
 
 class Pull:
     def __init__(self, model: RemoteModel) -> None:
+        leftovers.remove_abandoned()  # first, so that their space counts as free
         self.model, self._repo = model, model.name.at_revision
         self._newest = f"{model.name.id}@{model.repo.sha}"
         self.cache = next(filter(self._is_current_in, self._cached()), hub.caches()[0])
@@ -34,7 +35,6 @@ class Pull:
         """`on_progress` gets the bytes done and their total. It may raise, to stop the download."""
         if self._is_current_in(self.cache):
             return
-        removal.remove_abandoned()
         done = dict.fromkeys(self._missing, 0)
 
         def on_bytes(name: str, count: int) -> None:

@@ -1,23 +1,20 @@
 """Removes downloaded models from the hub's caches, with their packed weights."""
 
 import os
-import re
-import time
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenmill import storage
-from tokenmill.checkpoints import downloads, hub
+from tokenmill.checkpoints import downloads, leftovers
 from tokenmill.checkpoints.downloads import Download
 from tokenmill.errors import ModelError
 
+if TYPE_CHECKING:
+    from huggingface_hub import CachedFileInfo
+
 _CLIENTS_FOLDERS = {"blobs", "refs", "snapshots", "trees", ".no_exist"}
-_BLOB = re.compile(r"[0-9a-f]{40,64}")
-_UNFINISHED = re.compile(r"[0-9a-f]{40,64}\.[0-9a-f]{8}\.incomplete")
-"""The hub's client gives each attempt a name of its own, so none of these is ever resumed."""
-_ABANDONED_SECONDS = 3600
 
 
 def check_removable(models: Collection[Download]) -> list[Download]:
@@ -40,35 +37,36 @@ def remove(models: Collection[Download]) -> int:
     packed -= {path for each in others for path in each.packed}
     files = {file.file_path for each in models for file in each.files}
     files -= {file.file_path for each in others for file in each.files}
-    freed = sum(storage.sizes([*packed]))
-    remove_abandoned()
+    unused = {path for each in models for path in each.unused}
+    freed = sum(storage.sizes([*packed, *unused]))
+    leftovers.remove_abandoned()
+    storage.remove_partial_weights()
     try:
         for path in packed:
             storage.remove_with_note(path)
+        for path in unused:
+            path.unlink(missing_ok=True)
         freed += _remove_files(files)
-        _remove_emptied({folder for path in files for folder in path.parents})
+        paths = {*files, *(each.path for each in models)}
+        _remove_emptied({folder for path in paths for folder in path.parents})
     except OSError as error:
         raise ModelError(f"cannot remove {error.filename}: {error.strerror}") from None
     return freed
 
 
-def remove_abandoned() -> None:
-    """Remove what killed downloads have left."""
-    for cache in hub.caches():
-        for path in cache.glob("models--*/blobs/*.incomplete"):
-            with suppress(OSError):
-                idle = time.time() - path.stat().st_mtime
-                if _UNFINISHED.fullmatch(path.name) and idle > _ABANDONED_SECONDS:
-                    path.unlink()
-
-
 def _remove_files(paths: Collection[Path]) -> int:
+    """A blob at a time, and config.json last, so that what a kill leaves is still a model."""
     freed = 0
     for cache in downloads.scan_caches():
         files = (file for repo in cache.repos for each in repo.revisions for file in each.files)
-        plan = cache.delete_files(*(file for file in files if file.file_path in paths))
-        plan.execute()
-        freed += plan.expected_freed_size
+        by_blob: dict[Path, list[CachedFileInfo]] = {}
+        for file in sorted(files, key=lambda f: (f.file_name == "config.json", -f.size_on_disk)):
+            if file.file_path in paths:
+                by_blob.setdefault(file.blob_path, []).append(file)
+        for links in by_blob.values():
+            plan = cache.delete_files(*links)
+            plan.execute()
+            freed += plan.expected_freed_size
     return freed
 
 
@@ -80,7 +78,10 @@ def _remove_emptied(folders: Collection[Path]) -> None:
             commits = [each.commit_hash for each in touched if _is_empty(each.snapshot_path)]
             if commits and _holds_only_downloads(repo.repo_path):
                 # Alone, since a fork has the same commits.
-                replace(cache, repos=frozenset([repo])).delete_revisions(*commits).execute()
+                plan = replace(cache, repos=frozenset([repo])).delete_revisions(*commits)
+                for ref in plan.refs:  # One that outlived its snapshot would hide the repository.
+                    ref.unlink(missing_ok=True)
+                replace(plan, refs=frozenset()).execute()
 
 
 def _is_empty(folder: Path) -> bool:
@@ -90,4 +91,4 @@ def _is_empty(folder: Path) -> bool:
 def _holds_only_downloads(repo: Path) -> bool:
     """False if it has a file of the user's, or a download that may be in progress."""
     blobs = (path.name for path in repo.glob("blobs/*"))
-    return set(os.listdir(repo)) <= _CLIENTS_FOLDERS and all(map(_BLOB.fullmatch, blobs))
+    return set(os.listdir(repo)) <= _CLIENTS_FOLDERS and all(map(leftovers.BLOB.fullmatch, blobs))

@@ -20,6 +20,7 @@ from tokenmill.storage.eviction import (
     make_room,
     packed_by_source,
     record_sources,
+    remove_partial_weights,
     remove_with_note,
 )
 from tokenmill.storage.writing import hold, is_held, replace
@@ -42,6 +43,7 @@ __all__ = [
     "read_or_build",
     "record_sources",
     "remove",
+    "remove_partial_weights",
     "remove_with_note",
     "replace",
     "sizes",

@@ -38,11 +38,16 @@ class _Entry(NamedTuple):
 def evict_if_due() -> None:
     """Called at each model load. It scans the whole cache at most once a day."""
     _cap()  # Raises on every load if TOKENMILL_CACHE_SIZE is invalid.
-    writing.remove_abandoned(_partial_files("weights"))
+    remove_partial_weights()
     with suppress(OSError):
         if 0 <= time.time() - (cache.cache_root() / _LAST_EVICTION).stat().st_mtime < DAY:
             return
     evict()
+
+
+def remove_partial_weights() -> None:
+    """Remove what killed processes had packed."""
+    writing.remove_abandoned(_partial_files("weights"))
 
 
 def make_room(size: int) -> float:
@@ -79,6 +84,7 @@ def record_sources(path: Path, sources: Sequence[Path]) -> None:
     with suppress(OSError):
         content = _describe([source.absolute() for source in sources])
         if sources and not (note.exists() and note.read_bytes() == content):
+            note.parent.mkdir(parents=True, exist_ok=True)
             writing.replace(note, [content], durable=False)
 
 

@@ -45,6 +45,7 @@ class PackedFile:
                     f"the packed weights take {self._size / 1e6:,.1f} MB, but the disk of "
                     f"{storage.cache_root()} has room for {free / 1e6:,.1f} MB"
                 )
+            storage.record_sources(path, options.sources)  # Without it, `rm` would miss the file.
             storage.write_whole(path, self._content(options))
             if not self._map(checked_now):
                 raise NoCopyError(f"the packed weights cannot be kept in {storage.cache_root()}")
