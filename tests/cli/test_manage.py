@@ -1,6 +1,7 @@
 """pull, search, list, show, rm, ps and stop, with the real hub client against a mock hub."""
 
 # ruff: noqa: F811  (fixtures are imported)
+import gc
 import os
 import re
 import shutil
@@ -112,6 +113,17 @@ def test_a_model_is_pulled_run_listed_shown_and_removed(run, mock, kernels, monk
     assert f"{files + packed:.1f} MB freed" in run("rm", "tiny-1b")
     assert not stored()
     run("show", "tiny", fails="not on disk")
+
+
+def test_a_closed_model_holds_no_disk_space_without_a_garbage_collection(run, kernels, request):
+    run("pull", "org/Tiny-1B")
+    if os.name == "posix":
+        storage.cache_folder("kernels").symlink_to(kernels)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with tokenmill.load("tiny", threads=1) as model:
+        model.generate("a", max_tokens=2)
+    assert "Another process" not in run("rm", "tiny")
 
 
 def test_a_name_in_another_case_or_with_a_host_needs_no_second_download(run, monkeypatch):

@@ -156,25 +156,7 @@ class CpuExecutable(Executable[Bytes]):
 
     def formula(self, op: ops.Formula, inputs: Sequence[Rows], out: Rows) -> None:
         operands: list[Argument] = [word for x in inputs for word in self._stored[x]]
-
-        def operand(values: np.ndarray, stride: int) -> Term:
-            operands.extend((values, stride))
-            return Term.input(len(operands) // 2 - 1)
-
-        def lowered(term: Term) -> Term:
-            """With its vectors among the operands, so that all layers share one kernel."""
-            if term.operation == "vector":
-                return operand(np.resize(term.constants[0].floats(), out.width + 32), 0)
-            terms = tuple(map(lowered, term.terms))
-            if term.operation == "gather":
-                order = np.pad(np.frombuffer(term.constants[0], np.int32), (0, 32))
-                return Term("gather", (*terms, operand(order, 0)))
-            if term.operation == "substitute":
-                is_given = operand(self._arrays(arrays.GivenRows).flags, 4)
-                return Term("choose", (Term("repeat", (is_given,)), terms[1], terms[0]))
-            return term._replace(terms=terms)
-
-        term, span, form = lowered(op.term), span_of(op.term), None
+        term, span, form = self._lowered(op.term, out.width, operands), span_of(op.term), None
         if op.encoding:
             _check_scratch(4 * (out.width + 32) * bool(span), f"a norm of {out.width} columns")
             form = self._input_format(op.encoding, out.rows)
@@ -191,6 +173,27 @@ class CpuExecutable(Executable[Bytes]):
             operands=operands,
             **self._named(out=out) if form else self._new(out),
         )
+
+    def _lowered(self, term: Term, width: int, operands: list[Argument]) -> Term:
+        """With its vectors added to `operands`, so that all layers share one kernel.
+
+        A recursive closure would be a reference cycle, and keep a closed model's weights mapped.
+        """
+
+        def operand(values: np.ndarray, stride: int) -> Term:
+            operands.extend((values, stride))
+            return Term.input(len(operands) // 2 - 1)
+
+        if term.operation == "vector":
+            return operand(np.resize(term.constants[0].floats(), width + 32), 0)
+        terms = tuple(self._lowered(each, width, operands) for each in term.terms)
+        if term.operation == "gather":
+            order = np.pad(np.frombuffer(term.constants[0], np.int32), (0, 32))
+            return Term("gather", (*terms, operand(order, 0)))
+        if term.operation == "substitute":
+            is_given = operand(self._arrays(arrays.GivenRows).flags, 4)
+            return Term("choose", (Term("repeat", (is_given,)), terms[1], terms[0]))
+        return term._replace(terms=terms)
 
     def matmul(
         self, op: ops.MatMul, x: Rows, residual: Rows | None, outputs: Sequence[Rows]

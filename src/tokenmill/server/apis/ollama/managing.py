@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -103,7 +103,7 @@ class _PullReply(Response):
     def _download(self) -> None:
         def on_progress(completed: int, total: int) -> None:
             if self._ended.is_set():
-                raise ClientDisconnect
+                raise ConnectionAbortedError("the client has left")
             self._completed = completed
 
         self._plan.download(on_progress)
