@@ -98,3 +98,21 @@ def test_a_short_name_is_made_of_whole_words(text, expected):
 @pytest.mark.parametrize("text", ["l6", "3b", "instruct", "Q8_0", "lla", "unsloth:q8_0"])
 def test_a_strict_name_starts_as_the_repository_does(text):
     assert len(matching(text, NAMES)) == 1 and not matching(text, NAMES, strict=True)
+
+
+@pytest.mark.parametrize("other", ["Qwen/Qwen3-Embedding-8B", "Qwen/Qwen3-VL-8B-Instruct"])
+def test_a_word_between_those_of_a_short_name_marks_another_model(other):
+    assert matching("qwen3:8b", [other, "Qwen/Qwen3-8B"]) == ["Qwen/Qwen3-8B"]
+    assert matching("qwen3:8b", [other]) == [other]
+    assert matching("qwen3:8b", [other], strict=True) == []
+
+
+def test_a_strict_name_may_skip_a_version():
+    names = ["mistralai/Mistral-Small-3.2-24B-Instruct-2506"]
+    assert matching("mistral-small:24b", names, strict=True) == names
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_whole_name_at_a_revision_beats_part_of_a_name_at_main(strict):
+    names = ["Qwen/Qwen3-8B-Base", "Qwen/Qwen3-8B@v1"]
+    assert matching("Qwen3-8B", names, strict=strict) == names[1:]

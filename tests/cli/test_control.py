@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from multiprocessing import AuthenticationError
 from multiprocessing.connection import Listener
 
 import pytest
@@ -121,6 +123,22 @@ def test_another_program_at_a_stale_address_is_sent_no_command_and_no_secret(man
         leave_record(socket=listener.address)
         assert find_servers() == []
     assert len(heard) == (3 if manner == "bluffing" else 0) and b"secret" not in b"".join(heard)
+
+
+def test_one_clients_proof_does_not_pass_as_the_servers_with_another():
+    with ThreadPoolExecutor() as pool, Listener() as listener:
+        record = records.Record(listener.address, "secret", URL, 1, "0")
+        connecting = pool.submit(channel.connect, record)
+        with listener.accept() as first:
+            first.send_bytes(b"#CHALLENGE#" + bytes(20))
+            first.recv_bytes()
+            first.send_bytes(b"#WELCOME#")
+            pool.submit(channel.connect, record)
+            with listener.accept() as second:
+                second.send_bytes(first.recv_bytes())
+                first.send_bytes(second.recv_bytes())
+            with pytest.raises(AuthenticationError):
+                connecting.result()
 
 
 def test_a_client_without_the_secret_is_not_served(servers):

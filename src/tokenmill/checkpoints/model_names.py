@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
@@ -94,16 +94,18 @@ def matching(text: str, names: Iterable[str], *, strict: bool = False) -> list[s
     """Those of `names` that `text` stands for best, in any letter case. Several are ambiguous.
 
     With an owner, only the tag may be left out. A short name may be any words of a name, as
-    `qwen3:8b` is of `Qwen3-8B`. If `strict`, they must start at its first or second word.
+    `qwen3:8b` is of `Qwen3-8B`. If `strict`, they must start at its first or second word, and skip
+    none that is all letters: `Qwen3-Embedding-8B` is another model.
     """
     if not (asked := parse(text)):
         return []
     asked = _folded(asked)
     known = {name: _folded(parsed) for name in names if (parsed := _parse_plain(name))}
     at_revision = {name: each for name, each in known.items() if _same_revision(asked, each)}
-    # A short name means another revision only if no model at main has that name.
-    for candidates in [at_revision] if asked.owner or asked.revision else [at_revision, known]:
-        for matches in _rules(asked, strict):
+    # A short name means another revision only if no model at main fits it as well.
+    revisions = [at_revision] if asked.owner or asked.revision else [at_revision, known]
+    for rules in _repo_rules(asked), [] if asked.owner else _word_rules(asked, strict):
+        for candidates, matches in product(revisions, rules):
             if found := [name for name, each in candidates.items() if matches(each)]:
                 return found
     return []
@@ -124,18 +126,32 @@ def _folded(name: ModelName) -> ModelName:
     return ModelName(owner, repo or "", revision, tag)
 
 
-def _rules(asked: ModelName, strict: bool) -> list[Callable[[ModelName], bool]]:
-    """The tests of a name, closest first."""
-    words = _words(asked._replace(revision=None))
+def _repo_rules(asked: ModelName) -> list[Callable[[ModelName], bool]]:
+    """The tests of a repository's whole name, closest first."""
 
     def same_repo(name: ModelName) -> bool:
         return name.repo == asked.repo and asked.owner in (None, name.owner)
+
+    return [
+        lambda name: same_repo(name) and name.tag == asked.tag,
+        lambda name: same_repo(name) and not asked.tag,
+    ]
+
+
+def _word_rules(asked: ModelName, strict: bool) -> list[Callable[[ModelName], bool]]:
+    """The tests of a name's words, closest first."""
+    words = _words(asked._replace(revision=None))
 
     def starts_with_words(name: ModelName) -> bool:
         own = _words(ModelName(None, name.repo))
         # A maker's name may come first, as in Meta-Llama-3.
         starts = [*accumulate(own), *(run for run in accumulate(own[1:]) if run[0].isalpha())]
         return words[0] in starts and set(words) <= _joined_words(name)
+
+    def skips_no_word(name: ModelName) -> bool:
+        """A number may be skipped, as `mistral-small:24b` does in `Mistral-Small-3.2-24B`."""
+        own = _words(ModelName(None, name.repo))
+        return starts_with_words(name) and not any(map(str.isalpha, _skipped(words, own)))
 
     def has_starts_of_words(name: ModelName) -> bool:
         """`qwen` is short for `qwen3`, but `qwen3` is not for `qwen3.5`."""
@@ -145,13 +161,19 @@ def _rules(asked: ModelName, strict: bool) -> list[Callable[[ModelName], bool]]:
             for word in words
         )
 
-    rules: list[Callable[[ModelName], bool]] = [
-        lambda name: same_repo(name) and name.tag == asked.tag,
-        lambda name: same_repo(name) and not asked.tag,
-    ]
-    if not asked.owner:
-        rules += [starts_with_words] if strict else [starts_with_words, has_starts_of_words]
-    return rules
+    return [skips_no_word] if strict else [skips_no_word, starts_with_words, has_starts_of_words]
+
+
+def _skipped(asked: list[str], own: list[str]) -> list[str]:
+    """The words of `own` that lie between those that `asked` has."""
+    places = {
+        place
+        for start in range(len(own))
+        for length, run in enumerate(accumulate(own[start:]), 1)
+        if run in asked
+        for place in range(start, start + length)
+    }
+    return [own[place] for place in range(min(places), max(places)) if place not in places]
 
 
 def _words(name: ModelName) -> list[str]:

@@ -17,16 +17,21 @@ def connect(record: Record) -> Connection:
         connection: Connection = on_failure.enter_context(Client(record.socket))
         if not connection.poll(HANDSHAKE_SECONDS):
             raise TimeoutError
-        answer_challenge(connection, record.secret.encode())
-        deliver_challenge(connection, record.secret.encode())
+        answer_challenge(connection, _key_of("client", record))
+        deliver_challenge(connection, _key_of("server", record))
         on_failure.pop_all()
     return connection
 
 
 def admit(connection: Connection, record: Record) -> None:
     """The server's half of the handshake."""
-    deliver_challenge(connection, record.secret.encode())
-    answer_challenge(connection, record.secret.encode())
+    deliver_challenge(connection, _key_of("client", record))
+    answer_challenge(connection, _key_of("server", record))
+
+
+def _key_of(side: str, record: Record) -> bytes:
+    """With one key for both, a program could pass as the server by relaying a client's proof."""
+    return f"{side} {record.secret}".encode()
 
 
 def send(connection: Connection, **message: Any) -> None:
