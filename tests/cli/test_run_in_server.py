@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
@@ -132,6 +133,21 @@ def test_the_server_loads_on_demand_if_it_may(gguf, scripted, own_loads, autoloa
     with server("--models-dir", os.path.dirname(gguf), *flags) as catalog:
         assert main(["run", gguf, "Hi"]) == 0
         assert (catalog.named("tiny").status == "loaded") == autoload != own_loads.called
+
+
+def test_a_server_that_is_starting_is_waited_for_only_if_it_will_have_the_model(
+    gguf, scripted, tmp_path
+):
+    other = shutil.copy(gguf, tmp_path / "other.gguf")
+    catalog = make_catalog(parsed(serve, gguf))
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        stack.callback(lambda: asyncio.run(catalog.close()))
+        stack.enter_context(listening(catalog, "http://127.0.0.1:1"))
+        waiting = pool.submit(find_model, gguf, parsed(run, gguf))
+        assert pool.submit(find_model, str(other), parsed(run, other)).result(PATIENCE) is None
+        assert not waiting.done()
+        catalog.start()
+        waiting.result(PATIENCE).close()
 
 
 def test_a_chat_outlives_an_unload_and_a_restart(gguf, scripted):

@@ -135,6 +135,10 @@ class _FlaggedModels:
             return matching(name, names, strict=True)
         return ()
 
+    def will_offer(self, signature: str) -> bool:
+        flags = ((each.source, _model_flags(each, self._args)) for each in self.chosen)
+        return any(_signature(source, args) == signature for source, args in flags)
+
     def _spec_of(self, chosen: ModelChoice) -> ModelSpec:
         if known := self._specs.get(_identity(chosen)):
             return known
@@ -191,6 +195,13 @@ def _hub_access(args: Namespace) -> AbstractContextManager[None]:
     return hub.access(offline=given.get("offline", False), token=given.get("hf_token"))
 
 
+def _signature(source: str, args: Namespace) -> str | None:
+    if request_defaults(args).keys() - {"truncate"}:  # Such as --temp, which change answers.
+        return None
+    with hub.access(offline=True):
+        return signature(source, load_options(args))
+
+
 def _make_spec(
     chosen: ModelChoice, shared: Namespace, shares: _MemoryShares, alone: bool
 ) -> tuple[ModelSpec, Model | None]:
@@ -200,12 +211,8 @@ def _make_spec(
     signatures = WeakKeyDictionary[Model, str | None]()
 
     def signature_of(model: Model | None) -> str | None:
-        if model:  # Its files may have been replaced since it was loaded.
-            return signatures.get(model)
-        if request_defaults(args).keys() - {"truncate"}:  # Such as --temp, which change answers.
-            return None
-        with hub.access(offline=True):
-            return signature(source, load_options(args))
+        # A model's files may have been replaced since it was loaded.
+        return signatures.get(model) if model else _signature(source, args)
 
     def load() -> Model:
         nonlocal source

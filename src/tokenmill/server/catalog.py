@@ -156,6 +156,9 @@ class ModelSource(Protocol):
     def full_names(self, name: str) -> Sequence[str]:
         """The names of the models for which this is a short name."""
 
+    def will_offer(self, signature: str) -> bool:
+        """Whether one of the first models has this `ModelSpec.signature`. It needs no `start`."""
+
 
 class Catalog:
     """The server's models by name. `memory`, `max_loaded` and `keep_alive` limit its pool."""
@@ -217,6 +220,10 @@ class Catalog:
         finally:
             self.starting = False
             self._end_start(succeeded)
+
+    def will_offer(self, signature: str) -> bool:
+        """Whether a model with this `ModelSpec.signature` is among those that `start` brings."""
+        return self._source is not None and self._source.will_offer(signature)
 
     def rescan(self) -> None:
         """Look for models that were added to the disk or removed from it. This blocks."""

@@ -32,9 +32,13 @@ _ANSWERING = ("send", "regenerate")
 
 def host(connection: Connection, catalog: Catalog, signature: str) -> None:
     """Say whether the server has this chat model. If so, run calls until the connection ends."""
-    catalog.started.result()
     chat, facts = _HostedChat(connection, catalog, signature), None
     with suppress(TokenmillError):  # The command then loads the model itself.
+        if not catalog.started.done():  # The start may take as long as a download.
+            if not catalog.will_offer(signature):
+                return channel.send(connection, result=None)
+            channel.send(connection, loading="its models")
+            catalog.started.result()
         entry = chat.find_entry()
         if entry.model is None:
             channel.send(connection, loading=entry.name)

@@ -28,7 +28,7 @@ def execute(args: Namespace) -> None:
                 f"{name} is a path, and rm removes only downloads: name one as hf.co/owner/repo"
             )
     models = to_remove(args.models)
-    _unload({model.path for model in models})
+    _unload({_place(model.path) for model in models})
     in_use = any(storage.is_held(path) for model in models for path in model.packed)
     freed = remove(models)
     print_text(f"Removed {', '.join(each.name for each in models)}: {gigabytes(freed)} freed\n")
@@ -42,6 +42,10 @@ def _unload(paths: set[Path]) -> None:
     for server in find_servers():
         with suppress(ServerGoneError):
             for model in server.models():
-                # Only the folder is resolved, since a GGUF file is a link to its blob.
-                if model.path and (path := Path(model.path)).parent.resolve() / path.name in paths:
+                if model.path and _place(Path(model.path)) in paths:
                     server.unload(model.name)
+
+
+def _place(path: Path) -> Path:
+    """Only the folder is resolved, since a GGUF file is a link to a blob that others may share."""
+    return path.parent.resolve() / path.name

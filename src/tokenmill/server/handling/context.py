@@ -36,6 +36,8 @@ _PLAIN_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 
 # The capability that a route needs of a model, by a word in its path. The rest need "completion".
 _TASKS = {"embed": "embedding", "rerank": "rerank", "/audio/": "transcription", "infill": "infill"}
+# Exactly the models that have a chat template have the capability "tools".
+_TASKS |= dict.fromkeys(("/chat", "/messages", "/responses", "/apply-template"), "tools")
 
 
 @dataclass(slots=True)
