@@ -3,9 +3,10 @@
 import asyncio
 import datetime
 import json
+import math
 import threading
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial, update_wrapper, wraps
 from typing import Annotated, Literal
 
 import jsonschema
@@ -76,8 +77,17 @@ def calling(name, **arguments):
     return [*HI, {"role": "assistant", "tool_calls": [call]}]
 
 
-def test_the_model_neither_sees_nor_overrides_what_partial_fixes():
-    tool = partial(weather, city="Secretville")
+@pytest.mark.parametrize(
+    "tool",
+    [
+        partial(weather, city="Secretville"),
+        update_wrapper(partial(weather, "Secretville"), weather),
+        cache(partial(weather, city="Secretville")),
+    ],
+    ids=["plain", "with update_wrapper", "under a decorator"],
+)
+def test_the_model_neither_sees_nor_overrides_what_partial_fixes(tool):
+    assert definition_of(tool)["function"]["description"].startswith("The weather")
     with ScriptedModel.agent("Oh") as model:
         for arguments, result in [
             ({"days": 2}, "rain in Secretville for 2 days"),
@@ -90,6 +100,31 @@ def test_the_model_neither_sees_nor_overrides_what_partial_fixes():
         assert "Secretville" not in model.prompt()
 
 
+def test_a_partial_may_have_a_name_and_a_docstring_of_its_own():
+    tool = partial(weather, "Oslo")
+    tool.__name__, tool.__doc__ = "oslo", "Its weather."
+    described = definition_of(tool)["function"]
+    assert (described["name"], described["description"]) == ("oslo", "Its weather.")
+
+
+def test_only_the_types_of_the_models_parameters_must_exist():
+    def find(stays: list["Stay"], database: "Absent") -> "Absent": ...  # noqa: F821
+
+    schema = definition_of(partial(find, database=None))["function"]["parameters"]
+    assert schema["required"] == ["stays"] and "nights" in schema["$defs"]["Stay"]["properties"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_default_that_json_cannot_hold_is_not_shown_and_still_applies():
+    def shop(most: float = math.inf, after=...):
+        return f"{most} {after}"
+
+    with ScriptedModel.agent("Oh") as model:
+        chat = model.chat(messages=calling("shop"), tools=[shop])
+        chat.run_tools()
+        assert results(chat) == ["inf Ellipsis"] and '"default"' not in model.prompt()
+
+
 def test_what_a_function_raises_reaches_the_caller_and_not_the_model(model):
     def fail():
         raise KeyError("secret")
@@ -100,12 +135,23 @@ def test_what_a_function_raises_reaches_the_caller_and_not_the_model(model):
     assert not results(chat) and not model.requests
 
 
-def test_a_coroutine_function_runs_on_the_loop():
-    async def where():
-        return threading.current_thread().name
+async def where():
+    """Names the thread."""
+    return threading.current_thread().name
 
+
+class Where:
+    async def __call__(self):
+        """Names the thread."""
+        return await where()
+
+
+@pytest.mark.parametrize("tool", [where, Where(), wraps(where)(lambda: where())])
+def test_a_coroutine_function_runs_on_the_loop(tool):
+    described = definition_of(tool)["function"]
+    assert described["description"] == "Names the thread."
     with ScriptedModel.agent("Oh") as model:
-        chat = model.chat(messages=calling("where"), tools=[where])
+        chat = model.chat(messages=calling(described["name"]), tools=[tool])
         with pytest.raises(RequestError, match="use arun_tools"):
             chat.run_tools()
         asyncio.run(chat.arun_tools())
@@ -128,8 +174,12 @@ def opaque(thread: threading.Thread): ...
 def undefined(value: "Absent"): ...  # noqa: F821
 
 
+def prose(city: "its name"): ...  # noqa: F722
+
+
 @pytest.mark.parametrize(
-    ("tool", "cause"), [(opaque, "opaque.*Thread"), (undefined, "Absent"), (lambda: 0, "lambda")]
+    ("tool", "cause"),
+    [(opaque, "opaque.*Thread"), (undefined, "Absent"), (prose, "its name"), (lambda: 0, "lambda")],
 )
 def test_a_function_that_cannot_be_described_is_refused(model, tool, cause):
     with pytest.raises(RequestError, match=cause):

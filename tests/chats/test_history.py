@@ -47,6 +47,17 @@ def test_only_the_first_system_message_is_the_system_prompt(model):
     assert chat.messages == later
 
 
+def test_a_second_system_message_outlives_the_system_prompt(tmp_path):
+    later = [{"role": "system", "content": "Two"}, user("one")]
+    with ScriptedModel("red") as model:
+        model.engine.layout = "scripted"
+        chat = model.chat(messages=[{"role": "system", "content": "One"}, *later])
+        chat.configure(system=None)
+        chat.configure(top_k=3)
+        chat.save(tmp_path / "chat")
+        assert chat.messages == model.resume(tmp_path / "chat").messages == later
+
+
 def test_messages_as_clients_write_them_can_be_answered_and_saved(tmp_path):
     call = {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
     given = [

@@ -1,6 +1,7 @@
 """`tokenmill batch`, beside the server's answers to the same requests."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -148,6 +149,24 @@ def test_a_resumed_batch_sees_the_date_on_which_it_began(folder, monkeypatch):
     write(*lines)
     assert run(folder, *flags) == run(folder, *flags, out="today.jsonl") == 0
     assert answers()[0][1] == answers()[1][1] != answers("today.jsonl")[1][1]
+
+
+def test_resuming_with_another_context_keeps_the_answers_and_says_so(folder, capsys):
+    write(line("short", TEXT, prompt=[5], **SAMPLED), line("long", TEXT, prompt=[5] * 80, **SAMPLED))
+    assert run(folder, "--ctx-size", "64") == run(folder, "--ctx-size", "64") == 1
+    assert "has answers from" not in capsys.readouterr().err
+    short = results()[0]
+    assert run(folder, "--ctx-size", "128") == 0
+    assert "context of 64 tokens, and this is cpu with a context of 128" in capsys.readouterr().err
+    assert results()[0] == short and results()[1]["tokenmill"]["runtime"].endswith("128 tokens")
+
+
+def test_the_same_weights_with_other_default_sampling_are_another_model(folder, tmp_path, capsys):
+    write(line("a", max_tokens=1))
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert run(folder) == run(str(copy)) == 0
+    (copy / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.3}')
+    assert run(str(copy)) == 1 and "from another model" in capsys.readouterr().err
 
 
 def test_a_text_is_completed_though_the_chat_template_fails(folder):

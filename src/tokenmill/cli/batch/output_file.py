@@ -34,6 +34,8 @@ class Stamp(BaseModel):
     version: Literal[1]
     settings: str
     started: int
+    runtime: str
+    """The device and the context size. They may change on resuming, with a warning."""
     request: str
     """The `Line.digest` of the request."""
 
@@ -56,6 +58,7 @@ class OutputFile:
         self._places: dict[int, tuple[int, int]] = {}
         """The offset and the size of each result, by the number of its request's line."""
         self.earlier_run: Run | None = None
+        self.earlier_runtimes: set[str] = set()
         self._open()
         try:
             self._find_answers()
@@ -72,14 +75,14 @@ class OutputFile:
     def has(self, line: Line) -> bool:
         return line.number in self._places
 
-    def start(self, run: Run) -> None:
+    def start(self, run: Run, runtime: str) -> None:
         """Prepare for `add`. Errors and a cut line are dropped, since their requests run again."""
         if self.earlier_run not in (None, run):
             raise TokenmillError(
                 f"{self._name} has answers from another model, or from other flags: to resume it, "
                 "repeat the earlier command, or else name a new file"
             )
-        self._run = run
+        self._run, self._runtime = run, runtime
         self.rewrite()
 
     def add(self, line: Line, reply: HttpReply | None) -> str | None:
@@ -91,7 +94,7 @@ class OutputFile:
             if reply.status != 200:
                 code, message = body["error"]["type"], body["error"]["message"]
         message = message and f"line {line.number}: {message}"
-        stamp = Stamp(version=1, request=line.digest, **self._run._asdict())
+        stamp = Stamp(version=1, runtime=self._runtime, request=line.digest, **self._run._asdict())
         result = {
             "id": new_id("batch_req_"),
             "custom_id": line.custom_id,
@@ -141,6 +144,7 @@ class OutputFile:
                     "or comes from another batch: delete that line, or name a new file"
                 )
             self._places[line.number], self.earlier_run = place, run
+            self.earlier_runtimes.add(stamp.runtime)
 
     def _parse(self, number: int, text: bytes) -> _Result | None:
         """None for a blank line, and for a last one that a kill or a power loss has cut short."""

@@ -34,7 +34,14 @@ def run_batch(args: Namespace) -> None:
             started = results.earlier_run.started if results.earlier_run else int(time.time())
             setattr(args, OPTION + "template_time", started)
             model = stack.enter_context(load_model(args.model, args))
-            results.start(Run(_settings(model, args), started))
+            runtime = f"{model.device} with a context of {model.ctx_size} tokens"
+            results.start(Run(_settings(model, args), started), runtime)
+            # Not refused: both follow from the free memory, and a long line needs a larger context.
+            if others := sorted(results.earlier_runtimes - {runtime}):
+                print_note(
+                    f"{target} has answers from {' and from '.join(others)}, and this is {runtime}. "
+                    "They are kept, though this run might answer differently."
+                )
             failed = _answer(model, requests, results, args.parallel)
             results.rewrite()
         except OSError as error:
@@ -46,10 +53,17 @@ def run_batch(args: Namespace) -> None:
 
 
 def _settings(model: Model, args: Namespace) -> str:
-    """A hash of the model and of the flags that change its answers."""
+    """A hash of the model and of the flags that change its answers.
+
+    The fingerprint covers only the weights and the config. The files beside them give the
+    templates, the end tokens and the default sampling.
+    """
+    checkpoint = model.checkpoint
+    templates = model.chat_template, checkpoint.tool_template
+    files = checkpoint.fingerprint, templates, sorted(model.end_tokens), dict(checkpoint.sampling)
     adapters = [(adapter.fingerprint, adapter.scale) for adapter in model.adapters]
     flags = args.seed, args.weights, args.kv_type, args.pooling, args.mmproj
-    return digest_of([model.checkpoint.fingerprint, model.chat_template, adapters, flags])
+    return digest_of([files, adapters, flags])
 
 
 def _answer(model: Model, requests: InputFile, results: OutputFile, parallel: int) -> int:

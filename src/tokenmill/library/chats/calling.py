@@ -26,7 +26,7 @@ def run_calls(
                 f"the tool {name} is no Python function: give it in tools, or use send_results"
             )
         if inspect.iscoroutinefunction(known[name].function) and not awaiting:
-            raise RequestError(f"the tool {name} is a coroutine function: use arun_tools")
+            raise _needs_awaiting(name)
     results = []
     for call in calls:
         name, arguments = call["function"]["name"], call["function"].get("arguments") or "{}"
@@ -36,6 +36,14 @@ def run_calls(
             )
         except RequestError as error:
             results.append(f"Error: {error}")
-        else:
-            results.append(as_json(awaiting(run) if awaiting else run()))
+            continue
+        result = awaiting(run) if awaiting else run()
+        if inspect.iscoroutine(result):  # A decorator or an object hid a coroutine function.
+            result.close()
+            raise _needs_awaiting(name)
+        results.append(as_json(result))
     return results
+
+
+def _needs_awaiting(name: str) -> RequestError:
+    return RequestError(f"the tool {name} is a coroutine function: use arun_tools")

@@ -94,7 +94,7 @@ class Chat:
         messages, settings, started = from_record(found.chat, path)
         chat = cls(model, settings | changes)
         chat._started, chat._planner = started, ChatPlanner(model, chat._style, started)
-        later = history.after_system(messages)
+        later = messages if settings.get("system") is None else history.after_system(messages)
         chat._state = [*chat.messages, *later], found.prefix or Prefix((), session=session)
         return chat
 
@@ -205,7 +205,8 @@ class Chat:
         planner = ChatPlanner(self._model, changed._style, self._started)
         with self._between_turns():
             messages, prefix = self._state
-            self._state = [*changed.messages, *history.after_system(messages)], prefix
+            later = messages if self._style.system is None else history.after_system(messages)
+            self._state = [*changed.messages, *later], prefix
             self._settings, self._options = changed._settings, changed._options
             self._style, self._planner = changed._style, planner
             self.reverse_prompts = changed.reverse_prompts
