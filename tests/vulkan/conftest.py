@@ -41,6 +41,12 @@ def validation_log(tmp_path_factory):
     return folder / "log"
 
 
+def assert_valid(code):
+    command = [f"{LAVAPIPE}/env/bin/spirv-val", "--target-env", "vulkan1.3", "-"]
+    result = subprocess.run(command, input=code, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+
+
 def pretend(monkeypatch, **traits):
     changed = [each._replace(**traits) for each in card.cards()]
     monkeypatch.setattr(card, "cards", lambda: changed)
@@ -55,9 +61,7 @@ def vulkan(validation_log, monkeypatch):
     compile, seen = Gpu.compile, validation_log.stat().st_size
 
     def validated(gpu, code, *flags):
-        command = [f"{LAVAPIPE}/env/bin/spirv-val", "--target-env", "vulkan1.3", "-"]
-        result = subprocess.run(command, input=code, capture_output=True)
-        assert result.returncode == 0, result.stderr.decode()
+        assert_valid(code)
         return compile(gpu, code, *flags)
 
     monkeypatch.setattr(Gpu, "compile", validated)

@@ -1,6 +1,7 @@
 """What the device does around its kernels: recording, planning, tuning, and its memory."""
 
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from tests.devices.networks import Network, floats, outputs, random_tensor, rope
 from tests.vulkan.conftest import LAVAPIPE
 from tokenmill import storage
 from tokenmill.devices.vulkan import binding as vk
-from tokenmill.devices.vulkan import card, tuning
+from tokenmill.devices.vulkan import card, ir, program, tuning
 from tokenmill.devices.vulkan.gpu import Arena, Block, open_gpu
 from tokenmill.devices.vulkan.kernels import matmul
 from tokenmill.devices.vulkan.stream import Stream
@@ -59,6 +60,32 @@ def test_a_step_of_a_known_size_is_one_submission_and_only_the_best_tokens_come_
     assert calls == ["vkQueueSubmit", "vkWaitForFences", "vkResetFences"]
 
 
+def test_a_long_step_is_submitted_in_parts(vulkan, network, calls, monkeypatch):
+    monkeypatch.setattr(program, "_DISPATCHES_IN_A_PART", 3)
+    monkeypatch.setattr(program, "_MOST_RECORDINGS", 1)
+    runner, tokens = start(network, device=vulkan), [*range(32), 1]
+    expected = outputs(runner, tokens, [32, 1])
+    calls.clear()
+    [scores] = runner.run(Batch([Entry(tokens, 0, [2, 3], Want(1))]))
+    assert calls.count("vkQueueSubmit") == -(-calls.count("vkCmdDispatch") // 3) > 1
+    assert calls.count("vkWaitForFences") == 1
+    np.testing.assert_array_equal(scores[0].logits(), expected[-1])
+
+
+def test_a_grid_longer_than_every_card_allows(vulkan):
+    def number(out):
+        thread, x, _, _ = ir.workgroup(8)
+        with ir.when(thread.equals(0)):
+            out[x] = x
+
+    stream, count = Stream(open_gpu(card.find(vulkan))), 2**16 + 1
+    out = stream.constant(Arena(stream.gpu), np.zeros(count, np.int32))
+    numbering = program.Program(stream)
+    numbering.add(lambda: (count,), number, out)
+    numbering.run()
+    np.testing.assert_array_equal(stream.download(out, 4 * count).view(np.int32), range(count))
+
+
 def test_the_next_step_is_planned_while_the_card_works(vulkan, network, calls, monkeypatch):
     runner, table = start(network, device=vulkan), Rotary.table
     runner.run(Batch([Entry([1], 0, [0], Want(1))]))
@@ -89,6 +116,35 @@ def test_closing_frees_all_memory(vulkan, network, calls):
     rows_of(runner, [1, 2])
     runner.close()
     assert calls.count("vkAllocateMemory") == calls.count("vkFreeMemory") > 0
+
+
+def test_nothing_is_freed_under_a_step_that_an_exception_left_running(vulkan, network, calls):
+    runner = start(network, device=vulkan)
+    with pytest.raises(ZeroDivisionError):
+        runner.run(Batch([Entry([1], 0, [0], Want(1))], meanwhile=lambda: 1 / 0))
+    calls.clear()
+    runner.close()
+    assert calls[0] == "vkWaitForFences" and "vkFreeMemory" in calls
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs os.fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_forked_child_leaves_the_card_to_its_parent(vulkan, network, calls):
+    runner = start(network, device=vulkan)
+    expected = rows_of(runner, [1, 2])
+    if not (child := os.fork()):
+        status = 1
+        try:
+            calls.clear()
+            runner.close()
+            assert not calls
+            with pytest.raises(DeviceError, match="spawn"):
+                start(network, device=vulkan)
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    np.testing.assert_array_equal(rows_of(runner, [1, 2]), expected)
 
 
 def test_a_lost_card_fails_its_step_and_is_opened_anew(vulkan, network, calls):
@@ -140,14 +196,14 @@ class TestTuning:
         assert not caplog.records
         calls.clear()
         again = tuned(format)
-        assert "vkCmdDispatchBase" not in calls
+        assert "vkCmdDispatch" not in calls
         assert all(again.tile(format, n) == first.tile(format, n) for n in tuning.SIZES)
 
     def test_a_tile_that_the_driver_gets_wrong_is_not_chosen(self, tuned, monkeypatch, caplog):
         right, wrong = matmul.Tile(1, 8, 64), matmul.Tile(32, 32, 128)
         monkeypatch.setattr(tuning, "SIZES", {1: range(1, 2), 4: range(2, 9)})
         monkeypatch.setattr(tuning, "candidates", lambda c, f, n: [wrong, right][n == 1 :])
-        monkeypatch.setattr(matmul, "multiply_tiles", lambda *_: matmul.ir.workgroup(32) and None)
+        monkeypatch.setattr(matmul, "multiply_tiles", lambda *_: ir.workgroup(32) and None)
         assert tuned("Q4_0").tile("Q4_0", 4) == right
         assert "wrong" in caplog.text
 

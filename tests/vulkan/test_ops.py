@@ -85,11 +85,12 @@ def test_a_lane_takes_several_stretches_and_pages_lie_in_several_blocks(vulkan, 
     assert_close(*(rows_of(runner, tokens, [200] * 3) for runner in runners))
 
 
-def test_heads_that_are_read_in_slices(vulkan, rng):
+@pytest.mark.parametrize(("kv_type", "size"), [("f16", 138), ("f32", 298)])
+def test_heads_that_are_read_in_slices(vulkan, rng, kv_type, size):
+    """The first one's queries stay in shared memory, and the second one's do not fit."""
     tokens = rng.integers(64, size=40).tolist()
-    assert_close(
-        *(rows_of(r, tokens, want=3) for r in both(vulkan, self_attention(rng, 298))), 2e-3
-    )
+    runners = both(vulkan, self_attention(rng, size), kv_type=kv_type)
+    assert_close(*(rows_of(runner, tokens, want=3) for runner in runners), 2e-3)
 
 
 def test_attention_on_a_card_without_matrices(vulkan, without_matrices, rng):

@@ -4,6 +4,7 @@ A C struct is given by its layout in the notation of `struct`, in the order of `
 """
 
 import ctypes
+import os
 import struct
 import sys
 from collections.abc import Callable
@@ -86,7 +87,19 @@ def _function(name: str, arguments: int) -> Callable[..., int]:
     return prototype((name, _loader()))
 
 
+@cache
+def _first_caller() -> int:
+    return os.getpid()
+
+
+def is_forked() -> bool:
+    """A forked child has its parent's handles to the driver, but not the driver's threads."""
+    return _first_caller() != os.getpid()
+
+
 def call(name: str, *arguments: Any) -> int:
+    if is_forked():
+        raise DeviceError('Vulkan does not survive os.fork(): use the "spawn" start method')
     return _function(name, len(arguments))(*arguments)
 
 

@@ -135,8 +135,9 @@ def _describe(index: int, handle: int) -> Card:
         "subgroup shuffles": operations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS,
     }
     lacks = [need for need, met in needs.items() if not met]
-    multiplies, heaps = all(has[feature] for feature in _FOR_MATRICES), _heaps(handle, extensions)
-    multiplies &= _KINDS[kind] != "software" or subgroup == 8  # At another size, lavapipe crashes.
+    has_matrices = all(has[feature] for feature in _FOR_MATRICES)
+    has_matrices &= _KINDS[kind] != "software" or subgroup == 8  # Otherwise lavapipe crashes.
+    heaps = _heaps(handle, extensions)
     return Card(
         index,
         handle,
@@ -148,15 +149,15 @@ def _describe(index: int, handle: int) -> Card:
         largest,
         subgroup,
         sets_size,
-        _matrix_shape(handle, _S8, _S32, subgroup) if multiplies else None,
-        _matrix_shape(handle, _F16, _F32, subgroup) if multiplies else None,
+        _matrix_shape(handle, _S8, _S32, subgroup) if has_matrices else None,
+        _matrix_shape(handle, _F16, _F32, subgroup) if has_matrices else None,
         extensions,
         tuple(lacks if version >= vk.VERSION_1_3 else ["Vulkan 1.3"]),
     )
 
 
 def _matrix_shape(handle: int, inputs: int, sums: int, subgroup: int) -> MatrixShape | None:
-    """The largest shape that the kernels' tiles can be cut into."""
+    """The largest shape that gives each subgroup a part of attention's 16 x 32 scores."""
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     shapes = [
         MatrixShape(m, n, k)

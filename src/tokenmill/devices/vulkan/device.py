@@ -46,7 +46,7 @@ class VulkanDevice(Device[Any]):
     def __init__(self, shard: Shard, options: RunnerOptions) -> None:
         super().__init__(shard, options)
         self.card = own = card.find(options.device)
-        # A driver resets a GPU that one step keeps busy for seconds.
+        # Even one layer must not keep a slow GPU busy for seconds: see `program.py`.
         self.max_rows = 512 if own.kind == "discrete" else 256
         self.weights = Weights(shard, options, own)
         self.formats, self.fusion = self.weights.formats, VulkanFusion(self.weights)
@@ -54,12 +54,20 @@ class VulkanDevice(Device[Any]):
             4 * a.rows * (a.shape[1] + b.rows) for _, a, b, _ in lora.updates(self.formats)
         )
         self.weight_bytes = self.weights.bytes + adapters * options.replica[1]
-        activations = 4 * self.max_rows * (2 * shard.vocab_size + PARTIAL_FLOATS) + 2**28
-        self.memory = MemoryLimit(self.weights.memory, activations)
+        self.memory = MemoryLimit(self.weights.memory, self._activation_bytes())
         self.name = f"{own.name} on Vulkan"
         units = own.subgroup_size, own.int8_matrices, own.f16_matrices
         self._kernels = f"vulkan {own.name} {own.driver} {units} {_version()}"
         self.layout = f"{self._kernels} {self.cache_type}"
+
+    def _activation_bytes(self) -> int:
+        """For logits before and after a soft cap, attention's lanes, a few buffers of the widest
+        rows, and a share for the rest."""
+        shard = self.shard
+        widths = [c.heads * c.shape[-1] for c in shard.caches if isinstance(c, Attention)]
+        widths += [2 * matrix.shape[-1] for matrix in shard.matrices]  # gate and up, side by side
+        floats = 2 * shard.vocab_size + PARTIAL_FLOATS + 5 * max(widths, default=0)
+        return 4 * self.max_rows * floats + 2**28
 
     @cached_property
     def stream(self) -> Stream:
@@ -114,6 +122,8 @@ class VulkanDevice(Device[Any]):
 
     def close(self) -> None:
         """Memory is freed with the last reference to it."""
+        if "stream" in vars(self):
+            self.stream.close()
         for name in "weights", "fusion", "caches", "tuner", "stream":
             vars(self).pop(name, None)
         gc.collect()

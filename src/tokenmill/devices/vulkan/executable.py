@@ -29,7 +29,7 @@ from tokenmill.devices.vulkan.kernels.matmul import Operands, Tile
 from tokenmill.devices.vulkan.kernels.pages import Pages
 from tokenmill.devices.vulkan.packing import CHUNK
 from tokenmill.devices.vulkan.program import Grid, Program
-from tokenmill.devices.vulkan.step import Bound, Sight, StepLists
+from tokenmill.devices.vulkan.step import Bound, Mask, StepLists
 from tokenmill.devices.vulkan.stream import Stream
 from tokenmill.devices.vulkan.weights import Weights, padded
 from tokenmill.graph import ops
@@ -43,7 +43,7 @@ from tokenmill.runtime.index_page import IndexPage
 from tokenmill.runtime.step import Step, StepLimits, TableKind
 
 PARTIAL_FLOATS = 2**16
-"""The most that a row takes for attention's lanes, unless a single lane takes more."""
+"""Attention has as many lanes as keep a row's partial sums within so many floats, or else one."""
 _MOST_LANES = 16
 
 
@@ -63,7 +63,8 @@ class VulkanExecutable(Executable[Array]):
         self._shard, self._stream, self._weights, self._tuner = shard, stream, weights, tuner
         self._caches, self._cache_type = caches, cache_type
         self._step = StepLists(stream.gpu, limits)
-        self._program = Program(stream, self._step.size)
+        self._new_program = partial(Program, stream, self._step.size, self._step.bound(ALL))
+        self._program = self._new_program()
         self.programs: list[Program] = []
         self._stored: dict[Rows, Array] = {}
         self._mapped: dict[Rows, NDArray[np.float32]] = {}
@@ -72,7 +73,7 @@ class VulkanExecutable(Executable[Array]):
 
     def cut(self) -> Callable[[], None]:
         self.programs.append(self._program)
-        self._program = Program(self._stream, self._step.size)
+        self._program = self._new_program()
         return self.programs[-1].run
 
     def warm_up(self) -> None:
@@ -148,7 +149,7 @@ class VulkanExecutable(Executable[Array]):
         for tokens in (1, experts.BLOCK) if operands.choices else tuning.SIZES:
             tile = self._tuner.tile(weights.format, tokens)
             blocks = self._blocks(x.rows, tokens, tile)
-            grid = partial(_matmul_grid, -(-operands.width // tile.outputs), blocks)
+            grid = _grid_of(-(-operands.width // tile.outputs), blocks)
             self._program.add(grid, tile.kernel, tile, operands)
         for (weight, _), out in zip(op.layers, outputs, strict=True):
             if weight.updates:
@@ -157,7 +158,7 @@ class VulkanExecutable(Executable[Array]):
     def choose_experts(self, op: ops.ChooseExperts, scores: Rows) -> None:
         routing, count, step = op.routing, scores.width, self._step
         routed = Routed(scores.rows, count, routing.top_k)
-        if routed not in self._routing:  # Layers take turns with these.
+        if routed not in self._routing:  # All layers reuse these arrays.
             size = self.limits.capacity(routed)
             arrays = [self._arena.take(16 * (size + 1)).holding(np.int32, 4) for _ in range(4)]
             shares = arrays.pop().holding(np.float32, routing.top_k)
@@ -174,8 +175,8 @@ class VulkanExecutable(Executable[Array]):
             choices.experts,
             shares,
         )
-        sorts = self._sorts(routed)
-        self._program.add(lambda: (sorts(),), experts.sort, step.count(routed), count, choices)
+        grid = _grid_of(self._sorts(routed))
+        self._program.add(grid, experts.sort, step.count(routed), count, choices)
 
     def combine_experts(self, y: Rows, out: Rows) -> None:
         arrays = self._routing[y.rows][1], self._stored[y], self._new(out)
@@ -195,13 +196,13 @@ class VulkanExecutable(Executable[Array]):
         self._store_keys(k, v, op.layer, op.rope, self._pages(op.layer, k.rows), self._cache_type)
 
     def attend(self, op: ops.Attend, q: Rows, out: Rows, relative: Sequence[Rows]) -> None:
-        sight: Sight = "cross" if op.cross else "bidirectional" if op.bidirectional else "causal"
+        mask: Mask = "cross" if op.cross else "bidirectional" if op.bidirectional else "causal"
         scoring = self._scoring(q.rows, op.rope, op.biases())
         sinks = self._constant(op.sinks.floats()).holding(np.float32, 0) if op.sinks else None
         if op.profiles:
             mixture, sinks = (self._stored[x] for x in relative)
             scoring = scoring._replace(mixture=mixture, profiles=op.profiles.rows)
-        own = self._pages(op.layer, q.rows, sight)
+        own = self._pages(op.layer, q.rows, mask)
         self._attend(q, out, op.layer, own, self._cache_type, scoring, sinks)
 
     def cache_blocks(self, op: ops.CacheBlocks, k: Rows) -> None:
@@ -221,7 +222,7 @@ class VulkanExecutable(Executable[Array]):
         self._attend(q, out, op.layer, self._pages(op.layer, q.rows), self._cache_type, scoring)
 
     def attend_all(self, op: ops.AttendAll, q: Rows, k: Rows, v: Rows, out: Rows) -> None:
-        """The keys are cached for the moment, in pages that hold all rows end to end."""
+        """The keys go into scratch pages, which hold all inputs' rows end to end."""
         type = "f32" if self._cache_type == "f32" else "f16"
         count, size = pages_for(self.limits.capacity(k.rows)), cache.layer_bytes(op.layer, type)
         scratch, table = self.buffers.take(count * size), np.arange(count, dtype=np.uint64) * size
@@ -233,7 +234,7 @@ class VulkanExecutable(Executable[Array]):
         self._attend(q, out, op.layer, read, type, self._scoring(q.rows, op.rope, op.bias))
 
     def convolve(self, op: ops.Convolve, x: Rows, out: Rows) -> None:
-        grid = _before(self._step.entry_bound(), -(-x.width // recurrent.CHANNELS))
+        grid = _grid_of(self._step.entry_bound(), -(-x.width // recurrent.CHANNELS))
         arrays = self._constant(op.weight.floats().T), self._stored[x], self._new(out)
         self._program.add(grid, recurrent.convolve, self._states(op.layer), op.layer.taps, *arrays)
 
@@ -255,13 +256,9 @@ class VulkanExecutable(Executable[Array]):
         self._mapped[out] = mapped(best, capacity * out.width, np.float32)
         wants = self._step.count(out.rows), self._step.wants(out.rows, logits.width)
         candidates = self._buffer(capacity, 2 * parts * ops.MAX_TOP_K, np.int32)
-        found, given = (
-            (candidates, self._buffer(capacity, parts)),
-            (self._stored[logits], logits.width),
-        )
-        self._program.add(
-            self._grid(out.rows, parts), ranking.best_of_parts, *wants, *given, *found
-        )
+        found, grid = (candidates, self._buffer(capacity, parts)), self._grid(out.rows, parts)
+        given = self._stored[logits], logits.width
+        self._program.add(grid, ranking.best_of_parts, *wants, *given, *found)
         self._program.add(self._grid(out.rows), ranking.best_of_all, *wants, *found, best)
 
     # Dispatches that several ops share, or that one op has several of.
@@ -284,7 +281,7 @@ class VulkanExecutable(Executable[Array]):
         return Term(operation, tuple(self._placed(t, inputs, rows) for t in terms), constants)
 
     def _sorts(self, routed: Routed) -> Bound:
-        """Rows are sorted by expert once an expert has several of them to expect."""
+        """Whether a step sorts its rows by expert, which pays once experts average several each."""
         count = self._step.bound(routed)
         return lambda: count() > max(2 * routed.experts, 4 * routed.top_k)
 
@@ -309,7 +306,7 @@ class VulkanExecutable(Executable[Array]):
         count, low = step.count(x.rows), self._buffer(self.limits.capacity(x.rows), len(ranks))
         tokens, is_adapted = step.bound(x.rows), step.is_adapted()
         self._program.add(
-            _before(lambda: tokens() * is_adapted(), len(ranks)),
+            _grid_of(lambda: tokens() * is_adapted(), len(ranks)),
             lora.down,
             count,
             step.scales(x.rows, self._shard.adapters),
@@ -318,7 +315,7 @@ class VulkanExecutable(Executable[Array]):
             self._stored[x],
             low,
         )
-        grid = _before(lambda: tokens() * is_adapted(), -(-out.width // rows.COLUMNS))
+        grid = _grid_of(lambda: tokens() * is_adapted(), -(-out.width // rows.COLUMNS))
         self._program.add(grid, lora.up, count, low, self._constant(b), self._stored[out])
 
     def _copy_heads(self, whole: Array, heads: Rows, step: int, joins: bool) -> None:
@@ -346,11 +343,8 @@ class VulkanExecutable(Executable[Array]):
         lanes = 1 if self._shard.is_encoder else min(PARTIAL_FLOATS // out.width, _MOST_LANES) or 1
         sums, statistics = (self._buffer(capacity * lanes, n) for n in (out.width, 2 * layer.heads))
         partials = Partials(sums, statistics, lanes)
-        blocks, tokens, used = (
-            step.block_bound(q.rows),
-            step.bound(q.rows),
-            step.stretch_bound(lanes),
-        )
+        blocks, tokens = step.block_bound(q.rows), step.bound(q.rows)
+        used = step.stretch_bound(lanes)
 
         def grid() -> tuple[int, ...]:
             queries = min(tokens(), attention.QUERIES) * layer.heads // layer.kv_heads
@@ -365,14 +359,14 @@ class VulkanExecutable(Executable[Array]):
         self, kernel: Callable[..., None], layer: Any, inputs: Sequence[Rows], out: Rows
     ) -> None:
         heads, _, width = layer.shape
-        grid = _before(self._step.entry_bound(), heads, -(-width // recurrent.COLUMNS))
+        grid = _grid_of(self._step.entry_bound(), heads, -(-width // recurrent.COLUMNS))
         arrays = tuple(self._stored[x] for x in inputs), self._new(out)
         self._program.add(grid, kernel, self._states(layer), layer._replace(layer=0), *arrays)
 
     # Grids, buffers and arguments.
 
     def _grid(self, rows: RowSet, *others: int) -> Grid:
-        return _before(self._step.bound(rows), *others)
+        return _grid_of(self._step.bound(rows), *others)
 
     def _elements(self, x: Rows) -> Grid:
         return self._grid(x.rows, -(-x.width // rows.COLUMNS))
@@ -393,10 +387,10 @@ class VulkanExecutable(Executable[Array]):
         angles = self._step.angles(rows, rotary) if rotary and len(rotary.frequencies) else None
         return Scoring(angles, self._constant(bias.values) if bias else None)
 
-    def _pages(self, layer: Cache, rows: RowSet, sight: Sight = "causal") -> Pages:
-        kind = cast(TableKind, "cross" if sight == "cross" else layer.kind)
+    def _pages(self, layer: Cache, rows: RowSet, mask: Mask = "causal") -> Pages:
+        kind = cast(TableKind, "cross" if mask == "cross" else layer.kind)
         table = self._step.pages(kind, self._caches.slots[layer.kind])
-        return Pages(table, self._step.places(rows, sight), self._offset(layer))
+        return Pages(table, self._step.places(rows, mask), self._offset(layer))
 
     def _states(self, layer: Cache) -> recurrent.States:
         step, slots = self._step, self._caches.slots["state"]
@@ -407,9 +401,5 @@ class VulkanExecutable(Executable[Array]):
         return Array(self._caches.span(layer).start)
 
 
-def _before(bound: Bound, *others: int) -> Grid:
-    return lambda: (bound(), *others)
-
-
-def _matmul_grid(tiles: int, blocks: Bound) -> tuple[int, int]:
-    return tiles, blocks()
+def _grid_of(*axes: Bound | int) -> Grid:
+    return lambda: tuple(axis if isinstance(axis, int) else axis() for axis in axes)

@@ -13,16 +13,17 @@ from numpy.typing import NDArray
 from tokenmill.devices.vulkan import binding as vk
 from tokenmill.devices.vulkan import card as cards
 from tokenmill.devices.vulkan.binding import Struct, Type
-from tokenmill.devices.vulkan.ir import MOST_ARRAYS, Array
+from tokenmill.devices.vulkan.ir import PUSH_CONSTANTS, Array
 from tokenmill.errors import DeviceError
 
 Usage = Literal["device", "upload", "download"]
 """The host writes "upload" memory for the kernels, and reads what they leave in "download"."""
 
 COMPUTE_STAGE = 0x20
-_COMPUTE_QUEUE, _FULL_SUBGROUPS, _DISPATCH_BASE = 2, 2, 0x10
-_BUFFER_USAGE, _ADDRESSABLE = 0x20023, 2  # copied from and to, and stored to by address
-_LOCAL, _MAPPABLE, _CACHED = 1, 2 | 4, 8
+_COMPUTE_QUEUE, _FULL_SUBGROUPS = 2, 2
+_BUFFER_USAGE, _ADDRESSABLE = 0x20023, 2  # transfers, storage, and a device address
+_LOCAL, _MAPPABLE, _CACHED = 1, 2 | 4, 8  # Mappable is host-visible and host-coherent.
+_SPECIAL = ~(_LOCAL | _MAPPABLE | _CACHED)  # lazily allocated, protected, and vendors' own types
 _PREFERENCES = {
     "device": (_LOCAL,),
     "upload": (_LOCAL | _MAPPABLE, _MAPPABLE),
@@ -45,7 +46,7 @@ class Gpu:
         self.handle = vk.create("vkCreateDevice", card.handle, request, None)
         self.queue = ctypes.c_void_p()
         vk.call("vkGetDeviceQueue", self.handle, self.family, 0, ctypes.byref(self.queue))
-        constants = vk.pack("3I", COMPUTE_STAGE, 0, 8 * MOST_ARRAYS)
+        constants = vk.pack("3I", COMPUTE_STAGE, 0, 8 * PUSH_CONSTANTS)
         layout = vk.info(Type.PIPELINE_LAYOUT, "IIPIP", 0, 0, 0, 1, constants)
         self.layout = vk.create("vkCreatePipelineLayout", self.handle, layout, None)
         memory = vk.pack("", size=520)
@@ -59,12 +60,21 @@ class Gpu:
         shader = vk.create("vkCreateShaderModule", self.handle, source, None)
         size = vk.info(Type.REQUIRED_SUBGROUP_SIZE, "I", self.card.subgroup_size)
         stage = Type.STAGE, size if self.card.sets_subgroup_size else 0, _FULL_SUBGROUPS
-        fields = flags | _DISPATCH_BASE, *stage, COMPUTE_STAGE, shader, b"main", 0, self.layout
+        fields = flags, *stage, COMPUTE_STAGE, shader, b"main", 0, self.layout
         request = vk.info(Type.PIPELINE, "I0P IPIIQPP Q", *fields)
         try:
             return vk.create("vkCreateComputePipelines", self.handle, 0, 1, request, None)
         finally:
             vk.call("vkDestroyShaderModule", self.handle, shader, None)
+
+    def destroy_with(self, owner: object, function: str, handle: int) -> None:
+        """Calls the function on the handle when the owner is collected, in this process only."""
+
+        def destroy() -> None:
+            if not vk.is_forked():
+                vk.call(function, self.handle, handle, None)
+
+        weakref.finalize(owner, destroy).atexit = False
 
     def _wanted(self) -> tuple[list[str], Struct]:
         """The extensions and the features to enable."""
@@ -93,9 +103,9 @@ class Block:
         self.size, device = size, gpu.handle
         request = vk.info(Type.BUFFER, "IQI", 0, size, _BUFFER_USAGE)
         self.buffer = vk.create("vkCreateBuffer", device, request, None)
-        weakref.finalize(self, vk.call, "vkDestroyBuffer", device, self.buffer, None).atexit = False
+        gpu.destroy_with(self, "vkDestroyBuffer", self.buffer)
         memory = self._allocate(gpu, usage)
-        weakref.finalize(self, vk.call, "vkFreeMemory", device, memory, None).atexit = False
+        gpu.destroy_with(self, "vkFreeMemory", memory)
         vk.check("vkBindBufferMemory", device, self.buffer, memory, 0)
         named = vk.info(Type.BUFFER_ADDRESS, "Q", self.buffer)
         self.address = vk.call("vkGetBufferDeviceAddress", device, named)
@@ -106,11 +116,12 @@ class Block:
         needs = vk.pack("", size=24)
         vk.call("vkGetBufferMemoryRequirements", gpu.handle, self.buffer, needs)
         size, _, allowed = struct.unpack_from("QQI", needs)
-        spills = (0,) if usage == "device" and gpu.card.kind != "discrete" else ()
+        # An integrated GPU's own heap may be small, and the host's memory serves it as well.
+        any_type = (0,) if usage == "device" and gpu.card.kind != "discrete" else ()
         failure = DeviceError(f"{gpu.card.name} has no memory for {usage} buffers")
-        for wanted in _PREFERENCES[usage] + spills:
+        for wanted in _PREFERENCES[usage] + any_type:
             for index, flags in enumerate(gpu.memory_types):
-                if allowed >> index & 1 and flags & wanted == wanted and flags < 2 * _CACHED:
+                if allowed >> index & 1 and flags & (wanted | _SPECIAL) == wanted:
                     addressable = vk.info(Type.MEMORY_FLAGS, "I", _ADDRESSABLE)
                     request = vk.info(Type.MEMORY, "QI", size, index, then=addressable)
                     try:

@@ -23,8 +23,9 @@ Number: TypeAlias = "Value | int | float"
 Int: TypeAlias = "Value | int"
 Index: TypeAlias = "Int | tuple[Int, Int]"
 
-MOST_ARRAYS = 16
-"""Their addresses fill the 128 bytes of push constants that every card has."""
+PUSH_CONSTANTS = 16
+"""Every card has room for so many of 64 bits: an offset for the grid's x, and arrays' addresses."""
+MOST_ARRAYS = PUSH_CONSTANTS - 1
 WORKGROUP_SCOPE, SUBGROUP_SCOPE, NON_PRIVATE = 2, 3, 0x20
 _TYPES = {"int": (Op.TypeInt, 32, 1), "float": (Op.TypeFloat, 32), "address": (Op.TypeInt, 64, 0)}
 _KINDS: dict[type, Kind] = {np.float32: "float", np.uint64: "address"}
@@ -38,16 +39,21 @@ class Emitter(spirv.Module):
     def __init__(self, card: Card) -> None:
         super().__init__()
         self.card, self.arrays = card, 0
-        block = self.type(Op.TypeStruct, *[self.type_of("address")] * MOST_ARRAYS)
+        block = self.type(Op.TypeStruct, *[self.type_of("address")] * PUSH_CONSTANTS)
         self.decorate(block, _BLOCK)
-        for member in range(MOST_ARRAYS):
+        for member in range(PUSH_CONSTANTS):
             self.decorate(block, member, _OFFSET, 8 * member, op=Op.MemberDecorate)
-        self.push_constants = self.variable(block, spirv.PUSH_CONSTANT)
+        self._push_constants = self.variable(block, spirv.PUSH_CONSTANT)
         self.thread: Value
 
     def type_of(self, kind: Kind, count: int = 1) -> int:
         scalar = self.type(*_TYPES.get(kind, (Op.TypeBool,)))  # type: ignore[arg-type]
         return self.type(Op.TypeVector, scalar, count) if count > 1 else scalar
+
+    def push_constant(self, index: int) -> "Value":
+        type = self.type(Op.TypePointer, spirv.PUSH_CONSTANT, self.type_of("address"))
+        member = self.compute(Op.AccessChain, type, self._push_constants, value(index).id)
+        return emit(Op.Load, "address", member)
 
     def built_in(self, which: int, count: int = 1) -> int:
         type = self.type_of("int", count)
@@ -210,7 +216,7 @@ def workgroup(threads: int) -> tuple[Value, Value, Value, Value]:
     subgroup, lane = (Value(emitter.built_in(which), "int") for which in (_SUBGROUP_ID, _LANE))
     emitter.thread = subgroup * size + lane
     x, y, z = elements(emitter.built_in(_WORKGROUP_ID, 3), "int", 3)
-    return emitter.thread, x, y, z
+    return emitter.thread, x + emit(Op.SConvert, "int", emitter.push_constant(0)), y, z
 
 
 class Variable:
@@ -367,11 +373,9 @@ def _flat(index: Index, stride: int) -> Value:
 def argument(array: Array) -> Array:
     """The array as a kernel sees it, with its address from the next push constant."""
     emitter = current()
-    type = emitter.type(Op.TypePointer, spirv.PUSH_CONSTANT, emitter.type_of("address"))
-    member = emitter.compute(Op.AccessChain, type, emitter.push_constants, value(emitter.arrays).id)
     emitter.arrays += 1
     assert emitter.arrays <= MOST_ARRAYS
-    return Array(emit(Op.Load, "address", member), array.stride, array.kind)
+    return Array(emitter.push_constant(emitter.arrays), array.stride, array.kind)
 
 
 class Shared:

@@ -16,6 +16,9 @@ Grid = Callable[[], tuple[int, ...]]
 """Gives the workgroups on up to three axes, for the next step. With a 0, there is no dispatch."""
 
 _LONGEST_AXIS, _COMPUTE, _MOST_RECORDINGS = 65535, 1, 256
+_ROWS_OF_A_SHORT_STEP, _DISPATCHES_IN_A_PART = 32, 16
+"""A driver resets a GPU that one submission keeps busy for seconds, so a longer step is submitted
+in parts of about a layer each."""
 
 
 class Dispatch(NamedTuple):
@@ -33,10 +36,10 @@ class Dispatch(NamedTuple):
             gpu.pipelines[key] = gpu.compile(module.assemble())
         return gpu.pipelines[key]
 
-    def addresses(self) -> vk.Struct:
+    def addresses(self) -> list[int]:
         arrays: list[Array] = []
         _with_arrays(self.arguments, arrays.append)
-        return vk.pack(f"{len(arrays)}Q", *(array.address for array in arrays))
+        return [array.address for array in arrays]
 
 
 def _with_arrays(value: Any, change: Callable[[Array], Any]) -> Any:
@@ -50,12 +53,15 @@ def _with_arrays(value: Any, change: Callable[[Array], Any]) -> Any:
 
 
 class Program:
-    def __init__(self, stream: Stream, size: Callable[[], Hashable] = tuple) -> None:
-        """`size` gives all that decides the next step's grids."""
-        self._stream, self._size = stream, size
+    def __init__(
+        self, stream: Stream, size: Callable[[], Hashable] = tuple, rows: Callable[[], int] = int
+    ) -> None:
+        """`size` gives all that decides the next step's grids, and `rows` a bound on its rows."""
+        self._stream, self._size, self._rows = stream, size, rows
         self.dispatches: list[Dispatch] = []
-        self._bound: dict[int, tuple[int, vk.Struct]] = {}
-        self._recordings: dict[Hashable, vk.Struct] = {}
+        self._bound: dict[int, tuple[int, list[int]]] = {}
+        self._recordings: dict[Hashable, list[vk.Struct]] = {}
+        self._spare: list[vk.Struct] = []
 
     def add(
         self,
@@ -73,28 +79,31 @@ class Program:
 
     def run(self) -> None:
         if (size := self._size()) not in self._recordings:
-            self._recordings[size] = self._record()
-        self._stream.submit(self._recordings[size])
+            if len(self._recordings) >= _MOST_RECORDINGS:
+                self._spare += self._recordings.pop(next(iter(self._recordings)))
+            grids = ((i, dispatch.grid()) for i, dispatch in enumerate(self.dispatches))
+            planned = [(*self._bind(i), (*grid, 1, 1)[:3]) for i, grid in grids if all(grid)]
+            each = _DISPATCHES_IN_A_PART if self._rows() > _ROWS_OF_A_SHORT_STEP else len(planned)
+            firsts = range(0, len(planned), each or 1)
+            self._recordings[size] = [self._record(planned[i : i + each]) for i in firsts]
+        self._stream.submit(self._recordings[size], self)
 
-    def _bind(self, index: int) -> tuple[int, vk.Struct]:
+    def _bind(self, index: int) -> tuple[int, list[int]]:
         if index not in self._bound:
             dispatch = self.dispatches[index]
             self._bound[index] = dispatch.pipeline(self._stream.gpu), dispatch.addresses()
         return self._bound[index]
 
-    def _record(self) -> vk.Struct:
-        grids = [(i, dispatch.grid()) for i, dispatch in enumerate(self.dispatches)]
-        planned = [(*self._bind(i), (*grid, 1, 1)[:3]) for i, grid in grids if all(grid)]
-        old, layout = self._recordings, self._stream.gpu.layout
-        is_full = len(old) >= _MOST_RECORDINGS
-        submission = old.pop(next(iter(old))) if is_full else self._stream.allocate()
+    def _record(self, planned: list[tuple[int, list[int], tuple[int, ...]]]) -> vk.Struct:
+        """Takes each dispatch's pipeline, addresses and grid."""
+        submission = self._spare.pop() if self._spare else self._stream.allocate()
         with self._stream.recording(submission) as commands:
             for pipeline, addresses, (x, y, z) in planned:
                 vk.call("vkCmdBindPipeline", commands, _COMPUTE, pipeline)
-                constants = COMPUTE_STAGE, 0, len(addresses), addresses
-                vk.call("vkCmdPushConstants", commands, layout, *constants)
                 for first in range(0, x, _LONGEST_AXIS):
-                    count = min(x - first, _LONGEST_AXIS)
-                    vk.call("vkCmdDispatchBase", commands, first, 0, 0, count, y, z)
+                    values = vk.pack(f"{1 + len(addresses)}Q", first, *addresses)
+                    constants = self._stream.gpu.layout, COMPUTE_STAGE, 0, len(values), values
+                    vk.call("vkCmdPushConstants", commands, *constants)
+                    vk.call("vkCmdDispatch", commands, min(x - first, _LONGEST_AXIS), y, z)
                 barrier(commands, whole=False)
         return submission

@@ -23,7 +23,8 @@ class Op(IntEnum):
     Constant, ConstantComposite, Function, FunctionEnd = 43, 44, 54, 56
     Variable, Load, Store, AccessChain, Decorate, MemberDecorate = 59, 61, 62, 65, 71, 72
     CompositeConstruct, CompositeExtract = 80, 81
-    ConvertFToS, ConvertSToF, UConvert, ConvertUToPtr, Bitcast = 110, 111, 113, 120, 124
+    ConvertFToS, ConvertSToF, UConvert, SConvert = 110, 111, 113, 114
+    ConvertUToPtr, Bitcast = 120, 124
     IAdd, FAdd, ISub, FSub, IMul, FMul = range(128, 134)
     SDiv, FDiv, SRem = 135, 136, 138
     LogicalOr, LogicalAnd, LogicalNot, Select = range(166, 170)

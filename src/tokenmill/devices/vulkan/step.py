@@ -22,13 +22,12 @@ from tokenmill.runtime.batch import PAGE_TOKENS, pages_for
 from tokenmill.runtime.page_list import PageList
 from tokenmill.runtime.step import Step, StepLimits, TableKind
 
-Sight = Literal["causal", "bidirectional", "cross", "input"]
+Mask = Literal["causal", "bidirectional", "cross", "input"]
 """The keys that a query sees: up to its own, up to its entry's last, an encoder's output, or all
 rows of its own input to an encoder."""
 
 Bound = Callable[[], int]
-"""Gives a power of two that covers some count of the current step."""
-
+"""Gives one of the current step's counts, rounded up to a power of two."""
 
 _BY_CONTENTS = {"tokens", "types", "page", "window_page", "cross", "states", "saves", "scales"}
 """The lists that a step's outline does not decide."""
@@ -86,7 +85,7 @@ class StepLists:
         return self._bound("entries", lambda step: len(step.entries))
 
     def stretch_bound(self, most: int) -> Bound:
-        """Of the stretches of keys that the longest sequence has."""
+        """The longest sequence's number of `STRETCH` keys, but at most `most`."""
 
         def count(step: Step) -> int:
             return min(-(-max(step.position_limit, *step.cross_lengths) // STRETCH), most)
@@ -159,21 +158,21 @@ class StepLists:
             kind, ALL, compute, 0, np.uint64, self._limits.entries * pages_for(tokens)
         )
 
-    def places(self, rows: RowSet, sight: Sight, keys: RowSet = ALL) -> Array:
+    def places(self, rows: RowSet, mask: Mask, keys: RowSet = ALL) -> Array:
         """For each row: where its entry's keys start among the tokens of `pages`, its place in its
         sequence, and the place after the last key that it sees."""
 
         def compute(step: Step) -> list[tuple[int, int, int, int]]:
-            if sight == "input":
+            if mask == "input":
                 ends = sizes = step.runs(keys).counts
             else:
                 ends = [entry.start + len(entry.tokens) for entry in step.entries]
-                ends = step.cross_lengths if sight == "cross" else ends
+                ends = step.cross_lengths if mask == "cross" else ends
                 sizes = [PAGE_TOKENS * pages_for(end) for end in ends]
-            starts, causal = [0, *accumulate(sizes)], sight == "causal"
+            starts, causal = [0, *accumulate(sizes)], mask == "causal"
             return [(starts[i], p, p + 1 if causal else ends[i], 0) for i, p in _places(step, rows)]
 
-        return self._list((sight, keys), rows, compute, 4)
+        return self._list((mask, keys), rows, compute, 4)
 
     def blocks(self, rows: RowSet) -> Array:
         """The number of blocks, and then each one's first row and its rows, all of one entry."""

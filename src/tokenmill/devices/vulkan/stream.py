@@ -1,9 +1,8 @@
 """A model's work for a card: command buffers that run one after another, and copies."""
 
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,9 @@ _BARRIERS = {
         vk.info(Type.BARRIER, "II", 0x10000, 0x18000),  # any write, before any read or write
     ),
 }
+_in_flight: dict["Stream", object] = {}
+"""Each busy stream, and what holds the arrays that it works on. An exception can leave a step
+running with no other reference to them, and a card faults on memory that is freed under it."""
 
 
 def barrier(commands: int, whole: bool) -> None:
@@ -36,16 +38,16 @@ def barrier(commands: int, whole: bool) -> None:
 
 
 class Stream:
-    """Any thread may use it. At most one of its command buffers is in flight."""
+    """Any thread may use it. Each `submit` first waits for the one before it."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self._lock, self._is_busy = gpu, threading.RLock(), False
+        self.gpu, self._lock = gpu, threading.RLock()
         pool = vk.info(Type.COMMAND_POOL, "II", _RESETTABLE, gpu.family)
         self._pool = vk.create("vkCreateCommandPool", gpu.handle, pool, None)
-        fence = vk.create("vkCreateFence", gpu.handle, vk.info(Type.FENCE), None)
-        for name, handle in ("vkDestroyCommandPool", self._pool), ("vkDestroyFence", fence):
-            weakref.finalize(self, vk.call, name, gpu.handle, handle, None).atexit = False
-        self._fence, self._fences = fence, vk.pack("Q", fence)
+        self._fence = vk.create("vkCreateFence", gpu.handle, vk.info(Type.FENCE), None)
+        gpu.destroy_with(self, "vkDestroyCommandPool", self._pool)
+        gpu.destroy_with(self, "vkDestroyFence", self._fence)
+        self._fences = vk.pack("Q", self._fence)
         self._staging = Arena(gpu, "download").take(_STAGING_BYTES)
         self._staged = mapped(self._staging, _STAGING_BYTES, np.uint8)
         self._copying = self.allocate()
@@ -72,19 +74,28 @@ class Stream:
                 barrier(commands, whole=True)
                 vk.check("vkEndCommandBuffer", commands)
 
-    def submit(self, submission: vk.Struct) -> None:
+    def submit(self, submissions: Sequence[vk.Struct], holder: object) -> None:
+        """Each gets a call of its own, since a driver may join those of one call into one job."""
         with self._lock:
             self.wait()
-            with self.gpu.queue_lock:
-                self._check("vkQueueSubmit", self.gpu.queue, 1, submission, self._fence)
-            self._is_busy = True
+            for each in submissions:
+                fence = self._fence if each is submissions[-1] else 0
+                with self.gpu.queue_lock:
+                    self._check("vkQueueSubmit", self.gpu.queue, 1, each, fence)
+            if submissions:
+                _in_flight[self] = holder
 
     def wait(self) -> None:
         with self._lock:
-            if self._is_busy:
+            if self in _in_flight:
                 self._check("vkWaitForFences", self.gpu.handle, 1, self._fences, 1, _FOREVER)
                 self._check("vkResetFences", self.gpu.handle, 1, self._fences)
-                self._is_busy = False
+                del _in_flight[self]
+
+    def close(self) -> None:
+        with suppress(DeviceError):  # A lost card runs nothing.
+            self.wait()
+        _in_flight.pop(self, None)
 
     def copy(self, pairs: Sequence[tuple[Array, Array]], size: int) -> None:
         """So many bytes from each source to its target, in order."""
@@ -95,7 +106,7 @@ class Stream:
                     buffers = source.block.buffer, target.block.buffer
                     vk.call("vkCmdCopyBuffer", commands, *buffers, 1, region)
                     barrier(commands, whole=True)
-            self.submit(self._copying)
+            self.submit([self._copying], pairs)
             self.wait()
 
     def upload(self, target: Array, values: NDArray[Any]) -> None:

@@ -72,25 +72,25 @@ class Tuner:
         count = RowCount(stream.constant(arena, np.array([tokens], np.int32)))
         inputs = stream.constant(arena, x if floats else x.view(np.int32))
 
-        def run(tile: Tile) -> tuple[bytes, float]:
+        def run(tile: Tile, repeats: int, rounds: int) -> tuple[bytes, float]:
             out = stream.constant(arena, np.zeros((tokens, width), np.float32))
             program, grid = Program(stream), (-(-width // tile.outputs), -(-tokens // tile.tokens))
-            for _ in range(_REPEATS):
+            for _ in range(repeats):
                 program.add(
                     lambda: grid, tile.kernel, tile, Operands(count, inputs, weights, out, width)
                 )
             seconds = []
-            for _ in range(_ROUNDS):
+            for _ in range(rounds):
                 started = perf_counter()
                 program.run()
                 stream.wait()
                 seconds.append(perf_counter() - started)
             return stream.download(out, 4 * tokens * width).tobytes(), min(seconds)
 
-        expected, _ = run(candidates(self._card, weights.format, 1)[0])
+        expected, _ = run(candidates(self._card, weights.format, 1)[0], 1, 1)
         valid = []
         for index, tile in enumerate(candidates(self._card, weights.format, tokens)):
-            bits, seconds = run(tile)
+            bits, seconds = run(tile, _REPEATS, _ROUNDS)
             if bits == expected:
                 valid.append((seconds, index))
             else:

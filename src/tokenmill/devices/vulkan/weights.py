@@ -26,7 +26,7 @@ _PIECE = 2**22
 
 
 class _Store:
-    """What the replicas on one card have between them."""
+    """The packed matrices that a model's replicas on one card share."""
 
     def __init__(self, card: Card) -> None:
         self.packed: dict[tuple[Gpu, bool, tuple[Tensor, ...]], Packed] = {}

@@ -7,6 +7,8 @@ the lanes in order.
 """
 
 from collections.abc import Sequence
+from functools import reduce
+from itertools import cycle
 from typing import NamedTuple
 
 from tokenmill.devices.vulkan import ir
@@ -18,9 +20,9 @@ from tokenmill.devices.vulkan.kernels.rows import RowCount, element
 from tokenmill.graph.ops import Attention
 
 QUERIES, KEYS, STRETCH = 16, 32, 128
-_SLICE = 128
-"""The elements of a head that are in shared memory at a time."""
-_NOTHING = -1e30
+_QUERY_WORDS = 288
+"""Shared memory has room for so many words of each query. Longer ones are read for every page."""
+_MASKED = -1e30
 
 
 class Partials(NamedTuple):
@@ -52,8 +54,9 @@ class _Slice(NamedTuple):
 
 
 def _slices(part: Part) -> list[_Slice]:
-    firsts = range(0, part.size, _SLICE)
-    return [_Slice(part, at, min(part.size + -part.size % 32 - at, _SLICE)) for at in firsts]
+    """What is in shared memory at a time. A wide head's sums leave registers for less of it."""
+    padded, step = part.size + -part.size % 32, 128 if part.size <= 128 else 64
+    return [_Slice(part, at, min(padded - at, step)) for at in range(0, padded, step)]
 
 
 def attend(
@@ -95,14 +98,17 @@ def attend(
     value_slices = _slices(parts[1])
     key_slices = _slices(parts[0]) + (value_slices if layer.latent else [])
     widest = max(each.width for each in key_slices + value_slices) // per_word
-    queries, cached = (products.tile(n, widest, "float", shape) for n in (QUERIES, KEYS))
+    keeps_queries = len(key_slices) * widest <= _QUERY_WORDS
+    staged = key_slices if keeps_queries else key_slices[:1]
+    queries = [products.tile(QUERIES, widest, "float", shape) for _ in staged]
+    cached = products.tile(KEYS, widest, "float", shape)
     weights = products.tile(QUERIES, KEYS // per_word, "float", shape)
     scores, decays = Shared(QUERIES, KEYS + 1, "float"), Shared(QUERIES, kind="float")
     scored = products.Product(QUERIES, KEYS, "float", shape)
     widths = dict.fromkeys(each.width for each in value_slices)
     weighing = {width: products.Product(QUERIES, width, "float", shape) for width in widths}
     sums = [[Variable(0.0) for _ in weighing[each.width].cells] for each in value_slices]
-    peak, mass = Variable(_NOTHING), Variable(0.0)
+    peak, mass = Variable(_MASKED), Variable(0.0)
 
     def put(tile: Shared, row: Value, column: Value, items: Sequence[Value]) -> None:
         if shape:
@@ -110,19 +116,15 @@ def attend(
         for i, item in enumerate(items):
             tile[row, column // per_word + i] = item
 
-    def stage_queries(piece: _Slice) -> None:
+    def stage_queries(piece: _Slice, tile: Shared) -> None:
         is_key, size = piece.part.start == 0, piece.part.size
         first = head * (layer.head_size + layer.latent) + (0 if is_key else layer.head_size)
         own, angles = q.after(4 * (row * q.stride + first)), scoring.angles if is_key else None
         for column in loop(turn * per_word, piece.width, sharing * per_word):
             at = [column + (piece.first + i) for i in range(per_word)]
             items = [rotated(own.__getitem__, ir.minimum(i, size - 1), angles, row) for i in at]
-            put(
-                queries,
-                mine,
-                column,
-                [select(i < size, x, 0.0) for i, x in zip(at, items, strict=True)],
-            )
+            items = [select(i < size, x, 0.0) for i, x in zip(at, items, strict=True)]
+            put(tile, mine, column, items)
 
     def stage_cached(piece: _Slice, first_key: Value) -> None:
         """The nearest key stands in for one that no query sees, whose page may hold NaN."""
@@ -137,23 +139,23 @@ def attend(
         seen = (key >= first_seen(place)) & (key < end)
         if scoring.chosen:
             seen &= scoring.chosen[row, ir.minimum(key, place) // scoring.block] > 0
-        return select(seen, score * layer.scale + _bias(scoring, row, head, key - place), _NOTHING)
+        return select(seen, score * layer.scale + _bias(scoring, row, head, key - place), _MASKED)
 
-    if len(key_slices) == 1:
-        stage_queries(key_slices[0])
+    if keeps_queries:
+        for piece, tile in zip(key_slices, queries, strict=True):
+            stage_queries(piece, tile)
     stride = STRETCH * out.lanes
     for stretch in loop(low // stride * stride + lane * STRETCH, high, stride):
         stop = ir.minimum(stretch + STRETCH, high)
         for first_key in loop(ir.maximum(stretch, low // KEYS * KEYS), stop, KEYS):
             dots = [ir.value(0.0)] * len(scored.cells)
-            for piece in key_slices:
-                if len(key_slices) > 1:
-                    stage_queries(piece)
+            for piece, tile in zip(key_slices, cycle(queries)):
+                if not keeps_queries:
+                    stage_queries(piece, tile)
                 stage_cached(piece, first_key)
                 ir.barrier()
-                dots = list(
-                    map(Value.__add__, dots, scored(queries, cached, 0, piece.width // per_word))
-                )
+                added = scored(tile, cached, 0, piece.width // per_word)
+                dots = list(map(Value.__add__, dots, added))
                 ir.barrier()
             for cell, dot in zip(scored.cells, dots, strict=True):
                 scores[cell] = dot
@@ -161,8 +163,8 @@ def attend(
 
             keys = [turn * (KEYS // sharing) + i for i in range(KEYS // sharing)]
             logits = [masked(scores[mine, key], first_key + key) for key in keys]
-            decay, odds = _softmax_step(logits, peak, mass, sharing)
-            put(weights, mine, keys[0], odds)
+            decay, exponentials = _softmax_step(logits, peak, mass, sharing)
+            put(weights, mine, keys[0], exponentials)
             with when(turn.equals(0)):
                 decays[mine] = decay
 
@@ -199,10 +201,10 @@ def _softmax_step(
         highest = ir.maximum(highest, logit)
     highest = ir.across(sharing, highest, ir.maximum)
     decay = _relative(peak.get(), highest)
-    odds = [select(x > _NOTHING, _relative(x, highest), 0.0) for x in logits]
-    mass.set(ir.fma(mass.get(), decay, ir.across(sharing, sum(odds[1:], odds[0]))))
+    exponentials = [select(x > _MASKED, _relative(x, highest), 0.0) for x in logits]
+    mass.set(ir.fma(mass.get(), decay, ir.across(sharing, reduce(Value.__add__, exponentials))))
     peak.set(highest)
-    return decay, odds
+    return decay, exponentials
 
 
 def _relative(logit: Value, peak: Value) -> Value:
@@ -231,7 +233,7 @@ def merge(
 ) -> None:
     row, column = element(count, layer.heads * layer.value_size)
     head, size = column // layer.value_size, layer.value_size
-    peak, mass = Variable(sinks[row, head] if sinks else _NOTHING), Variable(float(bool(sinks)))
+    peak, mass = Variable(sinks[row, head] if sinks else _MASKED), Variable(float(bool(sinks)))
     total = Variable(0.0)
     for lane in loop(0, ir.minimum((places[row, 2] + (STRETCH - 1)) // STRETCH, partials.lanes)):
         record = (row * partials.lanes + lane) * layer.heads + head

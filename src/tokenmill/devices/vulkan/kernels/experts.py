@@ -14,7 +14,7 @@ BLOCK = 32
 
 class Choices(NamedTuple):
     experts: Array
-    """Of each routed row."""
+    """Each routed row's expert."""
     sorted_rows: Array
     """The routed rows, by expert. The order within an expert changes no result."""
     blocks: Array
@@ -34,14 +34,14 @@ def choose(
     thread, row, _, _ = ir.workgroup(32)
     ir.exit_if(row >= count.get())
     experts, top_k = gains.stride, routing.top_k
-    merits, best = Shared(experts, kind="float"), Shared(top_k)
+    biased, best = Shared(experts, kind="float"), Shared(top_k)
     for i in spread(experts):
-        merits[i] = scores[row, i] + bias[i] if bias else scores[row, i]
+        biased[i] = scores[row, i] + bias[i] if bias else scores[row, i]
     ir.barrier()
-    eligible = _best_groups(merits, experts, routing) if routing.groups > 1 else None
+    eligible = _best_groups(biased, experts, routing) if routing.groups > 1 else None
 
     def item(i: Value) -> tuple[Value, Value]:
-        key, size = ordered(merits[i]), experts // routing.groups
+        key, size = ordered(biased[i]), experts // routing.groups
         return select(eligible[i // size] > 0, key, LOWEST) if eligible else key, i
 
     for rank, _, expert in ranked(top_k, experts, item):
@@ -49,36 +49,36 @@ def choose(
             best[rank] = expert
     ir.barrier()
 
-    def odds(expert: Value) -> Value:
+    def weight(expert: Value) -> Value:
         score = scores[row, expert]
         return score if routing.sigmoid else ir.exp(score - scores[row, best[0]])
 
     total = Variable(0.0)
     for i in spread(top_k if routing.among_chosen else experts):
-        total.add(odds(best[i] if routing.among_chosen else i))
+        total.add(weight(best[i] if routing.among_chosen else i))
     divisor = ir.reduce(total.get()) + routing.eps * routing.sigmoid
     for i in spread(top_k):
-        share = odds(best[i]) * gains[best[i]]
+        share = weight(best[i]) * gains[best[i]]
         shares[row, i] = share / divisor if routing.among_chosen or not routing.sigmoid else share
         chosen[row * top_k + i] = best[i]
 
 
-def _best_groups(merits: Shared, experts: int, routing: Routing) -> Shared:
+def _best_groups(biased: Shared, experts: int, routing: Routing) -> Shared:
     """1 for each of the groups whose two best experts have the highest sum."""
     groups, size = routing.groups, experts // routing.groups
-    strengths, eligible = Shared(groups), Shared(groups)
+    group_keys, eligible = Shared(groups), Shared(groups)
     for group in spread(groups):
         first, second = Variable(-3e38), Variable(-3e38)
         for i in loop(0, size):
-            merit = merits[group * size + i]
-            second.set(ir.maximum(second.get(), ir.minimum(first.get(), merit)))
-            first.set(ir.maximum(first.get(), merit))
-        strengths[group] = ordered(first.get() + second.get())
+            score = biased[group * size + i]
+            second.set(ir.maximum(second.get(), ir.minimum(first.get(), score)))
+            first.set(ir.maximum(first.get(), score))
+        group_keys[group] = ordered(first.get() + second.get())
     ir.barrier()
     for group in spread(groups):
-        ahead, own = Variable(0), strengths[group]
+        ahead, own = Variable(0), group_keys[group]
         for i in loop(0, groups):
-            ahead.add(select((strengths[i] > own) | strengths[i].equals(own) & (i < group), 1, 0))
+            ahead.add(select((group_keys[i] > own) | group_keys[i].equals(own) & (i < group), 1, 0))
         eligible[group] = select(ahead.get() < routing.top_groups, 1, 0)
     ir.barrier()
     return eligible

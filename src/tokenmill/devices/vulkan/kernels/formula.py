@@ -16,6 +16,7 @@ chunk. `graph/mixing.py` explains the mixing."""
 
 _PART = 512
 _MOVES = "pick", "repeat", "tile", "stretch", "gather"
+"""The operations that read their operand at another row or column."""
 
 
 def _sigmoid(x: Value) -> Value:
@@ -61,7 +62,7 @@ def tiling(term: Term, width: int) -> Tiling:
 
 
 def fits(term: Term, encodes: bool, width: int) -> bool:
-    """Whether `evaluate` can compute the term: at most one norm, whose rows and columns stay."""
+    """Whether `evaluate` can compute the term. It may have one norm, but not under a `_MOVES`."""
     norms = [each for each in term.walk() if each.operation == "normalize"]
     moved = (inner for t in term.walk() if t.operation in _MOVES for inner in t.walk())
     arrays = sum(t.operation in ("input", "vector", "substitute", *_MOVES) for t in term.walk())

@@ -54,7 +54,7 @@ class _Block(NamedTuple):
 
 
 def stream_weights(tile: Tile, operands: Operands) -> None:
-    """For few tokens, where memory binds: every weight is read once, straight into registers."""
+    """For few tokens, where bandwidth is the limit: weights go straight into registers."""
     thread, part, number, _ = ir.workgroup(tile.threads)
     block, weights, lane = _block(operands, number, tile.tokens), operands.weights, thread % LANES
     first = part * tile.outputs + thread // LANES

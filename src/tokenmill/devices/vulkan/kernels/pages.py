@@ -40,12 +40,8 @@ def rotated(head: Callable[[Value], Value], i: Value, angles: Array | None, row:
         return head(i)
     pairs = angles.stride // 2
     pair, is_first = i % pairs, i < pairs
-    cos, sin, other = (
-        angles[row, pair],
-        angles[row, pair + pairs],
-        head(pair + select(is_first, pairs, 0)),
-    )
-    x = head(i)
+    cos, sin = angles[row, pair], angles[row, pair + pairs]
+    x, other = head(i), head(pair + select(is_first, pairs, 0))
     return select(i < 2 * pairs, x * cos + other * select(is_first, 0.0 - sin, sin), x)
 
 
@@ -62,9 +58,9 @@ def store(
     ir.exit_if(row >= count.get())
     start, place = pages.places.load((row, 0), 2)
     page, vector = pages.of(start + place), head * PAGE_TOKENS + (start + place) % PAGE_TOKENS
-    for part, x, turns in (parts[0], k, angles), (parts[1], v, None):
+    for part, x, own_angles in (parts[0], k, angles), (parts[1], v, None):
         own = x.after(4 * (row * x.stride + head * part.size))
-        _store_head(part, own, turns, row, page, vector)
+        _store_head(part, own, own_angles, row, page, vector)
 
 
 def _store_head(

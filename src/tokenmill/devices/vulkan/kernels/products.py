@@ -93,7 +93,8 @@ class Product:
         return [x for result in results for x in self._elements(shape, result)]
 
     def _owned(self, shape: MatrixShape) -> list[tuple[ir.Int, ir.Int]]:
-        """Which cells of a matrix a thread holds is up to the driver: a matrix of numbers tells."""
+        """The cells that this thread holds of a matrix. The driver chooses them, so we load a
+        matrix in which each cell holds its own index."""
         numbers = Shared(shape.rows, shape.columns, self._kind)
         for i in ir.spread(shape.rows * shape.columns):
             numbers[i] = i if self._kind == "int" else i.to("float")

@@ -63,7 +63,7 @@ def best_of_parts(
             candidates.store((row, 2 * (part * MAX_TOP_K + rank)), [key, token])
     total = Variable(0.0)
     for i in ir.spread(select(temperature > 0, size, 0)):
-        total.add(_odds(logits[row, first + i] - peak.get(), temperature))
+        total.add(_weight(logits[row, first + i] - peak.get(), temperature))
     mass = ir.reduce(total.get())
     with when(thread.equals(0)):
         masses[row, part] = mass
@@ -88,12 +88,14 @@ def best_of_all(
             out[row, MAX_TOP_K + rank] = score_of(key).bits_as("int")
     total = Variable(0.0)
     for part in ir.spread(select(temperature > 0, parts, 0)):
-        total.add(masses[row, part] * _odds(score_of(candidate(part)[0]) - peak.get(), temperature))
+        total.add(
+            masses[row, part] * _weight(score_of(candidate(part)[0]) - peak.get(), temperature)
+        )
     mass = ir.reduce(total.get())
     with when(thread.equals(0)):
         out[row, 2 * MAX_TOP_K] = mass.bits_as("int")
 
 
-def _odds(gap: Value, temperature: Value) -> Value:
-    """A card need not compute with infinities, so the exponent is kept finite."""
+def _weight(gap: Value, temperature: Value) -> Value:
+    """exp(gap / temperature), or 0 below the least float: a card need not handle infinities."""
     return select(gap > temperature * -87.0, ir.exp(gap / temperature), 0.0)

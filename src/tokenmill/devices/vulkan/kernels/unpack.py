@@ -73,9 +73,9 @@ class Packed(NamedTuple):
             return [Group(x.load((row, chunk * CHUNK), CHUNK))]
         words, size = x.load((row, chunk * 8), 8), self.group // 4
         scale, groups = x[row, 8 * self.chunks + chunk].bits_as("float"), []
+        has_minimum = FORMATS[self.format].minimum
         for quads in (words[first : first + size] for first in range(0, 8, size)):
             total = reduce(Value.__add__, (ir.dot4(quad, EACH_BYTE) for quad in quads))
-            has_minimum = FORMATS[self.format].minimum
             groups.append(Group(quads, scale, total.to("float") * scale if has_minimum else None))
         return groups
 
