@@ -9,7 +9,7 @@ from tokenmill.devices import RunnerOptions
 from tokenmill.errors import ModelError
 from tokenmill.graph import Attention
 from tokenmill.runtime import host
-from tokenmill.runtime.sizing import CacheSize, Footprint, size_cache, tightest
+from tokenmill.runtime.sizing import CacheSize, Footprint, MemoryLimit, size_cache, tightest
 
 MB = 2**20
 
@@ -18,13 +18,13 @@ MB = 2**20
 def size(monkeypatch):
     """Sizes a model of 1024 MB with `spare` MB beside it. Pages and states are in MB too."""
 
-    def size(trained, page=1, window=0, window_page=0, state=0, spare=1000, **options):
+    def size(trained, page=1, window=0, window_page=0, state=0, spare=1000, limit=None, **options):
         monkeypatch.setattr(host, "usable_memory", lambda: (1024 + 256 + spare) * MB)
         caches = [Attention(n, 1, 1, 64, 1.0, w) for n, w in enumerate([0, window, window // 2])]
         network = SimpleNamespace(trained_context=trained, caches=caches)
         footprint = Footprint(1024 * MB, page * MB, window_page * MB, state * MB)
         own = RunnerOptions(**options)
-        return tightest(own, network, [size_cache(own, network, footprint)])
+        return tightest(own, network, [size_cache(own, network, footprint, limit)])
 
     return size
 
@@ -38,6 +38,20 @@ def test_context_and_cache_follow_memory(size, caplog):
     caplog.clear()
     assert size(262144) == CacheSize(16000, 500)
     assert "limits the context to 16000 of the trained 262144" in caplog.text
+
+
+def test_an_integrated_gpu_leaves_most_of_the_ram_to_other_programs(size):
+    def on_gpu(trained, spare, integrated=True, **options):
+        limit = MemoryLimit((1024 + spare) * MB, 0, integrated)
+        return size(trained, limit=limit, device="vulkan", **options)
+
+    assert on_gpu(8192, 8000, integrated=False) == CacheSize(8192, 4000)
+    assert on_gpu(8192, 8000) == CacheSize(8192, 1000)
+    assert on_gpu(8192, 8000, parallel=4) == CacheSize(8192, 2000)
+    assert on_gpu(131072, 8000) == CacheSize(32000, 1000)
+    assert on_gpu(131072, 2000) == CacheSize(16384, 512)
+    assert on_gpu(131072, 500) == CacheSize(8000, 250)
+    assert on_gpu(131072, 8000, context=131072) == CacheSize(131072, 4096)
 
 
 def test_a_model_that_does_not_fit_says_how_much_it_needs(size):

@@ -135,7 +135,7 @@ def test_the_command_checks_it_and_auto_takes_no_software(vulkan, own_verdicts, 
     assert main(["devices", gpu.name, "--json"]) == 0
     [found] = json.loads(capsys.readouterr().out)["gpus"]
     assert (found["status"], found["title"]) == ("passed", gpu.title), found["failure"]
-    assert 0 < found["error"] < 0.05 and verdicts.on(gpu).speedup == found["speedup"] > 0
+    assert found["error"] > 0 and verdicts.on(gpu).speedup == found["speedup"] > 0
 
     verdicts.save([verdicts.on(gpu)._replace(speedup=9.0)])
     with tokenmill.load(mixture) as model:

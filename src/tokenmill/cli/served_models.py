@@ -106,8 +106,11 @@ class _FlaggedModels:
                 entry.on_failure(error)
         if not self._alone:
             self._log_offer(catalog)
-        if taken := sum(entry.model.memory_bytes for entry in catalog if entry.model):
-            log.info("Ready, in up to %.1f GB, of which caches take only what is used", taken / 1e9)
+        if loaded := [entry.model for entry in catalog if entry.model]:
+            taken = sum(model.memory_bytes + model.cpu_bytes for model in loaded)
+            lazy = not any(model.on_gpu for model in loaded)  # A GPU allocates all at once.
+            note = ", of which caches take only what is used" * lazy
+            log.info("Ready, in up to %.1f GB%s", taken / 1e9, note)
         # A full garbage collection of the objects that loading made would stall every stream.
         gc.collect()
         gc.freeze()

@@ -23,6 +23,9 @@ _CACHED_CONTEXTS, _CONTEXTS_ON_A_CARD = 8, 128
 
 A card serves more users, and has nothing else to do with its memory: there it may take half.
 """
+_INTEGRATED_CONTEXT = 16384
+"""An integrated GPU takes its whole cache from other programs' RAM at once, used or not. So by
+default it takes an eighth of the spare memory, unless one context of this length needs more."""
 _ONE_CHAT = 16
 """Windows, or states, that let a chat keep all that it may return to, and draft as well."""
 _MOST_WINDOWS, _MOST_STATES = 64, 128
@@ -58,11 +61,13 @@ class MemoryLimit(NamedTuple):
 
     memory: int
     overhead: int = _OVERHEAD
+    integrated: bool = False
+    """Whether it is a GPU that takes them from the host's RAM."""
 
 
 def _spare(options: RunnerOptions, weights: int, limit: MemoryLimit | None) -> tuple[int, int]:
     """The bytes that there are, and those that are left beside the weights."""
-    memory, each = limit or MemoryLimit(host.usable_memory())
+    memory, each, _ = limit or MemoryLimit(host.usable_memory())
     overhead = each * options.replica[1]
     if options.memory and options.memory < memory - overhead:
         return options.memory, options.memory - weights
@@ -163,7 +168,12 @@ def size_cache(
     def sequence(tokens: int) -> CacheSize:
         return one_sequence(options, network, tokens)._replace(states=min(footprint.state, 1))
 
-    fitting = bisect_right(range(1, trained + 1), spare // 2, key=lambda n: cost(sequence(n)))
+    def longest(room: int) -> int:
+        return bisect_right(range(1, trained + 1), room, key=lambda n: cost(sequence(n)))
+
+    fitting, integrated = longest(spare // 2), limit and limit.integrated
+    if integrated:
+        fitting = min(fitting, max(longest(spare // 8), _INTEGRATED_CONTEXT))
     context = options.context or min(trained, options.cache_tokens or max(fitting, _LEAST_CONTEXT))
     tokens = max(context, options.cache_tokens or 0)
     size = sequence(tokens)._replace(context=context)
@@ -187,8 +197,9 @@ def size_cache(
         size = size._replace(states=states)
     if not options.cache_tokens:
         pages = pages_for(max(_CACHED_CONTEXTS, options.parallel or 0) * (context + cross))
-        size = size._replace(pages=grown(size.pages, footprint.page, enough=pages, most=pages))
-        if options.on_card and footprint.page:  # 0 if every layer has a window
+        enough = 0 if integrated and not options.parallel else pages
+        size = size._replace(pages=grown(size.pages, footprint.page, enough=enough, most=pages))
+        if options.on_card and not integrated and footprint.page:  # 0 if every layer has a window
             pages = pages_for(_CONTEXTS_ON_A_CARD * (context + cross))
             size = size._replace(pages=max(size.pages, min(pages, spare // 2 // footprint.page)))
     if size.window:

@@ -75,7 +75,7 @@ class _Sizes:
         placed = PlacedNetwork(part.network, graphs, options, Placement(), open_device)
         device = placed.devices[gpu]
         self.name, self.whole = device.name, device.weight_bytes
-        self.free, overhead = device.memory or MemoryLimit(host.usable_memory())
+        self.free, overhead, _ = device.memory or MemoryLimit(host.usable_memory())
         self.overhead = overhead * self._replicas
         self.head = 1 + max((node.layer or 0) for graph in graphs for node in graph.nodes)
 

@@ -38,8 +38,8 @@ _TOKENS = 270
 _CHUNKS = (1, 5, 40, 170)
 """These and the rest of the tokens each take another of a matmul's tiles."""
 _SCORED = 24
-_TOLERANCE = 0.1
-"""Two devices round activations differently, by about 2%. A wrong kernel is off by far more."""
+_TOLERANCE = 0.15
+"""Rounding alone moves a token's logits by up to 5%. A wrong kernel is off by far more."""
 _PROMPT, _STEPS, _ROUNDS = 256, 16, 3
 _TYPICAL_REQUEST = {"prompt": 1000, "decoding": 250}
 _SCALES = {

@@ -103,6 +103,12 @@ def name_of(device: "torch.device") -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
 
 
+def is_integrated(device: "torch.device") -> bool:
+    import torch
+
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
 def free_bytes(device: "torch.device") -> int:
     import torch
 

@@ -54,7 +54,8 @@ class CudaDevice(Device[torch.Tensor]):
         self.weight_bytes = self.weights.bytes + adapters * options.replica[1]
         self.memory = MemoryLimit(self.weights.memory)
         if not shard.is_encoder:
-            self.memory = MemoryLimit(self.weights.memory, self._activation_bytes())
+            integrated = card.is_integrated(self.card)
+            self.memory = MemoryLimit(self.weights.memory, self._activation_bytes(), integrated)
         self.name = card.name_of(self.card)
         self.layout = f"cuda {self.name} {self.cache_type} {_version()}"
 

@@ -54,7 +54,8 @@ class VulkanDevice(Device[Any]):
             4 * a.rows * (a.shape[1] + b.rows) for _, a, b, _ in lora.updates(self.formats)
         )
         self.weight_bytes = self.weights.bytes + adapters * options.replica[1]
-        self.memory = MemoryLimit(self.weights.memory, self._activation_bytes())
+        integrated = own.kind != "discrete"
+        self.memory = MemoryLimit(self.weights.memory, self._activation_bytes(), integrated)
         self.name = f"{own.name} on Vulkan"
         units = own.subgroup_size, own.int8_matrices, own.f16_matrices
         self._kernels = f"vulkan {own.name} {own.driver} {units} {_version()}"
