@@ -166,6 +166,7 @@ def served(tmp_path_factory):
         models[0].checkpoint.fim = {"pre": 0, "suf": 1, "mid": 2}
         (slots := root / "slots").mkdir()
         served = stack.enter_context(closing(Served(models, (), slot_save_path=slots, props=True)))
+        get(served, "/health")  # On Windows, an event loop connects to itself as it starts.
         confine(patch, ("127.0.0.1", served.port))
         yield served
 
