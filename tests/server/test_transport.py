@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import socket
+import struct
 import sys
 import threading
 import tracemalloc
@@ -140,3 +141,20 @@ def test_a_host_that_ends_in_sock_is_a_unix_socket(tmp_path):
         with pytest.raises(TokenmillError, match=r"cannot listen on x\.sock"):
             bind("x.sock", 8080)
         assert path.exists()
+
+
+def test_a_client_that_resets_before_it_is_accepted_leaves_the_server_listening():
+    with ScriptedModel("red") as model, bind("127.0.0.1", 0) as sock:
+        sock.listen()
+        host, port = sock.getsockname()
+        with socket.create_connection((host, port)) as impatient:
+            no_linger = struct.pack("hh" if sys.platform == "win32" else "ii", 1, 0)
+            impatient.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+        server = Server([model])
+        (thread := threading.Thread(target=server.run, args=([sock],))).start()
+        try:
+            url = f"http://{host}:{port}/health"
+            assert httpx.get(url, timeout=PATIENCE, trust_env=False).status_code == 200
+        finally:
+            server.stop()
+            thread.join()

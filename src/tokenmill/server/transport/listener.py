@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 UNREAD_SECONDS = 120
 IDLE_SECONDS = 75
 """How long an idle connection stays open. Clients drop theirs sooner, so no request races it."""
+_EVENT_LOOP = "winloop:new_event_loop" if sys.platform == "win32" else "auto"
+"""On Windows, asyncio's own loop stops listening if a client resets before it is accepted."""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -181,6 +183,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             reporting_to_connection(app),
             lifespan="off",
+            loop=_EVENT_LOOP,
             http=Connection,
             ws="none",
             log_config=None,
