@@ -91,6 +91,15 @@ def usual_log_level_and_budget():
 
 
 @pytest.fixture
+def killed(monkeypatch):
+    """The return code of a process after `os.kill(pid, 9)`. Its partial files are abandoned."""
+    if os.name == "posix":
+        return -signal.SIGKILL
+    monkeypatch.setattr("tokenmill.storage.writing._ABANDONED_SECONDS", 0)  # Windows goes by age.
+    return 9
+
+
+@pytest.fixture
 def steady_steps(monkeypatch):
     """Drafts follow measured time. Here a step takes 10 ms, and a draft model's 0.1 ms, always."""
     monkeypatch.setattr("tokenmill.engine.loop.perf_counter", count(0, 0.01).__next__)

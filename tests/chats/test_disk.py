@@ -2,7 +2,6 @@
 
 import os
 import random
-import signal
 import struct
 import subprocess
 import sys
@@ -159,6 +158,7 @@ def test_nothing_is_written_of_short_prompts_or_when_turned_off(run, prompts):
         run(tokens(1), disk_cache="yes")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes")
 def test_files_are_the_owners_alone_and_hold_neither_text_nor_ids(run, folder_of, prompts):
     text = "The sky is blue, and the grass is green. " * 60
     run(text)
@@ -272,10 +272,10 @@ for seed in 1, 2, 3:
 """
 
 
-def test_kill_9_in_a_write_keeps_the_pages_before_it(folder_of, run, prompts):
+def test_kill_9_in_a_write_keeps_the_pages_before_it(folder_of, run, prompts, killed):
     cold = run(tokens(1), disk_cache=False)
     done = subprocess.run([sys.executable, "-c", WRITER, folder_of("llama"), prompts, "8"])
-    assert done.returncode == -signal.SIGKILL and len(list(prompts.glob("*.partial"))) == 1
+    assert done.returncode == killed and len(list(prompts.glob("*.partial"))) == 1
     warm = run(tokens(1))
     assert warm.usage.cached_tokens == 7 * 32 and warm.logprobs == cold.logprobs
 
@@ -298,7 +298,8 @@ def test_the_command_shows_and_clears_our_folders_and_no_others(tmp_path, monkey
     for name in *ours, *theirs, "hub/models--a--b/blobs/a", f"triton/{'A2' * 26}/a.cubin":
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(bytes(1 << 20))
-    (tmp_path / "hub/models--c--d").symlink_to(tmp_path / "thesis")
+    if sys.platform != "win32":
+        (tmp_path / "hub/models--c--d").symlink_to(tmp_path / "thesis")
     assert main(["cache"]) == 0
     lines = [line.split()[:4] for line in capsys.readouterr().out.splitlines()]
     assert ["prompts", "2.0", "MiB", "2"] in lines and lines[-1] == ["total", "5.0", "MiB"]

@@ -1,7 +1,6 @@
 """Saved chats and saved prefixes, and all that can go wrong with their files."""
 
 import os
-import signal
 import subprocess
 import sys
 from datetime import datetime
@@ -124,6 +123,7 @@ def test_other_files_are_named_for_what_they_are(llama, story, tmp_path):
             llama.resume(tmp_path / name)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs named pipes in folders")
 def test_a_pipe_is_neither_read_nor_replaced(llama, tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
     for call in llama.resume, llama.chat().save:
@@ -168,10 +168,10 @@ chat.save(sys.argv[2])
 """
 
 
-def test_kill_9_in_a_save_leaves_the_chat_as_last_saved(folder_of, llama, story, tmp_path):
+def test_kill_9_in_a_save_leaves_the_chat_as_last_saved(folder_of, llama, story, tmp_path, killed):
     (path := tmp_path / "talk.chat").write_bytes(story[0])
     done = subprocess.run([sys.executable, "-c", KILLED_IN_A_SAVE, folder_of("llama"), path])
-    assert done.returncode == -signal.SIGKILL and len(list(tmp_path.iterdir())) == 2
+    assert done.returncode == killed and len(list(tmp_path.iterdir())) == 2
     assert path.read_bytes() == story[0]
     llama.resume(path).save(path)
     assert list(tmp_path.iterdir()) == [path]

@@ -19,6 +19,8 @@ import tokenmill.library
 from tests import tiny
 from tests.scripted import HI, PATIENCE, ScriptedModel, eventually
 from tests.server.conftest import Served
+from tokenmill import storage
+from tokenmill.checkpoints import hub
 from tokenmill.cli import serve
 from tokenmill.cli.flags import Parser
 from tokenmill.cli.served_models import make_catalog
@@ -74,7 +76,11 @@ def download(gguf, tmp_path):
         folder = tmp_path / "hub" / f"models--{repo.replace('/', '--')}"
         (snapshot := folder / "snapshots" / COMMIT).mkdir(parents=True)
         (folder / "blobs").mkdir()
-        (snapshot / "m-Q8_0.gguf").symlink_to(shutil.copy(gguf, folder / "blobs" / "b0"))
+        if os.name == "posix":
+            (snapshot / "m-Q8_0.gguf").symlink_to(shutil.copy(gguf, folder / "blobs" / "b0"))
+        else:  # With no links, only the hub's listing tells a download from a user's own file.
+            shutil.copy(gguf, snapshot / "m-Q8_0.gguf")
+            storage.read_or_build(hub._listing_path(repo, COMMIT), lambda: b'["m-Q8_0.gguf"]')
         (folder / "refs").mkdir()
         (folder / "refs" / "main").write_text(COMMIT)
         return folder

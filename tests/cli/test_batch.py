@@ -265,14 +265,19 @@ def test_a_file_that_is_not_this_batchs_is_left_alone(scripted, tmp_path, capsys
         assert "is not a result" in refusal()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes, links and locks")
-def test_the_output_keeps_its_mode_and_link_and_has_one_writer(scripted, tmp_path, capsys):
+def test_the_output_has_one_writer(scripted, tmp_path, capsys):
+    write(line("a"))
+    with (tmp_path / "out.jsonl").open("w+b") as file:
+        writing.hold(file)
+        assert run() == 1 and "another batch is writing" in capsys.readouterr().err
+    assert run() == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes and links")
+def test_the_output_keeps_its_mode_and_link(scripted, tmp_path):
     write(line("a"))
     (real := tmp_path / "real").touch(0o640)
     (tmp_path / "out.jsonl").symlink_to(real)
-    with real.open("rb") as file:
-        writing.hold(file)
-        assert run() == 1 and "another batch is writing" in capsys.readouterr().err
     assert run() == 0
     assert real.stat().st_mode & 0o777 == 0o640 and len(results(real)) == 1
 

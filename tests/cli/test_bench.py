@@ -1,6 +1,7 @@
 """`tokenmill bench`: what it counts and prints. No speed is asserted."""
 
 import json
+import sys
 from unittest.mock import ANY
 
 import pytest
@@ -27,7 +28,7 @@ def test_figures_as_json(folder, capsys):
     decode, machine = report["decode"], report["machine"]
     assert decode["of_limit"] == pytest.approx(decode["gb_s"] / machine["bandwidth_gb_s"])
     assert min(machine["int8_gmac_s"], report["prefill"]["tokens_per_second"]) > 0
-    assert report["python"]["http_us"] > 0
+    assert sys.platform == "win32" or report["python"]["http_us"] > 0
     assert all({"attention", "norm"} <= set(ops) for ops in report["profile"].values())
 
 
@@ -81,7 +82,7 @@ def test_a_simulated_step_is_planned_for_its_cores(tmp_path):
     ("flags", "message"),
     [
         (["--ctx-size", "100"], "needs a context of 513"),
-        (["--device", "reference"], "only the cpu and cuda"),
+        (["--device", "reference"], "not measure the reference"),
         (["--replicas", "2"], "one replica"),
         (["--simulate", "16,0"], "'0' is not an integer from 1"),
         (["--simulate-bandwidth", "0"], "not a positive number"),

@@ -120,6 +120,7 @@ def test_only_a_chat_that_is_meant_to_be_kept_replaces_the_last():
     assert chat("--continue", "/undo") == 0 and kept() == []
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes, owners and links")
 def test_the_last_chat_is_its_users_alone(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path))
     monkeypatch.setattr(last, "path", real_path)
@@ -153,7 +154,7 @@ def test_a_last_chat_that_cannot_be_read_is_refused(capsys, old, new, cause):
     assert chat("--continue") == 1 and cause in capsys.readouterr().err
 
 
-def test_a_kill_while_it_is_written_leaves_the_last_chat_whole():
+def test_a_kill_while_it_is_written_leaves_the_last_chat_whole(killed):
     assert chat("org/m", "one") == 0
     program = """
 import os, pathlib, sys, types
@@ -163,7 +164,7 @@ os.fsync = lambda _: os.kill(os.getpid(), 9)
 last.write({}, types.SimpleNamespace(messages=[], settings={}))
 """
     ended = subprocess.run([sys.executable, "-c", program, last.path()])
-    assert ended.returncode == -signal.SIGKILL
+    assert ended.returncode == killed
     assert chat("--continue", "two") == 0 and kept() == ["one", "two"]
     assert [*last.path().parent.iterdir()] == [last.path()]
 
@@ -221,6 +222,7 @@ def test_a_short_name_is_kept_as_the_model_that_it_meant(loads, monkeypatch):
     assert chat("--continue") == 0 and loads[-1].name == "org/small-1B:Q8_0"
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs /dev/fd")
 def test_a_template_from_a_pipe_is_kept(loads):
     reader, writer = os.pipe()
     with open(reader), open(writer, "w") as pipe:

@@ -53,7 +53,9 @@ def start(monkeypatch, caplog):
     def run(line, **variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        assert main(["serve", "--port", "0", *shlex.split(line)]) == 0
+        words = shlex.shlex(line, posix=True)
+        words.whitespace_split, words.escape = True, ""  # Windows' paths have backslashes.
+        assert main(["serve", "--port", "0", *words]) == 0
         return seen
 
     monkeypatch.setattr(tokenmill.library, "load", load)

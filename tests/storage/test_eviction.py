@@ -84,7 +84,6 @@ def test_over_the_cap_the_least_recently_used_weights_go(load, root, monkeypatch
     assert len(weights(root)) == 2 and not load(0)[1] and load(1)[1]
 
 
-@needs_locks
 def test_weights_in_use_stay_whatever_their_age_or_size(started, root, monkeypatch):
     monkeypatch.setenv("TOKENMILL_CACHE_SIZE", "0")
     runner = started()

@@ -1,6 +1,7 @@
 """A mixture that is larger than memory runs from its packed copy, with the same bits."""
 
 import gc
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -101,7 +102,7 @@ def test_experts_that_become_hot_replace_those_that_were(paged, fetched):
     assert not fetched
 
 
-@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_released_experts_leave_the_process(paged, root):
     runner = paged()
     outputs(runner, TOKENS)

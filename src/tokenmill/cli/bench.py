@@ -90,9 +90,12 @@ def _as_text(report: dict[str, Any]) -> str:
         + of_limit("prefill"),
         "decode   {tokens_per_second:8.1f} tokens/s, {gb_s:.1f} GB/s".format(**report["decode"])
         + of_limit("decode"),
-        "Python   {share:8.1%} of a streamed decode step: {step_us:.0f} µs, while the server's "
-        "thread uses {http_us:.0f} µs".format(**report["python"]),
+        "Python   {share:8.1%} of a streamed decode step: {step_us:.0f} µs".format(
+            **report["python"]
+        ),
     ]
+    if "http_us" in report["python"]:
+        lines[-1] += ", while the server's thread uses {http_us:.0f} µs".format(**report["python"])
     for phase, ops in report.get("profile", {}).items():
         total = sum(ops.values())
         lines.append(f"\n{phase}, µs per token")

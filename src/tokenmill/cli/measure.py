@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import socket
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -200,8 +201,7 @@ class Bench:
             http, python = time.thread_time() - started, timing.seconds - timing.kernel_seconds
             server.stop()
             await serving
-        return {
-            "share": python / timing.seconds,
-            "step_us": 1e6 * python / timing.steps,
-            "http_us": 1e6 * http / timing.steps,
-        }
+        figures = {"share": python / timing.seconds, "step_us": 1e6 * python / timing.steps}
+        if sys.platform != "win32":  # There a thread's clock ticks only every 16 ms.
+            figures["http_us"] = 1e6 * http / timing.steps
+        return figures

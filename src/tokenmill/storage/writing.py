@@ -20,6 +20,7 @@ if sys.platform != "win32":
 _UNFINISHED = "tokenmill.partial"
 _ABANDONED_SECONDS = 600
 """Without file locks, a partial file counts as abandoned after this long without a write."""
+_SHARING_VIOLATION = 32  # Windows' error for renaming a file that is open
 
 
 def replace(
@@ -64,23 +65,33 @@ def hold(file: BinaryIO) -> bool:
 
 
 def is_held(path: Path) -> bool | None:
-    """Whether a living process has called `hold` on it. None if that cannot be known."""
-    if sys.platform != "win32":
+    """Whether a living process has called `hold` on it. None if that cannot be known.
+
+    On Windows, any process that has the file open or mapped counts.
+    """
+    if sys.platform == "win32":
+        try:
+            path.rename(path)
+        except OSError as error:
+            return True if error.winerror == _SHARING_VIOLATION else None
+        return False
+    else:
         with suppress(OSError), path.open("r+b") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return True
             return False
-    return None
+        return None
 
 
 def remove_abandoned(partial_files: Iterable[Path]) -> None:
     for path in partial_files:
         with suppress(OSError):
             status = path.stat()
-            # An empty file may be so new that its writer has yet to lock it.
-            held = is_held(path) if status.st_size else None
+            # An empty file may be so new that its writer has yet to lock it. On Windows, a writer
+            # has to close its file before the rename.
+            held = is_held(path) if status.st_size and sys.platform != "win32" else None
             if held is None:
                 held = status.st_mtime > time.time() - _ABANDONED_SECONDS
             if not held:

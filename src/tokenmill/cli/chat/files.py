@@ -83,7 +83,14 @@ def _version(path: Path) -> tuple[int, ...]:
 def _locked_folder(path: Path) -> Iterator[None]:
     """Keeps another process from saving between our check of a file and our write to it."""
     with ExitStack() as stack:
-        if sys.platform != "win32":
+        if sys.platform == "win32":  # It cannot lock a folder, so all saves share one lock file.
+            import tempfile
+
+            from filelock import FileLock
+
+            with suppress(OSError):
+                stack.enter_context(FileLock(Path(tempfile.gettempdir(), "tokenmill-save.lock")))
+        else:
             import fcntl
 
             with suppress(OSError):  # Some network file systems have no locks.
