@@ -41,11 +41,11 @@ def taken(model_file, caplog):
 def test_auto_points_to_the_command_once_until_it_has_run(machine, taken, monkeypatch, caplog):
     [gpu] = machine.install(GB)
     monkeypatch.setattr(choice, "_may_have_gpu", lambda: True)
-    assert taken() == taken() == ["auto"]
+    assert taken() == taken() == ["cpu"]
     assert caplog.text.count("Run `tokenmill devices`") == 1
     verdicts.save([Verdict(gpu, None, 3.0)])
     assert taken() == ["vulkan:0"]
-    assert taken(kv_type="q16") == ["auto"] and taken(gpu_layers=0) == ["cpu"]
+    assert taken(kv_type="q16") == ["cpu"] and taken(gpu_layers=0) == ["cpu"]
 
 
 def test_the_memory_for_models_follows_where_they_would_run(machine):
@@ -67,7 +67,7 @@ def test_the_memory_for_models_follows_where_they_would_run(machine):
 )
 def test_auto_leaves_a_slow_a_failed_and_a_software_gpu(machine, taken, kind, failure, speedup):
     verdicts.save([Verdict(machine.install(GB, kind=kind)[0], failure, speedup)])
-    assert taken() == ["auto"]
+    assert taken() == ["cpu"]
 
 
 def test_auto_takes_the_fastest_and_spreads_only_what_needs_it(machine, taken):
@@ -96,7 +96,7 @@ def test_a_pass_holds_for_one_driver_and_one_version(machine, taken, monkeypatch
         monkeypatch.setattr(verdicts, "__version__", "0.0.0")
     else:
         verdicts._path().write_bytes(verdicts._path().read_bytes().replace(b"3.0", b"9.0"))
-    assert taken() == ["auto"] and choice._point_to_command.cache_info().currsize == 1
+    assert taken() == ["cpu"] and choice._point_to_command.cache_info().currsize == 1
 
 
 def test_verdicts_survive_an_interrupted_write(machine, monkeypatch):

@@ -68,7 +68,7 @@ def choose(given: Mapping[str, Any], options: RunnerOptions) -> Chosen:
     if not found:
         if shares or given["gpu_layers"] or given["cpu_moe"] or given["n_cpu_moe"]:
             log.warning("No GPU is in use, so nothing is offloaded: see `tokenmill devices`.")
-        return Chosen(options)
+        return Chosen(replace(options, device=CPU) if options.device == "auto" else options)
     if any(shares[len(names) :]):
         raise ModelError(f"tensor_split has more shares than there are GPUs: {', '.join(names)}")
     if shares:
