@@ -152,7 +152,9 @@ def test_a_resumed_batch_sees_the_date_on_which_it_began(folder, monkeypatch):
 
 
 def test_resuming_with_another_context_keeps_the_answers_and_says_so(folder, capsys):
-    write(line("short", TEXT, prompt=[5], **SAMPLED), line("long", TEXT, prompt=[5] * 80, **SAMPLED))
+    write(
+        line("short", TEXT, prompt=[5], **SAMPLED), line("long", TEXT, prompt=[5] * 80, **SAMPLED)
+    )
     assert run(folder, "--ctx-size", "64") == run(folder, "--ctx-size", "64") == 1
     assert "has answers from" not in capsys.readouterr().err
     short = results()[0]

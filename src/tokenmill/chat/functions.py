@@ -102,7 +102,7 @@ def _docstring(layers: list[Any]) -> str:
 
 
 def _as_one_partial(function: _Function) -> _Function:
-    """If any layer is a `partial`, a new one that fixes all that they fix, and has no `__wrapped__`.
+    """If any layer is a `partial`, one that fixes all that they fix, and has no `__wrapped__`.
 
     `inspect.signature` follows that attribute, and so would show the fixed parameters.
     """

@@ -39,8 +39,8 @@ def run_batch(args: Namespace) -> None:
             # Not refused: both follow from the free memory, and a long line needs a larger context.
             if others := sorted(results.earlier_runtimes - {runtime}):
                 print_note(
-                    f"{target} has answers from {' and from '.join(others)}, and this is {runtime}. "
-                    "They are kept, though this run might answer differently."
+                    f"{target} has answers from {' and from '.join(others)}, and this is "
+                    f"{runtime}. They are kept, though this run might answer differently."
                 )
             failed = _answer(model, requests, results, args.parallel)
             results.rewrite()
