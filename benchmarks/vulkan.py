@@ -17,10 +17,10 @@ import results
 from tokenmill import devices, models
 from tokenmill.devices.vulkan import binding as vk
 from tokenmill.devices.vulkan import packing, tuning, weights
-from tokenmill.devices.vulkan.gpu import Block, Gpu
+from tokenmill.devices.vulkan.gpu import Allocation, Gpu
 from tokenmill.devices.vulkan.kernels.matmul import Operands
-from tokenmill.devices.vulkan.program import Dispatch, Program
-from tokenmill.devices.vulkan.stream import Stream
+from tokenmill.devices.vulkan.program import Dispatch, GpuProgram
+from tokenmill.devices.vulkan.stream import GpuStream
 from tokenmill.graph.formats import FORMATS
 from tokenmill.graph.tensor import Tensor
 from tokenmill.runtime.batch import Batch, Entry, Want, pages_for
@@ -84,19 +84,19 @@ def start(format: str) -> Any:
         feature = vk.info(_FEATURE, "I", 1, then=features)
         return [*extensions, "VK_KHR_pipeline_executable_properties"], feature
 
-    def on_the_host(block: Block, gpu: Gpu, size: int, usage: str) -> None:
+    def on_the_host(block: Allocation, gpu: Gpu, size: int, usage: str) -> None:
         block.size, vars(block)["memory"] = size, (memory := np.empty(size, np.uint8))
         block.address = block.mapped = memory.ctypes.data
 
     for replacement in [
         patch.object(Gpu, "_wanted", with_statistics),
         patch.object(Gpu, "compile", lambda gpu, code: compile(gpu, code, _CAPTURE_STATISTICS)),
-        patch.object(Block, "__init__", on_the_host),
+        patch.object(Allocation, "__init__", on_the_host),
         patch.object(weights, "free_bytes", lambda card: 2**35),
         patch.object(packing, "pack", lambda m, name, *_: [[]] * len(packing.planes(name))),
-        patch.object(Stream, "__init__", lambda stream, gpu: setattr(stream, "gpu", gpu)),
-        patch.multiple(Stream, upload=Mock(), wait=Mock()),
-        patch.object(Program, "run", Mock()),
+        patch.object(GpuStream, "__init__", lambda stream, gpu: setattr(stream, "gpu", gpu)),
+        patch.multiple(GpuStream, upload=Mock(), wait=Mock()),
+        patch.object(GpuProgram, "run", Mock()),
         patch.object(tuning.Tuner, "tune", Mock()),
     ]:
         replacement.start()

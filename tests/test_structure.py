@@ -21,12 +21,12 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_no_two_classes_of_the_core_share_a_name():
-    """Kernels are left out, since those of different devices mirror each other."""
+    """Kernels and their IRs are left out, since those of different devices mirror each other."""
     places = defaultdict(list)
     for folder in CORE:
         for path in (ROOT / folder).rglob("*.py"):
             place = path.relative_to(ROOT)
-            if "kernels" in place.parts:
+            if "kernels" in place.parts or place.name == "ir.py":
                 continue
             for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
                 if isinstance(node, ast.ClassDef):

@@ -20,7 +20,7 @@ NO_MATRICES = {"int8_matrices": None, "f16_matrices": None}
 
 @pytest.fixture(scope="session")
 def validation_log(tmp_path_factory):
-    """Opens Vulkan anew with the layer on. Commands that the tests start run without it."""
+    """Opens Vulkan anew with the layer on. GpuProgram that the tests start run without it."""
     if not LAVAPIPE:
         if not any(each.kind != "software" and not each.lacks for each in card.cards()):
             pytest.skip("needs a GPU with a Vulkan driver, or mesa-lavapipe: `make test-vulkan`")

@@ -12,9 +12,9 @@ from tests.vulkan.conftest import LAVAPIPE
 from tokenmill import storage
 from tokenmill.devices.vulkan import binding as vk
 from tokenmill.devices.vulkan import card, ir, program, tuning
-from tokenmill.devices.vulkan.gpu import Arena, Block, open_gpu
+from tokenmill.devices.vulkan.gpu import Allocation, Arena, open_gpu
 from tokenmill.devices.vulkan.kernels import matmul
-from tokenmill.devices.vulkan.stream import Stream
+from tokenmill.devices.vulkan.stream import GpuStream
 from tokenmill.errors import DeviceError
 from tokenmill.graph import Attention, Linear, Rotary
 from tokenmill.runtime.batch import Batch, Entry, Want
@@ -78,9 +78,9 @@ def test_a_grid_longer_than_every_card_allows(vulkan):
         with ir.when(thread.equals(0)):
             out[x] = x
 
-    stream, count = Stream(open_gpu(card.find(vulkan))), 2**16 + 1
+    stream, count = GpuStream(open_gpu(card.find(vulkan))), 2**16 + 1
     out = stream.constant(Arena(stream.gpu), np.zeros(count, np.int32))
-    numbering = program.Program(stream)
+    numbering = program.GpuProgram(stream)
     numbering.add(lambda: (count,), number, out)
     numbering.run()
     np.testing.assert_array_equal(stream.download(out, 4 * count).view(np.int32), range(count))
@@ -163,10 +163,10 @@ def test_a_lost_card_fails_its_step_and_is_opened_anew(vulkan, network, calls):
 def test_an_allocation_that_fails_says_so(vulkan, calls):
     gpu = open_gpu(card.find(vulkan))
     with pytest.raises(DeviceError, match="bytes at once"):
-        Block(gpu, gpu.card.largest_allocation + 1, "device")
+        Allocation(gpu, gpu.card.largest_allocation + 1, "device")
     calls.fails = "vkAllocateMemory", -2
     with pytest.raises(DeviceError, match="out of memory"):
-        Block(gpu, 256, "device")
+        Allocation(gpu, 256, "device")
 
 
 class TestTuning:
@@ -210,7 +210,7 @@ class TestTuning:
 
 @pytest.mark.skipif(not LAVAPIPE, reason="needs vulkan-validation-layers: `make test-vulkan`")
 def test_the_validation_layer_reports_a_missing_barrier(validation_log, monkeypatch):
-    stream, seen = Stream(open_gpu(card.find("vulkan"))), validation_log.stat().st_size
+    stream, seen = GpuStream(open_gpu(card.find("vulkan"))), validation_log.stat().st_size
     a, b, c = (Arena(stream.gpu).take(256) for _ in range(3))
     monkeypatch.setattr("tokenmill.devices.vulkan.stream.barrier", lambda *_, **__: None)
     stream.copy([(a, b), (b, c)], 256)

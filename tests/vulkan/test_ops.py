@@ -77,9 +77,11 @@ def self_attention(rng, size):
     return Network(floats(rng.normal(size=(64, size))), body, caches=[layer])
 
 
-def test_a_lane_takes_several_stretches_and_pages_lie_in_several_blocks(vulkan, rng, monkeypatch):
+def test_a_lane_takes_several_stretches_and_pages_lie_in_several_allocations(
+    vulkan, rng, monkeypatch
+):
     monkeypatch.setattr("tokenmill.devices.vulkan.executable._MOST_LANES", 2)
-    monkeypatch.setattr("tokenmill.devices.vulkan.cache._BLOCK_BYTES", 20000)
+    monkeypatch.setattr("tokenmill.devices.vulkan.cache._LARGEST_ALLOCATION", 20000)
     tokens = rng.integers(64, size=600).tolist()
     runners = both(vulkan, self_attention(rng, 16), kv_type="f32")
     assert_close(*(rows_of(runner, tokens, [200] * 3) for runner in runners))

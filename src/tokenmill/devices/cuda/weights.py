@@ -23,7 +23,7 @@ _PIECE = 2**22
 
 
 class _Store:
-    """What the replicas on one card have between them."""
+    """The packed matrices that a model's replicas on one card share."""
 
     def __init__(self, device: torch.device) -> None:
         self.packed: dict[tuple[Tensor, ...], tuple[torch.Tensor | None, ...]] = {}

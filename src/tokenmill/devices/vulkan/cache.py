@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.devices.vulkan.gpu import Block
+from tokenmill.devices.vulkan.gpu import Allocation
 from tokenmill.devices.vulkan.ir import Array
-from tokenmill.devices.vulkan.stream import Stream
+from tokenmill.devices.vulkan.stream import GpuStream
 from tokenmill.graph.ops import Attention, Cache, Indexer, Rotary
 from tokenmill.graph.tensor import Bytes
 from tokenmill.runtime.batch import PAGE_TOKENS, Move
 from tokenmill.runtime.index_page import IndexPage
 
 _DTYPES = {"f32": np.float32, "f16": np.float16, "q8": np.int8}
-_BLOCK_BYTES = 2**30
+_LARGEST_ALLOCATION = 2**30
 
 
-class Part(NamedTuple):
+class PagePart(NamedTuple):
     """A layer's keys or its values in a page, as [head][token][element].
 
     Zeros pad each head to whole quads of elements. With "q8", a scale for each head and token
@@ -55,10 +55,10 @@ class Part(NamedTuple):
         return [view.reshape(self.heads, PAGE_TOKENS, -1) for view in both if view.size]
 
 
-def parts(layer: Attention, cache_type: str) -> tuple[Part, Part]:
+def parts(layer: Attention, cache_type: str) -> tuple[PagePart, PagePart]:
     """With latent attention, the values are the latents, and also the rest of each key."""
-    keys = Part(cache_type, layer.kv_heads, layer.head_size, 0)
-    return keys, Part(cache_type, layer.kv_heads, layer.value_size, keys.end)
+    keys = PagePart(cache_type, layer.kv_heads, layer.head_size, 0)
+    return keys, PagePart(cache_type, layer.kv_heads, layer.value_size, keys.end)
 
 
 def layer_bytes(layer: Cache, cache_type: str) -> int:
@@ -68,17 +68,17 @@ def layer_bytes(layer: Cache, cache_type: str) -> int:
 
 
 class Slots:
-    """The slots of one kind. They lie in several blocks, since one may have only 2 GB."""
+    """The slots of one kind. They lie in several allocations, since one may have only 2 GB."""
 
-    def __init__(self, stream: Stream, count: int, slot_bytes: int) -> None:
+    def __init__(self, stream: GpuStream, count: int, slot_bytes: int) -> None:
         self._stream, self._bytes = stream, slot_bytes
-        self._each = max(_BLOCK_BYTES // max(slot_bytes, 1), 1)
+        self._each = max(_LARGEST_ALLOCATION // max(slot_bytes, 1), 1)
         firsts = range(0, count if slot_bytes else 0, self._each)
         sizes = (min(self._each, count - first) * slot_bytes for first in firsts)
-        self._blocks = [Block(stream.gpu, size, "device") for size in sizes]
-        block, index = np.divmod(np.arange(count if slot_bytes else 0, dtype=np.uint64), self._each)
-        starts = np.array([block.address for block in self._blocks], np.uint64)
-        self.addresses = np.append(starts[block] + index * slot_bytes, np.uint64(0))
+        self._allocations = [Allocation(stream.gpu, size, "device") for size in sizes]
+        which, index = np.divmod(np.arange(count if slot_bytes else 0, dtype=np.uint64), self._each)
+        starts = np.array([each.address for each in self._allocations], np.uint64)
+        self.addresses = np.append(starts[which] + index * slot_bytes, np.uint64(0))
         """Of each slot. The last is 0, which stands for the slot -1."""
 
     def __getitem__(self, slot: int) -> Bytes:
@@ -95,7 +95,7 @@ class Slots:
             self._stream.copy([(self._array(a), self._array(b)) for a, b in pairs], self._bytes)
 
     def _array(self, slot: int) -> Array:
-        return Array(int(self.addresses[slot]), block=self._blocks[slot // self._each])
+        return Array(int(self.addresses[slot]), allocation=self._allocations[slot // self._each])
 
 
 def move_keys(

@@ -12,9 +12,9 @@ from tokenmill.devices.vulkan import cache, card
 from tokenmill.devices.vulkan.executable import PARTIAL_FLOATS, VulkanExecutable
 from tokenmill.devices.vulkan.gpu import open_gpu
 from tokenmill.devices.vulkan.kernels import formula
-from tokenmill.devices.vulkan.stream import Stream
+from tokenmill.devices.vulkan.stream import GpuStream
 from tokenmill.devices.vulkan.tuning import Tuner
-from tokenmill.devices.vulkan.weights import Weights
+from tokenmill.devices.vulkan.weights import GpuWeights
 from tokenmill.graph import lora
 from tokenmill.graph.graph import Node
 from tokenmill.graph.ops import Attention, Cache, Formula, Kind, Linear, MatMul, Rotary
@@ -27,7 +27,7 @@ from tokenmill.runtime.step import StepLimits
 
 
 class VulkanFusion:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: GpuWeights) -> None:
         self._weights = weights
 
     def packing(self, layer: Linear) -> Hashable:
@@ -48,7 +48,7 @@ class VulkanDevice(Device[Any]):
         self.card = own = card.find(options.device)
         # Even one layer must not keep a slow GPU busy for seconds: see `program.py`.
         self.max_rows = 512 if own.kind == "discrete" else 256
-        self.weights = Weights(shard, options, own)
+        self.weights = GpuWeights(shard, options, own)
         self.formats, self.fusion = self.weights.formats, VulkanFusion(self.weights)
         adapters = sum(
             4 * a.rows * (a.shape[1] + b.rows) for _, a, b, _ in lora.updates(self.formats)
@@ -71,9 +71,9 @@ class VulkanDevice(Device[Any]):
         return 4 * self.max_rows * floats + 2**28
 
     @cached_property
-    def stream(self) -> Stream:
+    def stream(self) -> GpuStream:
         """The card is opened only now, since a device may be made just to be measured."""
-        return Stream(open_gpu(self.card))
+        return GpuStream(open_gpu(self.card))
 
     def matrix_bytes(self, matrix: Tensor) -> int:
         return self.weights.size_of(matrix)

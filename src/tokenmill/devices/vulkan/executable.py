@@ -28,10 +28,10 @@ from tokenmill.devices.vulkan.kernels.formula import Encoding
 from tokenmill.devices.vulkan.kernels.matmul import Operands, Tile
 from tokenmill.devices.vulkan.kernels.pages import Pages
 from tokenmill.devices.vulkan.packing import CHUNK
-from tokenmill.devices.vulkan.program import Grid, Program
+from tokenmill.devices.vulkan.program import GpuProgram, Grid
 from tokenmill.devices.vulkan.step import Bound, Mask, StepLists
-from tokenmill.devices.vulkan.stream import Stream
-from tokenmill.devices.vulkan.weights import Weights, padded
+from tokenmill.devices.vulkan.stream import GpuStream
+from tokenmill.devices.vulkan.weights import GpuWeights, padded
 from tokenmill.graph import ops
 from tokenmill.graph.graph import ALL, PerHead, Routed, Rows, RowSet, Unfolded
 from tokenmill.graph.ops import Attention, Bias, Cache, Rope, Term
@@ -52,8 +52,8 @@ class VulkanExecutable(Executable[Array]):
         self,
         limits: StepLimits,
         shard: Shard,
-        stream: Stream,
-        weights: Weights,
+        stream: GpuStream,
+        weights: GpuWeights,
         tuner: tuning.Tuner,
         caches: CacheStorage[Any],
         cache_type: str,
@@ -63,9 +63,9 @@ class VulkanExecutable(Executable[Array]):
         self._shard, self._stream, self._weights, self._tuner = shard, stream, weights, tuner
         self._caches, self._cache_type = caches, cache_type
         self._step = StepLists(stream.gpu, limits)
-        self._new_program = partial(Program, stream, self._step.size, self._step.bound(ALL))
+        self._new_program = partial(GpuProgram, stream, self._step.size, self._step.bound(ALL))
         self._program = self._new_program()
-        self.programs: list[Program] = []
+        self.programs: list[GpuProgram] = []
         self._stored: dict[Rows, Array] = {}
         self._mapped: dict[Rows, NDArray[np.float32]] = {}
         """The results that the kernels write into the host's memory."""

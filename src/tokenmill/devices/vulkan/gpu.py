@@ -29,7 +29,7 @@ _PREFERENCES = {
     "upload": (_LOCAL | _MAPPABLE, _MAPPABLE),
     "download": (_MAPPABLE | _CACHED, _MAPPABLE),
 }
-_ALIGNMENT, _LARGEST_BLOCK = 256, 2**27
+_ALIGNMENT, _LARGEST_SHARED = 256, 2**27
 
 
 class Gpu:
@@ -94,7 +94,7 @@ def open_gpu(card: cards.Card) -> Gpu:
         return _open[card]
 
 
-class Block:
+class Allocation:
     """One allocation, as one buffer. It is freed with the last `Array` that lies in it."""
 
     def __init__(self, gpu: Gpu, size: int, usage: Usage) -> None:
@@ -132,29 +132,29 @@ class Block:
 
 
 class Arena:
-    """Cuts small arrays from shared blocks, since a driver may allow only 4,096 allocations."""
+    """Cuts small arrays from shared allocations, of which a driver may allow only 4,096."""
 
     def __init__(self, gpu: Gpu, usage: Usage = "device") -> None:
         self._gpu, self._usage = gpu, usage
-        self._block: Block | None = None
+        self._allocation: Allocation | None = None
         self._used, self._next_size = 0, 2**20
 
     def take(self, size: int) -> Array:
         """So many bytes, with any contents."""
         size = max(size + -size % _ALIGNMENT, _ALIGNMENT)
         if size > self._next_size // 8:
-            self._next_size = min(2 * self._next_size, _LARGEST_BLOCK)
-            block = Block(self._gpu, size, self._usage)
-            return Array(block.address, block=block)
-        if not self._block or self._used + size > self._block.size:
-            self._block, self._used = Block(self._gpu, self._next_size, self._usage), 0
+            self._next_size = min(2 * self._next_size, _LARGEST_SHARED)
+            allocation = Allocation(self._gpu, size, self._usage)
+            return Array(allocation.address, allocation=allocation)
+        if not self._allocation or self._used + size > self._allocation.size:
+            self._allocation, self._used = Allocation(self._gpu, self._next_size, self._usage), 0
         self._used += size
-        return Array(self._block.address + self._used - size, block=self._block)
+        return Array(self._allocation.address + self._used - size, allocation=self._allocation)
 
 
 def mapped(array: Array, count: int, dtype: type) -> NDArray[Any]:
     """The first items of an array in "upload" or "download" memory, for the host."""
     size = count * np.dtype(dtype).itemsize
-    data = (ctypes.c_char * size).from_address(array.block.mapped + array.offset)
-    vars(data)["block"] = array.block
+    data = (ctypes.c_char * size).from_address(array.allocation.mapped + array.offset)
+    vars(data)["allocation"] = array.allocation
     return np.frombuffer(memoryview(data), dtype)

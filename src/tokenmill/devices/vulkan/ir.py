@@ -325,12 +325,12 @@ class Array:
     address: Any
     stride: int = 0
     kind: Kind = "float"
-    block: Any = field(default=None, repr=False)
-    """The `gpu.Block` that it lies in."""
+    allocation: Any = field(default=None, repr=False)
+    """The `gpu.Allocation` that it lies in."""
 
     @property
     def offset(self) -> int:
-        return int(self.address - self.block.address)
+        return int(self.address - self.allocation.address)
 
     def after(self, bytes: Int) -> "Array":
         shift = bytes.to("address") if isinstance(bytes, Value) else bytes

@@ -9,7 +9,7 @@ from tokenmill.devices.vulkan import binding as vk
 from tokenmill.devices.vulkan import ir
 from tokenmill.devices.vulkan.gpu import COMPUTE_STAGE, Gpu
 from tokenmill.devices.vulkan.ir import Array
-from tokenmill.devices.vulkan.stream import Stream, barrier
+from tokenmill.devices.vulkan.stream import GpuStream, barrier
 
 Arguments = ParamSpec("Arguments")
 Grid = Callable[[], tuple[int, ...]]
@@ -28,7 +28,7 @@ class Dispatch(NamedTuple):
 
     def pipeline(self, gpu: Gpu) -> int:
         """Dispatches that differ only in their arrays' addresses share one."""
-        unplaced = partial(replace, address=0, block=None)
+        unplaced = partial(replace, address=0, allocation=None)
         key = self.kernel, _with_arrays(self.arguments, unplaced)
         if key not in gpu.pipelines:
             with ir.emitting(gpu.card) as module:
@@ -52,9 +52,9 @@ def _with_arrays(value: Any, change: Callable[[Array], Any]) -> Any:
     return value
 
 
-class Program:
+class GpuProgram:
     def __init__(
-        self, stream: Stream, size: Callable[[], Hashable] = tuple, rows: Callable[[], int] = int
+        self, stream: GpuStream, size: Callable[[], Hashable] = tuple, rows: Callable[[], int] = int
     ) -> None:
         """`size` gives all that decides the next step's grids, and `rows` a bound on its rows."""
         self._stream, self._size, self._rows = stream, size, rows

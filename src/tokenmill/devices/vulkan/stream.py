@@ -26,7 +26,7 @@ _BARRIERS = {
         vk.info(Type.BARRIER, "II", 0x10000, 0x18000),  # any write, before any read or write
     ),
 }
-_in_flight: dict["Stream", object] = {}
+_in_flight: dict["GpuStream", object] = {}
 """Each busy stream, and what holds the arrays that it works on. An exception can leave a step
 running with no other reference to them, and a card faults on memory that is freed under it."""
 
@@ -37,7 +37,7 @@ def barrier(commands: int, whole: bool) -> None:
     vk.call("vkCmdPipelineBarrier", commands, before, after, 0, 1, memory, 0, None, 0, None)
 
 
-class Stream:
+class GpuStream:
     """Any thread may use it. Each `submit` first waits for the one before it."""
 
     def __init__(self, gpu: Gpu) -> None:
@@ -103,7 +103,7 @@ class Stream:
             with self.recording(self._copying) as commands:
                 for source, target in pairs:
                     region = vk.pack("3Q", source.offset, target.offset, size)
-                    buffers = source.block.buffer, target.block.buffer
+                    buffers = source.allocation.buffer, target.allocation.buffer
                     vk.call("vkCmdCopyBuffer", commands, *buffers, 1, region)
                     barrier(commands, whole=True)
             self.submit([self._copying], pairs)

@@ -18,8 +18,8 @@ from tokenmill.devices.vulkan.kernels.formula import encoded_stride
 from tokenmill.devices.vulkan.kernels.matmul import Operands, Tile
 from tokenmill.devices.vulkan.kernels.rows import RowCount
 from tokenmill.devices.vulkan.kernels.unpack import Packed
-from tokenmill.devices.vulkan.program import Program
-from tokenmill.devices.vulkan.stream import Stream
+from tokenmill.devices.vulkan.program import GpuProgram
+from tokenmill.devices.vulkan.stream import GpuStream
 from tokenmill.errors import DeviceError
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def candidates(card: Card, format: str, tokens: int) -> list[Tile]:
 
 
 class Tuner:
-    def __init__(self, stream: Stream, layout: str) -> None:
+    def __init__(self, stream: GpuStream, layout: str) -> None:
         """`layout` names the card, its driver and the kernels' code."""
         self._stream, self._card, self._layout = stream, stream.gpu.card, layout
         self._chosen: dict[str, dict[int, int]] = {}
@@ -74,7 +74,8 @@ class Tuner:
 
         def run(tile: Tile, repeats: int, rounds: int) -> tuple[bytes, float]:
             out = stream.constant(arena, np.zeros((tokens, width), np.float32))
-            program, grid = Program(stream), (-(-width // tile.outputs), -(-tokens // tile.tokens))
+            program = GpuProgram(stream)
+            grid = -(-width // tile.outputs), -(-tokens // tile.tokens)
             for _ in range(repeats):
                 program.add(
                     lambda: grid, tile.kernel, tile, Operands(count, inputs, weights, out, width)

@@ -12,7 +12,7 @@ from tokenmill.devices.vulkan.gpu import Arena, Gpu
 from tokenmill.devices.vulkan.kernels.formula import Encoding
 from tokenmill.devices.vulkan.kernels.unpack import Packed
 from tokenmill.devices.vulkan.packing import STRIP
-from tokenmill.devices.vulkan.stream import Stream
+from tokenmill.devices.vulkan.stream import GpuStream
 from tokenmill.graph import mixing
 from tokenmill.graph.graph import Node
 from tokenmill.graph.ops import MatMul
@@ -25,7 +25,7 @@ _PIECE = 2**22
 """Weights that a thread packs at a time, which bounds the host's memory."""
 
 
-class _Store:
+class _SharedMatrices:
     """The packed matrices that a model's replicas on one card share."""
 
     def __init__(self, card: Card) -> None:
@@ -33,20 +33,20 @@ class _Store:
         self.memory = free_bytes(card)
 
 
-_stores: WeakValueDictionary[object, _Store] = WeakValueDictionary()
+_stores: WeakValueDictionary[object, _SharedMatrices] = WeakValueDictionary()
 
 
 def padded(outputs: int) -> int:
     return outputs + -outputs % STRIP
 
 
-class Weights:
+class GpuWeights:
     def __init__(self, shard: Shard, options: RunnerOptions, card: Card) -> None:
         self._options, self._is_encoder = options, shard.is_encoder
         self._threads = options.threads or min(host.usable_cores(), 8)
         self.formats = options.formats(shard)
         self.bytes = sum(map(self.size_of, self.formats))
-        self._store = _stores.setdefault((card, *self.formats.items()), _Store(card))
+        self._store = _stores.setdefault((card, *self.formats.items()), _SharedMatrices(card))
         self.memory = self._store.memory
         """What was free on the card before the first replica came."""
 
@@ -60,7 +60,7 @@ class Weights:
             return "floats"
         return "mixed bytes" if self._is_encoder and mixing.mixes(matrix, format) else "bytes"
 
-    def load(self, stream: Stream, nodes: Sequence[Node]) -> None:
+    def load(self, stream: GpuStream, nodes: Sequence[Node]) -> None:
         arena, done = Arena(stream.gpu), 0
         with ThreadPoolExecutor(self._threads) as pool:
             for node in filter(lambda node: node.matrices, nodes):
@@ -81,7 +81,7 @@ class Weights:
 
     def _pack(
         self,
-        stream: Stream,
+        stream: GpuStream,
         arena: Arena,
         mixes: bool,
         matrices: Sequence[Tensor],

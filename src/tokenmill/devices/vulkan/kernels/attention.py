@@ -12,7 +12,7 @@ from itertools import cycle
 from typing import NamedTuple
 
 from tokenmill.devices.vulkan import ir
-from tokenmill.devices.vulkan.cache import Part
+from tokenmill.devices.vulkan.cache import PagePart
 from tokenmill.devices.vulkan.ir import Array, Shared, Value, Variable, loop, select, when
 from tokenmill.devices.vulkan.kernels import products
 from tokenmill.devices.vulkan.kernels.pages import Pages, rotated
@@ -47,13 +47,13 @@ class Scoring(NamedTuple):
 
 
 class _Slice(NamedTuple):
-    part: Part
+    part: PagePart
     first: int
     width: int
     """Padded to whole matrices."""
 
 
-def _slices(part: Part) -> list[_Slice]:
+def _slices(part: PagePart) -> list[_Slice]:
     """What is in shared memory at a time. A wide head's sums leave registers for less of it."""
     padded, step = part.size + -part.size % 32, 128 if part.size <= 128 else 64
     return [_Slice(part, at, min(padded - at, step)) for at in range(0, padded, step)]
@@ -63,7 +63,7 @@ def attend(
     blocks: Array,
     layer: Attention,
     pages: Pages,
-    parts: tuple[Part, Part],
+    parts: tuple[PagePart, PagePart],
     q: Array,
     scoring: Scoring,
     out: Partials,

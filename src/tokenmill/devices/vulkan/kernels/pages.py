@@ -1,10 +1,10 @@
-"""Finds tokens in the cache's pages, and stores keys and values there. See `cache.Part`."""
+"""Finds tokens in the cache's pages, and stores keys and values there. See `cache.PagePart`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tokenmill.devices.vulkan import ir
-from tokenmill.devices.vulkan.cache import Part
+from tokenmill.devices.vulkan.cache import PagePart
 from tokenmill.devices.vulkan.ir import Array, Value, Variable, select
 from tokenmill.devices.vulkan.kernels.rows import RowCount
 from tokenmill.runtime.batch import PAGE_TOKENS
@@ -22,7 +22,7 @@ class Pages(NamedTuple):
         """The layer's words in the page of a token, which counts from the table's start."""
         return Array(self.table[token // PAGE_TOKENS] + self.layer.address, kind="int")
 
-    def read(self, part: Part, head: Value, token: Value, quad: Value) -> list[Value]:
+    def read(self, part: PagePart, head: Value, token: Value, quad: Value) -> list[Value]:
         page, vector = self.of(token), head * PAGE_TOKENS + token % PAGE_TOKENS
         index = (vector * part.quads + quad) * part.quad_words
         words = page.after(part.start).load(index, part.quad_words)
@@ -48,7 +48,7 @@ def rotated(head: Callable[[Value], Value], i: Value, angles: Array | None, row:
 def store(
     count: RowCount,
     pages: Pages,
-    parts: tuple[Part, Part],
+    parts: tuple[PagePart, PagePart],
     k: Array,
     v: Array,
     angles: Array | None,
@@ -64,7 +64,7 @@ def store(
 
 
 def _store_head(
-    part: Part, x: Array, angles: Array | None, row: Value, page: Array, vector: Value
+    part: PagePart, x: Array, angles: Array | None, row: Value, page: Array, vector: Value
 ) -> None:
     def element(i: Value) -> Value:
         inside = rotated(x.__getitem__, ir.minimum(i, part.size - 1), angles, row)
