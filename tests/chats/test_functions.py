@@ -116,13 +116,15 @@ def test_only_the_types_of_the_models_parameters_must_exist():
 
 @pytest.mark.filterwarnings("error")
 def test_a_default_that_json_cannot_hold_is_not_shown_and_still_applies():
-    def shop(most: float = math.inf, after=...):
-        return f"{most} {after}"
+    unset = object()
+
+    def shop(most: float = math.inf, after=unset):
+        return f"{most} {after is unset}"
 
     with ScriptedModel.agent("Oh") as model:
         chat = model.chat(messages=calling("shop"), tools=[shop])
         chat.run_tools()
-        assert results(chat) == ["inf Ellipsis"] and '"default"' not in model.prompt()
+        assert results(chat) == ["inf True"] and '"default"' not in model.prompt()
 
 
 def test_what_a_function_raises_reaches_the_caller_and_not_the_model(model):

@@ -49,10 +49,12 @@ def effects(monkeypatch, tmp_path, pipe):
                 seen.append((source, options))
                 return model
 
+            def serve(catalog, sock, keys, **settings):
+                catalog.start()
+                seen.append(keys.callers)
+
             monkeypatch.setattr(tokenmill.library, "load", load)
-            monkeypatch.setattr(
-                tokenmill.server, "serve", lambda *a, **_: seen.append(a[2].callers)
-            )
+            monkeypatch.setattr(tokenmill.server, "serve", serve)
             pipe(b"" if "{}" in line else data)
             port = ["--port", "0"] * line.startswith("serve")
             code = main([*(word.format(path) for word in line.split()), *port])

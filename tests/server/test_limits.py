@@ -140,6 +140,7 @@ def test_every_route_refuses_a_large_body_before_it_comes_and_a_deep_one(serve, 
     served = serve("red", slot_save_path=tmp_path)
     for path in JSON_ROUTES:
         assert served.raw(path, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})[0] == 413, path
+    for path in {*JSON_ROUTES} - {"/api/pull", "/api/delete"}:  # These are off, and read no body.
         assert "recursion limit" in refusal(served, path, b'{"x":' + b"[" * 250 + b"]" * 250 + b"}")
 
 
