@@ -1,5 +1,6 @@
 """Several models in one server: which are in memory, and when."""
 
+import copy
 import json
 import random
 import threading
@@ -306,3 +307,32 @@ def test_a_request_with_no_known_model_finds_the_one_that_can_do_its_job(serve):
     vector = served.client.embeddings.create(model="text-embedding-3-small", input="Hi").data[0]
     assert len(vector.embedding) == 384
     assert served.raw("/v1/messages", asked | {"model": "embed"})[0] == 400
+
+
+def base_model(text):
+    checkpoint = copy.copy(smol())
+    checkpoint.chat_template = None
+    return ScriptedModel(text, checkpoint=checkpoint, name="base")
+
+
+def test_a_chat_with_no_known_model_goes_to_the_one_with_a_template(serve):
+    served = serve(base_model("red"), ScriptedModel("green", name="chat"))
+    asked = {"model": "gpt-4o", "messages": HI}
+    assert served.client.chat.completions.create(**asked).model == "chat"
+    assert served.anthropic.messages.create(**asked, max_tokens=9).content[0].text == "green"
+    assert served.ollama.chat(**asked).message.content == "green"
+    assert served.client.responses.create(input="Hi").output_text == "green"
+    # /apply-template makes a prompt for /completion, so the two must mean one model.
+    assert json.loads(served.raw("/completion", {"prompt": "Hi"})[1])["content"] == "red"
+    assert served.raw("/apply-template", {"messages": HI})[0] == 400
+
+
+def test_where_no_model_has_a_template_a_chat_goes_to_one_that_generates(serve):
+    embeds = replace(describe_checkpoint(smol()), capabilities=frozenset(["embedding"]))
+    with base_model("red") as base:
+        catalog = Catalog([ModelSpec("embed", pytest.fail, lambda: embeds), base])
+        served = serve(catalog=catalog, allow_request_templates=True)
+        for asked in {"messages": HI}, {"messages": HI, "model": "gpt-4o"}:
+            assert b"no chat template" in served.raw("/api/chat", asked)[1]
+            own = asked | {"chat_template": "{{ messages[0].content }}"}
+            assert json.loads(served.raw("/v1/chat/completions", own)[1])["model"] == "base"

@@ -266,23 +266,21 @@ class Catalog:
             raise HTTPException(404, f"there is no model: {_HAS_NONE}")
         return entries[0]
 
-    async def entry_for(self, task: str, name: str | None) -> CatalogEntry:
-        """As `entry`, but only models that can do `task` count as the first or the lone one.
+    async def entry_for(self, tasks: Sequence[str], name: str | None) -> CatalogEntry:
+        """As `entry`, but only models that can do the task count as the first or the lone one.
 
         So a client that sends its own maker's model names finds the chat model beside an embedder.
+        The task is the first of `tasks` that any model can do.
         """
+        # A short name always needs a scan, since a new model may fit it better.
         known = self._by_name.get(_normalized(name or ""))
         if self._source and self._source.changes and not (known and known.instance):
             await run_in_thread(self.rescan)
         if self.has_several and (not name or (self._may_stand_in(name) and not self._find(name))):
-            capable = []
-            for entry in self:
-                if await entry.can_do(task):
-                    capable.append(entry)
-                    if not name or len(capable) > 1:
-                        break
-            if len(capable) == 1:
-                return capable[0]
+            for task in tasks:
+                capable = await self._capable(task, most=2 if name else 1)
+                if capable:
+                    return capable[0] if len(capable) == 1 else self.entry(name)
         return self.entry(name)
 
     def check_health(self) -> bool:
@@ -295,6 +293,14 @@ class Catalog:
         """Close the models. Each open request ends with an error that its client can read."""
         self._end_start(False)
         await run_in_thread(self.pool.close)
+
+    async def _capable(self, task: str, most: int) -> list[CatalogEntry]:
+        """It stops at `most`, since each model's files have to be read once to tell."""
+        capable: list[CatalogEntry] = []
+        for entry in self:
+            if len(capable) < most and await entry.can_do(task):
+                capable.append(entry)
+        return capable
 
     def _end_start(self, succeeded: bool) -> None:
         with suppress(InvalidStateError):

@@ -34,10 +34,16 @@ ID_HEADER = "X-Request-Id"
 _PLAIN_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 """An id of the client's or of a proxy's is kept if it can be logged as it is."""
 
-# The capability that a route needs of a model, by a word in its path. The rest need "completion".
-_TASKS = {"embed": "embedding", "rerank": "rerank", "/audio/": "transcription", "infill": "infill"}
-# Exactly the models that have a chat template have the capability "tools".
-_TASKS |= dict.fromkeys(("/chat", "/messages", "/responses", "/apply-template"), "tools")
+# The capabilities that a route looks for in a model, best first, by a word in its path. Any other
+# route looks for "completion".
+_TASKS = {
+    "embed": ["embedding"],
+    "rerank": ["rerank"],
+    "/audio/": ["transcription"],
+    "infill": ["infill"],
+    # Exactly the models with a chat template have "tools". But a request may bring its own.
+    **{word: ["tools", "completion"] for word in ("/chat", "/messages", "/responses")},
+}
 
 
 @dataclass(slots=True)
@@ -125,8 +131,8 @@ def require_operator(request: Request, action: str = "change the server") -> Non
 async def entry_for(request: Request, name: str | None) -> CatalogEntry:
     """The model of that name, or else one that can do what the request's route asks."""
     path = request.scope["path"].removeprefix(settings_of(request).api_prefix)
-    task = next((task for word, task in _TASKS.items() if word in path), "completion")
-    return await catalog_of(request).entry_for(task, name)
+    tasks = next((tasks for word, tasks in _TASKS.items() if word in path), ["completion"])
+    return await catalog_of(request).entry_for(tasks, name)
 
 
 async def acquire_model(
