@@ -59,7 +59,7 @@ def test_another_programs_half_download_is_not_used(hub, tmp_path):
     listing.parent.mkdir(exist_ok=True)
     files = {name: {"size": 1, "blob_id": "0" * 40} for name in hub.files}
     listing.write_text(json.dumps({"format_version": 1, "files": files}))
-    with hub_module.access(offline=True), pytest.raises(ModelError, match=r"is downloaded$"):
+    with hub_module.access(offline=True), pytest.raises(ModelError, match=r"mill pull`$"):
         open_checkpoint("org/m")
     assert open_checkpoint("org/m").chat_template == tiny.CHATML
 

@@ -1,10 +1,12 @@
 """pull, search, list, show, rm, ps and stop, with the real hub client against a mock hub."""
 
 # ruff: noqa: F811  (fixtures are imported)
+import asyncio
 import gc
 import os
 import re
 import shutil
+import threading
 
 import huggingface_hub
 import pytest
@@ -13,7 +15,8 @@ import tokenmill
 from tests import tiny
 from tests.checkpoints.conftest import original, sharded  # noqa: F401
 from tests.checkpoints.mock_hub import files_of, go_offline, hub  # noqa: F401
-from tests.scripted import ScriptedModel
+from tests.cli.test_run_in_server import server
+from tests.scripted import PATIENCE, ScriptedModel
 from tokenmill import cli, storage
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.cli.control.service import listening
@@ -179,6 +182,41 @@ def test_a_second_quantization_at_a_newer_commit_leaves_the_first_its_name(run, 
     assert "earlier" not in run("pull", "org/G-1B-GGUF:Q8_0")
     assert names() == ["org/G-1B-GGUF:Q4_K_M", "org/G-1B-GGUF:Q8_0"]
     assert mock.downloads == [PROJECTOR, Q4, Q8]
+
+
+def test_a_pull_by_the_start_of_a_commit_is_not_called_an_earlier_version(run, mock, original):
+    commit = mock.publish("org/Tiny-1B", files_of(original))
+    mock.publish("org/Tiny-1B", files_of(original), commit[:7])
+    assert "earlier" not in run("pull", f"org/Tiny-1B@{commit[:7]}")
+    assert names() == [f"org/Tiny-1B@{commit}"]
+
+
+@pytest.mark.parametrize("links", [True], indirect=True)
+def test_a_pull_counts_no_file_that_another_revision_has_brought(run, mock, original, links):
+    mock.publish("org/Tiny-1B", files_of(original) | {"README.md": b"1"}, "v1")
+    run("pull", "org/Tiny-1B@v1")
+    mock.sizes, mock.downloads = {"model.safetensors": 10**15}, []
+    assert "to download" not in run("pull", "org/Tiny-1B")
+    assert names() == ["org/Tiny-1B", "org/Tiny-1B@v1"] and not mock.downloads
+
+
+@pytest.mark.parametrize("links", [True], indirect=True)
+@pytest.mark.parametrize("listing", [True, False])
+def test_a_quantization_that_came_without_its_projector_is_whole(run, mock, listing, links):
+    if listing:
+        huggingface_hub.snapshot_download("org/G-1B-GGUF", allow_patterns=[Q8])
+    else:
+        huggingface_hub.hf_hub_download("org/G-1B-GGUF", Q8)
+    mock.downloads.clear()
+    assert names() == ["org/G-1B-GGUF:Q8_0"] and "Q8_0 (gguf)" in run("show", "g")
+    assert not mock.downloads
+
+
+def test_a_projector_comes_from_the_commit_of_its_cached_model(mock, ggufs, links):
+    open_checkpoint("org/G-1B-GGUF")
+    mock.publish("org/G-1B-GGUF", ggufs | {Q4: ggufs[Q8], PROJECTOR: b"a newer one"})
+    assert open_checkpoint("org/G-1B-GGUF").projector.read_bytes() == b"a projector"
+    assert names() == ["org/G-1B-GGUF:Q4_K_M"] and mock.downloads == [Q4, PROJECTOR]
 
 
 def test_weights_that_arrive_damaged_are_refused(run, mock, links):
@@ -356,9 +394,79 @@ def test_ps_stop_and_rm_reach_the_running_server(run, tmp_path, monkeypatch):
         with listening(catalog, "http://here"):
             row = rf"org/Other-1B .* {two.ctx_size} +0 +2 minutes from now +http://here"
             assert re.search(row, run("ps"))
+            busy = catalog.pool.acquire(catalog.named("org/Other-1B"))
+            busy.last_used -= 1000  # Its idle time starts only when the request ends.
+            assert re.search("org/Other-1B .* 1 +2 minutes from now", run("ps"))
+            catalog.pool.release(busy)
             run("stop", "1b", fails="could be any of")
             assert "Stopped org/Other-1B" in run("stop", "other") and not two.alive
             run("stop", "other", fails="is not loaded")
             assert one.alive and "Other" not in run("ps")
             run("rm", "tiny")
             assert not one.alive
+
+
+@pytest.fixture
+def catalog(tmp_path, monkeypatch):
+    """That of a running `tokenmill serve`, whose models are scripted."""
+
+    def load(source, **options):
+        checkpoint = open_checkpoint(source)
+        checkpoint.projector  # noqa: B018  (a real load looks for it too)
+        return ScriptedModel("a", checkpoint=checkpoint)
+
+    monkeypatch.setenv("TOKENMILL_SERVERS_DIR", str(tmp_path / "servers"))
+    monkeypatch.setattr("tokenmill.library.load", load)
+    with server("--device", "cpu") as catalog:
+        yield catalog
+
+
+def requested(catalog, name):
+    """The model that a request for this name gets."""
+    instance = catalog.pool.acquire(asyncio.run(catalog.entry_for(["completion"], name)))
+    instance.ready.result(PATIENCE)
+    catalog.pool.release(instance)
+    return instance.model
+
+
+def test_a_server_leaves_its_loaded_model_once_a_pull_has_updated_it(run, mock, original, catalog):
+    run("pull", "org/Tiny-1B")
+    assert requested(catalog, "org/Tiny-1B").chat_template == tiny.CHATML
+    mock.publish("org/Tiny-1B", files_of(original) | {"chat_template.jinja": b"new"})
+    run("pull", "org/Tiny-1B")
+    assert requested(catalog, "org/Tiny-1B").chat_template == "new"
+
+
+def test_a_server_sees_a_projector_that_comes_after_its_model(run, catalog):
+    open_checkpoint("org/G-1B-GGUF")
+    assert requested(catalog, "org/G-1B-GGUF").checkpoint.projector is None
+    run("pull", "org/G-1B-GGUF")
+    assert requested(catalog, "org/G-1B-GGUF").checkpoint.projector.name == PROJECTOR
+
+
+def test_a_served_model_keeps_its_name_when_main_moves_away_from_it(run, mock, ggufs, catalog):
+    run("pull", "org/G-1B-GGUF")
+    mock.publish("org/G-1B-GGUF", ggufs | {"README.md": b"2"})
+    open_checkpoint("org/G-1B-GGUF:Q8_0")  # as `tokenmill run` downloads it
+    assert "org/G-1B-GGUF:Q4_K_M" not in names()
+    for name in "org/G-1B-GGUF:Q4_K_M", "hf.co/org/G-1B-GGUF", "g:q4_k_m":
+        assert requested(catalog, name).checkpoint.path.name == Q4
+
+
+def test_rm_waits_for_a_load_and_frees_what_it_packs(run, catalog, monkeypatch):
+    run("pull", "org/Tiny-1B")
+    entry, unload = catalog.named("tiny"), catalog.pool.unload
+    model, waited_for = entry.load(), threading.Event()
+
+    def load():
+        assert waited_for.wait(PATIENCE)
+        packed = storage.cache_path("weights", 1, "tiny")
+        storage.record_sources(packed, model.checkpoint.weight_files)
+        packed.write_bytes(b"packed")
+        return model
+
+    monkeypatch.setattr(entry, "load", load)
+    monkeypatch.setattr(catalog.pool, "unload", lambda each: (waited_for.set(), unload(each)))
+    catalog.pool.release(catalog.pool.acquire(entry))
+    assert "Waiting until" in run("rm", "tiny")
+    assert not model.alive and not stored() and not [*catalog]

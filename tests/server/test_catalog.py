@@ -306,6 +306,8 @@ def test_a_request_with_no_known_model_finds_the_one_that_can_do_its_job(serve):
     assert served.raw("/v1/chat/completions", {"messages": HI})[0] == 200
     vector = served.client.embeddings.create(model="text-embedding-3-small", input="Hi").data[0]
     assert len(vector.embedding) == 384
+    traffic = served.app.state.catalog.traffic  # The log and /metrics count its tokens too.
+    eventually(lambda: traffic.totals()[1]["embed", "", "prompt"] == 3)
     assert served.raw("/v1/messages", asked | {"model": "embed"})[0] == 400
 
 

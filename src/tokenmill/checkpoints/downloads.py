@@ -5,6 +5,7 @@ only files that are known to have been downloaded for it.
 """
 
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -42,6 +43,11 @@ class Download:
     def name(self) -> str:
         """Such as `owner/repo` or `owner/repo:Q4_K_M`. `load` takes it."""
         return str(self.hub_name)
+
+    @property
+    def is_off_branch(self) -> bool:
+        """Whether no cached branch or git tag points to its commit, which is then its revision."""
+        return bool(re.fullmatch("[0-9a-f]{40}", self.hub_name.revision or ""))
 
     @property
     def bytes(self) -> int:

@@ -57,9 +57,14 @@ def caches() -> list[Path]:
     return [storage.cache_root() / "hub", shared] if os.environ.get("TOKENMILL_CACHE") else [shared]
 
 
+def folder_name(id: str) -> str:
+    """The name of a repository's folder in a cache."""
+    return f"models--{id.replace('/', '--')}"
+
+
 def as_cached(id: str) -> str:
     """A repository's id in the letter case of its cached copy. The hub ignores case."""
-    wanted = f"models--{id.replace('/', '--')}"
+    wanted = folder_name(id)
     folders = [path.name for cache in caches() for path in cache.glob("models--*")]
     if wanted not in folders:
         wanted = next((name for name in folders if name.lower() == wanted.lower()), wanted)
@@ -83,7 +88,7 @@ def fetch_projector(repo: str, model: str) -> Path | None:
         name = naming.choose_projector(model, files)
         return None if name is None else get(name)
 
-    return _fetch(repo, gather, ())
+    return _fetch(repo, gather, (), companion=True)
 
 
 def fetch_head(repo: str, model: str) -> Path | None:
@@ -94,11 +99,15 @@ def fetch_head(repo: str, model: str) -> Path | None:
         paths = [get(shard) for shard in naming.gguf_shards(name)] if name else []
         return paths[0] if paths else None
 
-    return _fetch(repo, gather, ())
+    return _fetch(repo, gather, (), companion=True)
 
 
-def _fetch(repo: str, gather: Gather[T], families: Collection[str]) -> T:
-    """Run `gather` on a complete cached snapshot if there is one, and otherwise download."""
+def _fetch(repo: str, gather: Gather[T], families: Collection[str], companion: bool = False) -> T:
+    """Run `gather` on a complete cached snapshot if there is one, and otherwise download.
+
+    A `companion` of a cached model comes from that model's commit. A file of a newer one might not
+    fit it, and would move the cached branch away from its weights.
+    """
     snapshots = [
         found for cache in caches() if cache.is_dir() and (found := Snapshot.find(cache, repo))
     ]
@@ -116,6 +125,8 @@ def _fetch(repo: str, gather: Gather[T], families: Collection[str]) -> T:
             own = files if snapshot.commit == commit else _ask_for_listing(older)[1]
             snapshot.record_absent(own)
             return gather(own, snapshot.get)
+    if companion and snapshots and snapshots[0].commit != commit:
+        return _fetch(f"{snapshots[0].repo}@{snapshots[0].commit}", gather, families)
     fetched = download(repo, files, gather, caches()[0], families)
     if (fresh := Snapshot.find(caches()[0], repo)) and fresh.commit == commit:
         fresh.record_absent(files)
@@ -269,7 +280,7 @@ def _ask_for_listing(repo: str) -> tuple[str | None, list[str]]:
 def ask(repo: str, failure: str | None = None) -> "ModelInfo":
     """Ask the hub about a revision of a repository, and cache the names of its files."""
     if _access.get().offline:
-        raise ModelError(f"{repo} is not cached whole, and offline nothing is downloaded")
+        raise ModelError(f"{repo} is not cached whole, and is opened offline: run `tokenmill pull`")
     id, revision = _split(repo)
     with readable_errors(repo, failure):
         info = api().model_info(id, revision=revision, timeout=30)

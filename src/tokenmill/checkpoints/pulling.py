@@ -5,12 +5,16 @@ import shutil
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenmill.checkpoints import downloads, hub, leftovers, removal
 from tokenmill.checkpoints.downloads import Download
 from tokenmill.checkpoints.files import Stamp, file_hash, reading
 from tokenmill.checkpoints.remote import RemoteModel
 from tokenmill.errors import ModelError
+
+if TYPE_CHECKING:
+    from huggingface_hub import RepoFile
 
 
 class Pull:
@@ -127,7 +131,14 @@ class Pull:
     def _missing_from(self, cache: Path) -> list[str]:
         found = (hub.Snapshot.find(cache, repo) for repo in (self._repo, self._newest))
         snapshots = list(filter(None, found))
-        return [name for name in self._needed() if not any(self._has(s, name) for s in snapshots)]
+        # The client links to a blob that any other revision has brought.
+        blobs = cache / hub.folder_name(self.model.name.id) / "blobs"
+        return [
+            name
+            for name in self._needed()
+            if not any(self._has(snapshot, name) for snapshot in snapshots)
+            if not (name in self.model.files and (blobs / _hash(self.model.files[name])).exists())
+        ]
 
     def _needed(self) -> list[str]:
         return [*self.model.extras, *self.model.weights]
@@ -149,4 +160,9 @@ class Pull:
             with reading(path):
                 content = path.read_bytes()
             found = hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()  # as in git
-        return found == (file.lfs.sha256 if file.lfs else file.blob_id)
+        return found == _hash(file)
+
+
+def _hash(file: "RepoFile") -> str:
+    """It is also the name of the file's blob in the cache."""
+    return file.lfs.sha256 if file.lfs else file.blob_id

@@ -32,7 +32,9 @@ def check_removable(models: Collection[Download]) -> list[Download]:
 
 def remove(models: Collection[Download]) -> int:
     """Remove their files, except those that another model uses. Returns the bytes freed."""
-    others = check_removable(models)
+    others, names = check_removable(models), {each.name for each in models}
+    # The caller may have waited for a load to end, which has written packed weights since.
+    models = [each for each in downloads.scan(()) if each.name in names]
     packed = {path for each in models for path in each.packed}
     packed -= {path for each in others for path in each.packed}
     files = {file.file_path for each in models for file in each.files}

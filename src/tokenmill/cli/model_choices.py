@@ -14,7 +14,7 @@ from tokenmill.cli.loading import is_remote
 from tokenmill.cli.models_folder import find_models
 from tokenmill.cli.presets import Preset, read_presets
 from tokenmill.errors import ModelError, TokenmillError
-from tokenmill.library.downloads import full_name, list_downloads
+from tokenmill.library.downloads import Download, full_name, list_downloads
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,7 @@ class ModelChooser:
     def scan(self) -> list[ModelChoice]:
         """The models that are on disk now: in `--models-dir`, or in the hub's caches."""
         if self.offers_downloads:
-            return [
-                ModelChoice(
-                    each.name, each.name, [*each.aliases], downloaded=True, version=each.path
-                )
-                for each in list_downloads()
-            ]
+            return [*map(_download_choice, list_downloads())]
         found = find_models(Path(self._args.models_dir).expanduser()) if self.scans else []
         return [
             ModelChoice(str(each.path), each.name, [*each.short_names], version=_version(each.path))
@@ -84,6 +79,19 @@ class ModelChooser:
                 "--alias names one model: with several, name them in --models-preset"
             )
         return chosen
+
+
+def _download_choice(model: Download) -> ModelChoice:
+    names = [*model.aliases]
+    if model.is_off_branch:
+        # Any download from a newer commit moves `main` away from a model, even that of a README.
+        # Its clients keep their name for it, unless a newer version has that name now.
+        parsed = filter(None, map(model_names.parse, (model.name, *model.aliases)))
+        names += [str(name._replace(revision=None)) for name in parsed]
+    # A projector or a draft head may arrive after the weights.
+    ggufs = {file.file_path for file in model.files if file.file_name.lower().endswith(".gguf")}
+    version = model.path, frozenset(ggufs)
+    return ModelChoice(model.name, model.name, names, downloaded=True, version=version)
 
 
 def _choice(name: str) -> ModelChoice:

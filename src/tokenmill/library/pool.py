@@ -74,6 +74,11 @@ class ModelInstance:
         self.timer: threading.Timer | None = None
 
     @property
+    def expires(self) -> float:
+        """The earliest Unix time at which it is unloaded for being idle. It may be infinite."""
+        return (time.time() if self.users else self.last_used) + self.keep_alive
+
+    @property
     def retired(self) -> bool:
         """Whether it takes no new users, and is to be closed when its last one is done."""
         return self.entry.instance is not self
@@ -283,7 +288,7 @@ class ModelPool:
                 instance.timer = None
             if instance.users or instance.model is None or instance.entry.pinned:
                 return
-            left = instance.last_used + instance.keep_alive - time.time()
+            left = instance.expires - time.time()
             if left > 0 and not instance.retired:
                 if left < math.inf and not self._closed:
                     wait = min(left, threading.TIMEOUT_MAX)

@@ -99,10 +99,10 @@ class CatalogEntry(PoolEntry):
         return not model.alive if (model := self.model) else self.died and self.failure is not None
 
     async def local_info(self) -> Info | None:
-        """The model's metadata, or None if that needs a download or its files cannot be read."""
-        return await run_in_thread(self._local_info)
+        return await run_in_thread(self.read_info)
 
-    def _local_info(self) -> Info | None:
+    def read_info(self) -> Info | None:
+        """The model's metadata, or None if that needs a download or its files cannot be read."""
         if model := self.model:
             return model.info
         with suppress(TokenmillError):

@@ -22,10 +22,11 @@ class ServedModel(NamedTuple):
     name: str
     aliases: list[str]
     status: str
-    """One of unloaded, loading and loaded. Only a loaded model has the fields below."""
+    """One of unloaded, loading and loaded."""
     path: str | None = None
-    """Its folder, or its first GGUF file."""
+    """Its folder, or its first GGUF file, if it is loading or loaded."""
     memory_bytes: int = 0
+    """Only a loaded model has this and the fields below."""
     device: str = ""
     ctx_size: int = 0
     requests: int = 0
@@ -49,6 +50,10 @@ class RunningServer:
         Returns False if it was not loaded.
         """
         return bool(self.call("unload", name=name))
+
+    def rescan(self) -> None:
+        """Have it look for models that were added, replaced or removed."""
+        self.call("rescan")
 
     def call(self, command: str, **arguments: Any) -> Any:
         """Run a command of `service.py`, and return its result."""

@@ -89,16 +89,17 @@ def _models(catalog: Catalog) -> list[dict[str, Any]]:
 
 def _described(entry: CatalogEntry) -> ServedModel:
     described = ServedModel(entry.name, [*entry.spec.aliases], entry.status)
-    if not ((instance := entry.instance) and (model := instance.model)):
+    if not (instance := entry.instance):
         return described
-    expires = instance.last_used + instance.keep_alive
+    if not (model := instance.model):
+        return described._replace(path=str(info.path) if (info := entry.read_info()) else None)
     return described._replace(
         path=str(model.info.path),
         memory_bytes=model.memory_bytes + model.cpu_bytes,
         device=model.device + "+cpu" * bool(model.cpu_bytes),
         ctx_size=model.ctx_size,
         requests=instance.users,
-        expires=expires if expires < math.inf else None,
+        expires=instance.expires if instance.expires < math.inf else None,
     )
 
 
@@ -112,4 +113,8 @@ def _unload(catalog: Catalog, name: str) -> bool:
     return True
 
 
-_COMMANDS: dict[str, Callable[..., Any]] = {"models": _models, "unload": _unload}
+_COMMANDS: dict[str, Callable[..., Any]] = {
+    "models": _models,
+    "rescan": Catalog.rescan,
+    "unload": _unload,
+}

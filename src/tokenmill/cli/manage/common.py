@@ -1,7 +1,8 @@
-"""What these commands share: tables, and the memory that a model has to fit in."""
+"""What these commands share: tables, the memory that a model has to fit in, and rescans."""
 
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from tokenmill.cli.flags import Parser, gibibytes
 from tokenmill.cli.terminal import print_text
@@ -25,6 +26,15 @@ def memory_for(args: Namespace) -> int:
     from tokenmill.devices import memory_with_cpu
 
     return int(args.memory or memory_with_cpu(args.device))
+
+
+def rescan_in_servers() -> None:
+    """Otherwise a server would go on using a loaded model that has been updated or removed."""
+    from tokenmill.cli.control.client import ServerGoneError, find_servers
+
+    for server in find_servers():
+        with suppress(ServerGoneError):
+            server.rescan()
 
 
 def print_table(rows: Iterable[Sequence[str]]) -> None:

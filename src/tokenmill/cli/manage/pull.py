@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 
 from tokenmill.cli.flags import Parser
-from tokenmill.cli.manage.common import add_memory_flags, memory_for
+from tokenmill.cli.manage.common import add_memory_flags, memory_for, rescan_in_servers
 from tokenmill.cli.terminal import print_note, print_text, progress_bar
 from tokenmill.errors import ModelError
 
@@ -34,12 +34,14 @@ def _pull(name: str, memory: int, *, force: bool) -> None:
     plan.check(force=force)
     if plan.bytes:
         print_note(f"{plan.name}: {plan.summary}.")
-    before = {each.name for each in list_stored()}
+    before = list_stored()
     with progress_bar("Downloading") as on_progress:
         plan.download(on_progress or (lambda done, total: None))
     plan.verify()
+    rescan_in_servers()
     state = "ready" if plan.bytes else "up to date"
     print_text(f"{plan.name} is {state}: tokenmill run {plan.name}\n")
+    names, paths = {plan.name, *(each.name for each in before)}, {each.path for each in before}
     for each in list_stored():
-        if each.name not in {*before, plan.name} and each.hub_name.revision:
+        if each.path in paths and each.name not in names:  # The update has taken its name.
             print_note(f"The earlier version is kept until you run: tokenmill rm {each.name}")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokenmill.cli.flags import Parser
+from tokenmill.cli.manage.common import rescan_in_servers
 from tokenmill.cli.terminal import print_note, print_text
 from tokenmill.errors import ModelError
 
@@ -31,6 +32,7 @@ def execute(args: Namespace) -> None:
     _unload({_place(model.path) for model in models})
     in_use = any(storage.is_held(path) for model in models for path in model.packed)
     freed = remove(models)
+    rescan_in_servers()
     print_text(f"Removed {', '.join(each.name for each in models)}: {gigabytes(freed)} freed\n")
     if in_use:
         print_note("Another process has its packed weights open, and frees them when it ends.")
@@ -43,6 +45,8 @@ def _unload(paths: set[Path]) -> None:
         with suppress(ServerGoneError):
             for model in server.models():
                 if model.path and _place(Path(model.path)) in paths:
+                    if model.requests or model.status == "loading":
+                        print_note(f"Waiting until {server.url} is done with {model.name}...")
                     server.unload(model.name)
 
 

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill import budget
 from tokenmill.errors import TokenmillError
-from tokenmill.library import Delta, Pending, Prefix
+from tokenmill.library import Delta, Embeddings, Pending, Prefix, Ranking, Transcript, Usage
 from tokenmill.server.errors import envelope, explain
 from tokenmill.server.handling.context import current_request, slots_of, while_connected
 from tokenmill.server.slots import SlotTask, occupy
@@ -34,7 +34,7 @@ _dumps = json.JSONEncoder(
 ).encode
 _BODY = "http.response.body"
 _PIECE_BYTES = 1 << 18
-_Result = TypeVar("_Result")
+_Result = TypeVar("_Result", bound=Embeddings | Ranking | Transcript)
 
 
 def build_info() -> str:
@@ -227,5 +227,8 @@ class PendingReply(Response, Generic[_Result]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with while_connected(receive, self._pending.close):
-            response = await run_in_thread(self._render, await self._pending)
+            result = await self._pending
+            output = result.completion_tokens if isinstance(result, Transcript) else 0
+            current_request.get().usages.append(Usage(result.prompt_tokens, output))
+            response = await run_in_thread(self._render, result)
         await response(scope, receive, send)

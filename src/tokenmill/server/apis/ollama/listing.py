@@ -47,7 +47,7 @@ async def _running(request: Request) -> Response:
             state = {
                 "size": model.memory_bytes + model.cpu_bytes,
                 "size_vram": model.memory_bytes if model.on_gpu else 0,
-                "expires_at": date(min(instance.last_used + instance.keep_alive, _NEVER)),
+                "expires_at": date(min(instance.expires, _NEVER)),
                 "context_length": model.ctx_size,
             }
             models.append(_summary(entry, await entry.local_info()) | state)
