@@ -123,6 +123,18 @@ def test_with_no_model_every_download_is_offered_as_it_comes_and_goes(start, loa
     assert "no model is named" in refusal(served, "org/small-1B:Q8_0")
 
 
+def test_a_short_name_that_is_in_use_costs_no_scan(start, loads, download, monkeypatch):
+    download("org/small-1B-Base")
+    served = start()
+    served.ollama.chat("small", HI)
+    download("org/small-1B")
+    with monkeypatch.context() as patch:
+        patch.setattr(served.app.state.catalog, "rescan", lambda: 1 / 0)
+        served.ollama.chat("small", HI)
+    served.ollama.chat("small-1B", HI)  # Before the scan, this too would mean the loaded model.
+    assert loads.sources == ["org/small-1B-Base:Q8_0", "org/small-1B:Q8_0"]
+
+
 def test_no_request_names_a_file_or_starts_a_download(start, loads, download, gguf):
     download("org/small")
     served = start()

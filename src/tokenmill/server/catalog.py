@@ -72,6 +72,8 @@ class CatalogEntry(PoolEntry):
         """Why its last load failed."""
         self.slots: dict[str, list[Slot]] = {}
         """llama.cpp's slots, by tenant. They are forgotten when the model is unloaded."""
+        self.short_name: str | None = None
+        """The name by which a request has last found it in a fresh scan."""
         self._last_properties: ModelProperties | None = None
         self._capabilities: frozenset[str] | None = None
 
@@ -272,10 +274,10 @@ class Catalog:
         So a client that sends its own maker's model names finds the chat model beside an embedder.
         The task is the first of `tasks` that any model can do.
         """
-        # A short name always needs a scan, since a new model may fit it better.
-        known = self._by_name.get(_normalized(name or ""))
-        if self._source and self._source.changes and not (known and known.instance):
+        if self._source and self._source.changes and not self._is_in_use(name or ""):
             await run_in_thread(self.rescan)
+            if name and len(found := self._find(name)) == 1:
+                found[0].short_name = name
         if self.has_several and (not name or (self._may_stand_in(name) and not self._find(name))):
             for task in tasks:
                 capable = await self._capable(task, most=2 if name else 1)
@@ -312,6 +314,16 @@ class Catalog:
             return [entry]
         names = map(_normalized, self._source.full_names(name) if self._source else ())
         return [*dict.fromkeys(by_name[each] for each in names if each in by_name)]
+
+    def _is_in_use(self, name: str) -> bool:
+        """Whether it names a loaded model, so that no scan is needed. One can take a second.
+
+        A short name's first use needs one, since a new model may fit that name better.
+        """
+        if entry := self._by_name.get(_normalized(name)):
+            return entry.instance is not None
+        found = self._find(name)
+        return len(found) == 1 and found[0].instance is not None and found[0].short_name == name
 
     def _may_stand_in(self, name: str) -> bool:
         """Whether another model may answer for an unknown name. None may for a removed model."""
