@@ -17,7 +17,7 @@ import pytest
 
 import tokenmill.library
 from tests import tiny
-from tests.scripted import HI, PATIENCE, ScriptedModel, eventually
+from tests.scripted import HI, PATIENCE, ScriptedModel, eventually, smol
 from tests.server.conftest import Served
 from tokenmill import storage
 from tokenmill.checkpoints import hub
@@ -40,6 +40,7 @@ def loads(monkeypatch):
     """Any name loads, as a model that answers "red", once `gate` is open."""
     seen = SimpleNamespace(sources=[], models=[], gate=threading.Event(), error=None)
     seen.gate.set()
+    smol()  # It is opened once, and must be before `start` empties the caches.
 
     def load(source, **options):
         seen.sources.append(source)
