@@ -134,6 +134,12 @@ def test_a_system_message_stays_in_its_place(start, wanted):
     assert second.usage.cached_tokens >= first.usage.prompt_tokens
 
 
+def test_user_messages_in_a_row_are_joined_where_roles_must_alternate():
+    with ScriptedModel.agent("Yes", template=ALTERNATES + tiny.CHATML) as model:
+        model.generate([*HI, {"role": "user", "content": "More"}])
+    assert "user\nHi\n\nMore<|im_end|>" in model.prompt()
+
+
 @pytest.mark.parametrize("template", [AGENT_TEMPLATE, "{# <think> #}" + tiny.CHATML])
 def test_reasoning_calls_and_results_reach_the_prompt_in_order(template):
     with ScriptedModel.agent(f"<think>Ponder</think>Checking{WEATHER}", template=template) as model:

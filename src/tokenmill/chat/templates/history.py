@@ -154,11 +154,11 @@ def _with_null_as_option(value: Any) -> Any:
 def _with_system_placed(messages: list[Message], template: TemplateCapabilities) -> list[Message]:
     """Turn a system message that the template would refuse, drop or move into ordinary text.
 
-    It becomes a user message, or joins the message before it.
+    It becomes a user message, or joins the message before it. User messages in a row are joined
+    too, if the template demands that roles alternate.
     """
     placed: list[Message] = []
     texts: list[list[str]] = []  # the parts of each placed message's content
-    after_unsupported = False
     for message in messages:
         role, last = message["role"], placed[-1]["role"] if placed else None
         unsupported = role == "system" and not (
@@ -166,16 +166,13 @@ def _with_system_placed(messages: list[Message], template: TemplateCapabilities)
         )
         # It must join a tool result, since in many templates a user message ends the tool loop.
         joins = (unsupported and last in ("system", "tool")) or (
-            last == "user"
-            and (unsupported or (after_unsupported and role == "user"))
-            and template.alternates
+            last == "user" and (unsupported or role == "user") and template.alternates
         )
         if joins:
             texts[-1].append(message["content"])
         else:
             placed.append(message | {"role": "user"} if unsupported else message)
             texts.append([message["content"]])
-        after_unsupported = unsupported
     return [m | {"content": _joined(*own)} for m, own in zip(placed, texts, strict=True)]
 
 
