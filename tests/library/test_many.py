@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import sys
 
 import pytest
 
@@ -54,6 +55,17 @@ def test_the_bar_is_on_stderr_and_leaves_stdout_alone(model, monkeypatch, capsys
         print(answer.text)
     out, err = capsys.readouterr()
     assert out == "red green blue\n" * 2 and ("2/2" in err) == progress
+
+
+def test_the_bar_changes_no_printed_text_and_ends_with_the_last_answer(model, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    text, stderr = "x[i] = 1 :smile: [/INST] " * 9, sys.stderr
+    answers = model.generate_many(["a", "b"])
+    next(answers)
+    print(text, end="", flush=True, file=sys.stderr)
+    assert text in capsys.readouterr().err
+    next(answers)
+    assert sys.stderr is stderr and "2/2" in capsys.readouterr().err
 
 
 def test_cancelling_agenerate_cancels_its_request(model):

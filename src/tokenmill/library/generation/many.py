@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 
 from tokenmill.errors import RequestError
@@ -21,10 +21,12 @@ def answers(
 ) -> Generator[Answer, None, None]:
     """An error is raised in its prompt's place, so every answer before it is still yielded."""
     started: deque[Stream] = deque()
+    done = 0
     waiting, failure = enumerate(prompts), None
     total = len(prompts) if isinstance(prompts, Sized) else None
     try:
-        with _progress_bar(total, progress) as advance:
+        with ExitStack() as bar:
+            advance = bar.enter_context(_progress_bar(total, progress))
             while True:
                 try:
                     for index, prompt in islice(waiting, 0 if failure else AHEAD - len(started)):
@@ -36,6 +38,8 @@ def answers(
                 answer = started[0].answer()
                 started.popleft().close()
                 advance()
+                if (done := done + 1) == total:
+                    bar.close()  # A caller such as `zip` never asks for more.
                 yield answer
     finally:
         for stream in started:
@@ -57,7 +61,8 @@ def _progress_bar(total: int | None, wanted: bool) -> Iterator[Callable[[], None
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    console = Console(stderr=True)
+    # What the caller prints passes through this console, which must not style it or wrap it.
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     with Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
