@@ -238,7 +238,7 @@ def test_a_long_chat_leaves_out_old_turns_and_says_so(loads, capsys, flag):
     assert chat(f"org/m --system Brief {flag}", *messages) == 0
     err, model = capsys.readouterr().err, loads[0].model
     if flag:
-        assert "prompt is too long" in err and "no longer sees" not in err
+        assert "prompt is too long" in err and "no longer sees" not in err and "/undo" in err
         return
     assert kept() == messages and "error" not in err
     assert "Brief" in model.prompt() and messages[0] not in model.prompt()

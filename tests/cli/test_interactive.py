@@ -116,7 +116,8 @@ def test_set_reads_ollamas_values_as_ollama_does(model):
         ("/set parameter temperature", "/set NAME VALUE"),
         ("/set parameter temperature hot", "'hot' is not a valid number"),
         ("/set parameter top_p 2", "top_p"),
-        ("/set parameter num_ctx 8192", "num_ctx: unknown parameter"),
+        ("/set parameter num_gpu 8", "num_gpu: unknown parameter"),
+        ("/set parameter num_ctx 8192", "--continue --ctx-size N"),
     ],
 )
 def test_a_command_is_never_sent_to_the_model(model, capsys, line, cause):
@@ -138,7 +139,13 @@ def test_files_that_a_failed_turn_drops_are_mentioned(model, capsys):
 
 def test_a_message_that_does_not_fit_leaves_the_chat_open(model, capsys):
     (prompt,) = converse(model, "1" * 600 + "\rshort\r/exit\r")
-    assert "1" not in prompt and "prompt is too long" in capsys.readouterr().err
+    assert "1" not in prompt and "prompt is too long" in (err := capsys.readouterr().err)
+    assert "Shorten the message." in err and "/undo" not in err
+
+
+def test_retry_sends_a_message_that_failed_and_keeps_the_answer_before_it(model):
+    _, second, again = converse(model, f"one\r/image {__file__}\rtwo\r/retry\r/retry\r{CTRL_D}")
+    assert second == again and second.endswith("red green blue\nuser\ntwo\nassistant\n")
 
 
 def test_ctrl_c_stops_the_answer_and_the_chat_goes_on(model, monkeypatch):

@@ -26,7 +26,7 @@ def speeds(answer: "Answer", context: int) -> str:
 
 def left_out(answer: "Answer", context: int) -> str:
     messages = _count(len(answer.left_out), "old message")
-    return f"[The context of {context} tokens is full, so the model no longer sees {messages}.]"
+    return f"[The chat has outgrown {context} tokens, so the model no longer sees {messages}.]"
 
 
 def show_end(messages: Sequence[Mapping[str, Any]], markdown: bool) -> None:

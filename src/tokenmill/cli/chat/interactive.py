@@ -50,10 +50,7 @@ _HELP = """\
 /exit                       leave
 //word                      send /word as text
 """
-_FULL = """\
-Shorten the message, or make room with /undo or /clear.
-For a longer turn, start again with a larger --ctx-size, or with --context-shift.
-"""
+_LONGER_TURN = "For a longer turn, start again with a larger --ctx-size, or with --context-shift."
 
 
 class Terminal:
@@ -61,6 +58,7 @@ class Terminal:
         """`media` has the images and the audio for the first message."""
         self._session, self._media = session, media
         self._speeds = "There is no answer yet."
+        self._failed = ""  # the last message, if an error kept it out of the chat
 
     def converse(self) -> None:
         keys = KeyBindings()
@@ -77,17 +75,24 @@ class Terminal:
                 return
             except TokenmillError as error:
                 print_error(error)
-                full = isinstance(error, ContextLengthError)
-                print_note(_FULL if full else "")
+                print_note(self._context_advice() if isinstance(error, ContextLengthError) else "")
+
+    def _context_advice(self) -> str:
+        settings = self._session.chat.settings
+        # If old turns make way by themselves, taking one back would lose it and gain nothing.
+        drops_turns = settings.get("truncate") or settings.get("context_shift")
+        room = "" if drops_turns else ", or make room with /undo or /clear"
+        return f"Shorten the message{room}.\n{_LONGER_TURN}\n"
 
     def _handle(self, line: str) -> None:
-        text = line.strip()
+        text, note = line.strip(), ""
         if command := _COMMAND.match(text):
-            print_note(self._run_command(command[0], text[command.end() :].strip()))
+            note = self._run_command(command[0], text[command.end() :].strip())
         elif re.match(r"//\w", text) and _COMMAND.match(text[1:]):
             self._send(text[1:])
         else:
             self._send(line if text else "")
+        print_note(note)
 
     def _run_command(self, typed: str, argument: str) -> str:
         """Returns what to tell the user."""
@@ -148,16 +153,19 @@ class Terminal:
 
     def _send(self, text: str) -> None:
         # Clear them first, so that a bad file fails only this message.
-        media, self._media = self._media, {}
+        media, self._media, self._failed = self._media, {}, text
         try:
             self._report(self._session.send(text, media))
         except RequestError:
             if any(media.values()):
                 print_note("The files of this message were taken off: add them again to retry.")
             raise
-        print_note("")
+        self._failed = ""
 
     def _retry(self) -> str:
+        if self._failed:
+            self._send(self._failed)
+            return ""
         chat = self._session.chat
         before = chat.messages
         self._report(self._session.regenerate())
@@ -182,6 +190,11 @@ def _changes(argument: str) -> dict[str, Any]:
             if text.startswith('"""') and text.count('"""') == 1:
                 raise RequestError('the """ is not closed: add lines with Alt-Enter, then close it')
             return {"system": _unquoted(text) or None}
+        case "num_ctx" | "ctx_size" | "ctx-size", _:
+            raise RequestError(
+                "the context is set when a model loads: leave, and go on with "
+                "`tokenmill run --continue --ctx-size N`"
+            )
         case "stop", [text] if text.lower() != "default":
             return {"stop": [*map(_unquoted, _WORD.findall(text))]}
         case _, [text]:
