@@ -91,10 +91,20 @@ def test_an_agent_keeps_its_task_and_each_call_with_its_results(model, reminders
         calls = [call["id"] for m in shown for call in m.get("tool_calls", ())]
         assert calls == [m["tool_call_id"] for m in shown if m["role"] == "tool"]
         assert user("The task") in shown and len(calls) >= 2 * min(n + 1, 2)
-    assert shown[:2] == [SYSTEM, user("The task")] and shown[2]["tool_calls"]
+    assert shown[:2] == [SYSTEM, user("The task")] and shown[2 + reminders]["tool_calls"]
     assert 3 <= len(set(cuts)) <= 9
     later = [*messages, assistant("Done."), user("Thanks")]
     assert user("The task") in kept(later, ask(model, later, tools=TOOLS).left_out)
+
+
+def test_an_agent_that_was_interrupted_keeps_its_new_task(model):
+    def calls(ids):
+        return [each for id in ids for each in (assistant("", id), result(id, "word " * 50))]
+
+    tasks = [user("The task"), user("No, this one")]
+    messages = [tasks[0], *calls("ab"), user("Wait"), *calls("c"), tasks[1], *calls("defghijklmno")]
+    shown = kept(messages, ask(model, messages).left_out)
+    assert shown[:2] == tasks and shown[2:] == messages[2 - len(shown) :] and len(shown) < 24
 
 
 def test_a_late_result_keeps_its_call(model):

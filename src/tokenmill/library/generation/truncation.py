@@ -39,8 +39,14 @@ class _Cut(NamedTuple):
     """Of the messages between the system prompt and `end`, only those in `kept` stay."""
 
     end: int
-    kept: range = range(0)
+    task: range = range(0)
     """For a cut within a turn, the messages by which the user began that turn."""
+    update: tuple[int, ...] = ()
+    """The user's last text message between `task` and `end`, which may have changed the task."""
+
+    @property
+    def kept(self) -> list[int]:
+        return [*self.task, *self.update]
 
 
 class _HasLength(Protocol):
@@ -72,7 +78,7 @@ class Truncation:
         wanted = max_tokens or context
 
         def left_out(cut: _Cut) -> tuple[int, ...]:
-            return tuple(at for at in range(start, cut.end) if at not in cut.kept)
+            return tuple(sorted({*range(start, cut.end)} - {*cut.kept}))
 
         @lru_cache(3)  # A plan holds its decoded media.
         def planned(cut: _Cut) -> _Plan:
@@ -144,22 +150,26 @@ def _cuts(messages: list[dict[str, Any]], start: int) -> Iterator[_Cut]:
     """
     parted = _parting_a_call(messages)
     turn, answered = start, None  # where this turn starts, and its first message by the assistant
+    update: tuple[int, ...] = ()
     previous = start  # the last message that is not a system message
     for at in range(start, len(messages)):
         if (role := messages[at]["role"]) == "system":
             continue
         before = messages[previous]
-        if role == "user" and before["role"] == "assistant" and "tool_calls" not in before:
-            if not parted[previous + 1]:
-                turn, answered = previous + 1, None
-                yield _Cut(turn)
+        ends_turn = before["role"] == "assistant" and "tool_calls" not in before
+        if role == "user" and ends_turn and not parted[previous + 1]:
+            turn, answered, update = previous + 1, None, ()
+            yield _Cut(turn)
+        elif role == "user" and answered is not None:
+            if not STAND_IN.search(messages[at]["content"]):  # An image here is usually a tool's.
+                update = (at,)
         elif role == "assistant" and answered is None:
             answered = at
         # A last message by the assistant is continued, so it needs the results before it.
         elif role == "assistant" and before["role"] != "assistant" and at < len(messages) - 1:
             assert answered is not None
             if not parted[at]:
-                yield _Cut(at, range(turn, answered))
+                yield _Cut(at, range(turn, answered), update)
         previous = at
 
 
@@ -180,7 +190,7 @@ def _on_grid(cuts: list[_Cut], offsets: list[int], step: float) -> Iterator[_Cut
     """The first cut after each multiple of `step` tokens. Only a turn longer than that is split."""
     reached = 0.0
     for cut in cuts:
-        if cut.kept and offsets[cut.end] - offsets[cut.kept.start] < step:
+        if cut.task and offsets[cut.end] - offsets[cut.task.start] < step:
             continue
         if offsets[cut.end] // step > reached:
             reached = offsets[cut.end] // step
