@@ -79,6 +79,7 @@ def test_a_conversation_stays_with_its_replica_and_survives_it(monkeypatch):
         with pytest.raises(openai.BadRequestError, match="not stored"):
             await ask("Hi", last, key="b")
         assert (await client.responses.retrieve(last.id)).output_text == "green"
+        assert len((await client.responses.input_items.list(last.id)).data) == 9
         await client.responses.delete(last.id)
         with pytest.raises(openai.NotFoundError, match="not stored"):
             await client.responses.retrieve(last.id)

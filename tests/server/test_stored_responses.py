@@ -79,6 +79,20 @@ def test_a_response_can_be_fetched_and_deleted(red, stream):
     assert is_unknown(red, first) and is_unknown(red, second)
 
 
+def test_the_input_of_a_response_is_listed_in_pages(red):
+    patch = {"type": "apply_patch_call", "call_id": "a", "operation": {"path": "x"}}
+    done = {"type": "apply_patch_call_output", "call_id": "a", "status": "completed"}
+    first = ask(red, False, [*HI, patch, done])
+    second, listed = go_on(red, first), red.client.responses.input_items.list
+    asked, call, _, answer, more = found = [*listed(second.id, order="asc", limit=2)]
+    assert (asked.content[0].text, call.operation.path, more.content[0].text) == ("Hi", "x", "More")
+    assert answer == first.output[0] and len({item.id for item in found}) == 5
+    assert listed(second.id).data == found[::-1] and listed(first.id).data == found[2::-1]
+    for bad in {"limit": 0}, {"order": "up"}, {"after": "nothing"}:
+        with pytest.raises(openai.BadRequestError, match=min(bad)):
+            listed(second.id, **bad)
+
+
 def test_nothing_is_kept_if_the_client_or_the_operator_says_so(red, serve):
     off = serve("red", response_store=0)
     for served, response in (red, ask(red, False, store=False)), (off, ask(off, True)):
@@ -90,7 +104,8 @@ def test_a_key_reaches_only_its_own_responses_and_evicts_only_those(serve):
     other = {"extra_headers": {"Authorization": "Bearer other"}}
     ours, theirs = ask(served, False), ask(served, False, **other)
     assert is_unknown(served, theirs)
-    for reach in served.client.responses.retrieve, served.client.responses.delete:
+    responses = served.client.responses
+    for reach in responses.retrieve, responses.delete, responses.input_items.list:
         with pytest.raises(openai.NotFoundError):
             reach(theirs.id)
     for _ in range(3):
