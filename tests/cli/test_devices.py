@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ from tests import tiny
 from tests.devices.stand_ins import StandIn
 from tokenmill import devices
 from tokenmill.cli import devices as command
-from tokenmill.cli import main
+from tokenmill.cli import main, serve
 from tokenmill.cli.devices import trial
+from tokenmill.cli.flags import Parser
+from tokenmill.cli.served_models import make_catalog
 from tokenmill.devices import choice, verdicts
 from tokenmill.devices.cpu.executable import CpuExecutable
 from tokenmill.devices.verdicts import Verdict
@@ -38,6 +41,11 @@ def taken(model_file, caplog):
     return load
 
 
+def catalog_of(*words):
+    serve.add_arguments(parser := Parser())
+    return make_catalog(parser.parse_args([*map(str, words)]))
+
+
 def test_auto_points_to_the_command_once_until_it_has_run(machine, taken, monkeypatch, caplog):
     [gpu] = machine.install(GB)
     monkeypatch.setattr(choice, "_may_have_gpu", lambda: True)
@@ -48,17 +56,38 @@ def test_auto_points_to_the_command_once_until_it_has_run(machine, taken, monkey
     assert taken(kv_type="q16") == ["cpu"] and taken(gpu_layers=0) == ["cpu"]
 
 
-def test_the_memory_for_models_follows_where_they_would_run(machine):
+def test_the_memory_for_models_follows_where_they_would_run(machine, tmp_path):
     ram = host.usable_memory()
     verdicts.save([Verdict(machine.install(8 * GB, 2 * GB)[0], None, 3.0)])
     assert devices.memory_of("auto") == devices.memory_of("vulkan") == 8 * GB
     assert devices.memory_of("vulkan", shares=[4, 1]) == 10 * GB
-    assert devices.memory_of("auto", gpu_layers=0) == ram
+    for flags in ["-ngl", "0"], ["--kv-type", "q16"]:
+        assert catalog_of(*flags, "--models-dir", tmp_path).pool.memory == int(0.9 * ram)
     assert devices.memory_with_cpu("auto") == ram + 8 * GB
     machine.install(GB // 10)  # Another program has taken the rest.
     assert devices.memory_of("auto") == ram
-    machine.install(8 * GB, kind="integrated")
+    machine.install(2 * GB, kind="integrated")
     assert devices.memory_with_cpu("auto") == devices.memory_with_cpu("cpu") == ram
+
+
+def test_a_server_of_many_models_unloads_one_rather_than_split_the_next(machine, tmp_path):
+    for name in "abcd":
+        tiny.write_folder(tmp_path / name, intermediate_size=1024, max_position_embeddings=256)
+    machine.install(int(2.65 * tokenmill.describe(tmp_path / "a").weight_bytes))
+    catalog = catalog_of("--models-dir", tmp_path, "--device", "vulkan", "--threads", 1)
+    with closing(catalog.pool) as pool:
+        for name in "ab":
+            (instance := pool.acquire(catalog.named(name))).ready.result()
+            assert (instance.model.on_gpu, instance.model.cpu_bytes) == (True, 0)
+            pool.release(instance)
+
+
+def test_a_card_with_two_drivers_counts_once(machine):
+    first, second = machine.install(GB, GB)
+    machine.gpus = [first, first._replace(name="vulkan:2", driver="other 1.0"), second]
+    verdicts.save(map(Verdict, machine.gpus, [None] * 3, [8.0, 9.0, 7.0]))
+    assert [gpu.name for gpu in choice.automatic()] == ["vulkan:2", "vulkan:1"]
+    assert choice.all_of("vulkan") == ["vulkan:0", "vulkan:1"]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +175,7 @@ elif action == "list":
                          for n in range(4)]}
 elif name == "vulkan:0":
     speeds = {"prompt": [900, 100], "decoding": [50, 10]}
-    answer = {"result": {"failure": None, "error": 0.02, "speeds": speeds, "speedup": 6.0}}
+    answer = {"result": {"failure": None, "error": 0.02, "speeds": speeds, "speedup": 126.0}}
 elif name == "vulkan:1":
     print("the driver gave up", file=sys.stderr, flush=True)
     os._exit(3)
@@ -164,6 +193,7 @@ def test_the_command_outlives_a_crash_and_keeps_the_verdicts(machine, taken, mon
     assert main(["devices", "vulkan:0", "vulkan:1", "vulkan:2"]) == 0
     shown = capsys.readouterr().out
     assert "decoding: 50 tokens/s, and 10 on the CPU" in shown and "0.1 GB free" in shown
+    assert "passed, at 126 times the CPU's speed" in shown
     assert "refused: its process ended with the status 3 (the driver gave up)" in shown
     monkeypatch.setattr(command, "_SECONDS_TO_CHECK", 0.2)
     assert main(["devices", "vulkan:3"]) == 0

@@ -1,6 +1,6 @@
 """A model that is divided between GPUs and the CPU, from free memory or by the user's options."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from tests.adapters import trained
 from tests.models import drafting, encoders, families, heads
 from tokenmill.errors import DeviceError, ModelError
 from tokenmill.graph import ops
+from tokenmill.runtime import host, sizing
 
 AMPLE = 10**9
 PROMPT = list(range(3, 43))
@@ -31,9 +32,9 @@ def mixtral(folder_of):
 
 @pytest.fixture(scope="module")
 def room(mixtral):
-    """The bytes for the mixture, and twice its context's cache, less some layers' experts."""
+    """The room for the mixture and its context's cache, less some layers' experts."""
     with load(mixtral, "cpu") as model:
-        device, cache = model.runner.device, 2 * 16 * model.runner.slot_bytes("page")
+        device, cache = model.runner.device, 16 * model.runner.slot_bytes("page") * 4 // 3 + 4
         experts = sum(map(device.matrix_bytes, device.shard.experts)) // 4
     return lambda without, replicas=1: device.weight_bytes + replicas * cache - without * experts
 
@@ -145,6 +146,33 @@ def test_named_gpus_each_get_a_copy_unless_one_is_too_small(machine, mixtral, ro
         assert answer(model) == on_cpu(mixtral)
 
 
+def test_copies_on_unlike_gpus_have_one_context(machine, folder_of):
+    folder = folder_of("llama", max_position_embeddings=8192)
+    with load(folder, "cpu") as model:
+        size = model.runner.device.weight_bytes + 256 * model.runner.slot_bytes("page")
+    machine.install(AMPLE, size)
+    with load(folder, "vulkan:0,1") as model:
+        assert [model.ctx_size, *(engine.context for engine in model.engines)] == [6144] * 3
+
+
+def test_a_gpu_that_is_full_is_left_out(machine, mixtral, room):
+    machine.install(room(2), 1000)
+    with load(mixtral, "vulkan:0,1") as model:
+        assert homes(model) == "c 0000 cc00 0"
+
+
+@pytest.mark.parametrize(("gpu", "split"), [(1, True), (3, False)])
+def test_an_integrated_gpu_leaves_ram_unless_its_memory_is_its_own(
+    machine, mixtral, room, monkeypatch, gpu, split
+):
+    ram = room(0)
+    monkeypatch.setattr(host, "usable_memory", lambda: ram)
+    monkeypatch.setattr(sizing, "MemoryLimit", partial(sizing.MemoryLimit, overhead=0))
+    machine.install(gpu * ram, kind="integrated")
+    with load(mixtral) as model:
+        assert bool(model.cpu_bytes) == split == (model.memory_bytes <= 0.75 * ram)
+
+
 def test_replicas_have_the_same_split_and_share_its_weights(machine, mixtral, room):
     machine.install(room(3, replicas=2))
     with load(mixtral, replicas=2) as model:
@@ -189,6 +217,20 @@ def test_a_draft_model_stays_on_the_gpu_if_it_leaves_half(
         assert list(model._replicas[0].draft.devices) == [draft_device]
         assert ("cpu" in model.runner.devices) == (share < 9)
         assert answer(model) == on_cpu(mixtral)
+
+
+@pytest.mark.large
+def test_a_draft_model_leaves_the_tower_its_room(machine, tmp_path):
+    from tests.media import vision
+
+    folder = vision.Seeing("gemma3", tmp_path / "model").folder
+    machine.install(AMPLE)
+    with load(folder, draft=folder, ctx_size=64) as model:
+        sizes = [own.weight_bytes for own in machine.loaded]
+        page = model.runner.slot_bytes("page") + model.runner.slot_bytes("window_page")
+    machine.install(sum(sizes) + 6 * page)
+    with load(folder, draft=folder, ctx_size=64) as model:
+        assert (len(machine.loaded), model.cpu_bytes) == (3, 0)
 
 
 @pytest.mark.large

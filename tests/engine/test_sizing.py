@@ -50,8 +50,13 @@ def test_an_integrated_gpu_leaves_most_of_the_ram_to_other_programs(size):
     assert on_gpu(8192, 8000, parallel=4) == CacheSize(8192, 2000)
     assert on_gpu(131072, 8000) == CacheSize(32000, 1000)
     assert on_gpu(131072, 2000) == CacheSize(16384, 512)
-    assert on_gpu(131072, 500) == CacheSize(8000, 250)
+    assert on_gpu(131072, 500) == CacheSize(12000, 375)
     assert on_gpu(131072, 8000, context=131072) == CacheSize(131072, 4096)
+
+
+def test_a_card_gives_more_than_half_only_to_reach_a_useful_context(size):
+    contexts = [size(131072, spare=n, device="vulkan").context for n in (400, 800, 2000)]
+    assert contexts == [9600, 16384, 32000]
 
 
 def test_a_model_that_does_not_fit_says_how_much_it_needs(size):
@@ -92,6 +97,7 @@ def test_whatever_is_accepted_fits_memory_and_holds_one_sequence(size):
         page, state = rng.choice([0, 1, 4] if window else [1, 4]), rng.choice([0, 20, 150])
         each = rng.choice([1, 13]) if window else 0
         options = {name: rng.choice([None, None, 40, 9000]) for name in ("context", "cache_tokens")}
+        options["device"] = rng.choice(["cpu", "vulkan"])
         try:
             got = size(rng.choice([100, 262144]), page, window, each, state, spare, **options)
         except ModelError:

@@ -47,7 +47,7 @@ def two_cards(vulkan, monkeypatch):
     [
         ({"cpu_moe": True}, "c 0000 cccc 0"),
         ({"n_cpu_moe": 2, "gpu_layers": 4, "tensor_split": [1, 1]}, "c c001 cc01 1"),
-        ({"memory": 2_500_000}, "c 0000 c000 0"),
+        ({"memory": 2_000_000}, "c 0000 c000 0"),
     ],
 )
 def test_a_split_mixture_agrees_with_transformers(two_cards, mixture, options, wanted):
@@ -63,6 +63,13 @@ def test_layers_on_two_like_cards_give_the_bits_of_one(two_cards, mixture):
         assert homes(spread) == "0 0001 0001 1"
         assert len({device.stream.gpu.handle for device in spread.runner.devices.values()}) == 2
         assert answer(spread) == answer(whole)
+
+
+def test_a_split_model_gives_the_same_answer_with_a_draft(vulkan, mixture):
+    with load(mixture, vulkan, cpu_moe=True) as model:
+        expected = answer(model)
+    with load(mixture, vulkan, cpu_moe=True, draft=mixture) as model:
+        assert answer(model) == expected
 
 
 def fail_once(monkeypatch, function, result):

@@ -16,7 +16,7 @@ from tokenmill.cli.control.signature import signature
 from tokenmill.cli.loading import is_remote, load_model, load_options, request_defaults
 from tokenmill.cli.model_choices import ModelChoice, ModelChooser
 from tokenmill.cli.presets import MODEL_SETTINGS
-from tokenmill.devices import memory_of
+from tokenmill.devices import device_for, memory_of, takes_gpu
 from tokenmill.errors import ModelError, TokenmillError
 from tokenmill.library import Info, Model, describe
 from tokenmill.library.downloads import full_name, matching
@@ -28,8 +28,10 @@ SHARE_OF_MEMORY = 0.9
 """How much of the memory several models or replicas may take together, without --memory."""
 _MAX_WEIGHTS_SHARE = 0.9
 """Weights that take more than this share of the budget leave too little for a useful context."""
+_GPU_CACHE_SHARE = 0.5
+"""On a GPU, a model's cache is sure of this share of its weights' size, if the budget has it."""
 _DESCRIBE_OPTIONS: tuple[str, ...] = ("weights", "lora", "mmproj", "pooling", "chat_template")
-_DESCRIBE_OPTIONS += ("device", "gpu_layers")
+_DESCRIBE_OPTIONS += ("device", "gpu_layers", "numa", "kv_type")
 _IDLE_SECONDS = 300
 """How long a server of all downloads keeps an idle model in memory by default, as Ollama does."""
 
@@ -42,18 +44,34 @@ class _MemoryShares:
     max_loaded: int = 1
     preloaded: list[ModelSpec] = field(default_factory=list)
 
-    def share(self, spec: ModelSpec) -> int:
+    def share(self, spec: ModelSpec, on_gpu: bool) -> int:
         """A model's `memory` option: its weights, plus an equal part of the rest for its cache."""
         assert self.bytes is not None
         if spec.ctx_size:
             return self.bytes
-        own = taken = spec.describe().weight_bytes
+        own = spec.describe().weight_bytes
+        cache = (self.bytes - self._with_company(spec)) // self.max_loaded
+        return min(own + max(cache, self.gpu_cache(spec)) if on_gpu else own + cache, self.bytes)
+
+    def gpu_cache(self, spec: ModelSpec) -> int:
+        """The least room for a model's cache on a GPU, which other models are unloaded to make.
+
+        With less, a model that fits would have layers on the CPU for as long as it stays loaded.
+        """
+        assert self.bytes is not None
+        own, taken = spec.describe().weight_bytes, self._with_company(spec)
+        room = int(_GPU_CACHE_SHARE * own)
+        return room if taken == own else min(room, (self.bytes - taken) // self.max_loaded)
+
+    def _with_company(self, spec: ModelSpec) -> int:
+        """Its weights. Preloaded models count each other's too, so that all can stay loaded."""
+        assert self.bytes is not None
         if any(each.load is spec.load for each in self.preloaded):
-            # Preloaded models leave room for each other's weights, so that all can stay loaded.
             with suppress(ModelError):
                 together = sum(each.describe().weight_bytes for each in self.preloaded)
-                taken = together if together <= _MAX_WEIGHTS_SHARE * self.bytes else own
-        return min(own + (self.bytes - taken) // self.max_loaded, self.bytes)
+                if together <= _MAX_WEIGHTS_SHARE * self.bytes:
+                    return together
+        return spec.describe().weight_bytes
 
 
 def make_catalog(args: Namespace) -> Catalog:
@@ -81,7 +99,7 @@ class _FlaggedModels:
         self._found = self.chooser.scan()
         self.chosen, self.changes = self.chooser.choose(self._found), self.chooser.scans
         self._alone = len(self.chosen) == 1 and not self.changes
-        placing = args.device, args.gpu_layers, args.tensor_split or ()
+        placing = device_for(vars(args)), args.tensor_split or ()
         memory = args.memory or (
             None if self._alone else int(SHARE_OF_MEMORY * memory_of(*placing))
         )
@@ -217,6 +235,12 @@ def _make_spec(
         # A model's files may have been replaced since it was loaded.
         return signatures.get(model) if model else _signature(source, args)
 
+    def on_gpu() -> bool:
+        return takes_gpu(device_for(vars(args)))
+
+    def cache_bytes() -> int:
+        return shares.gpu_cache(spec) if shares.bytes and on_gpu() else 0
+
     def load() -> Model:
         nonlocal source
         if context and (slots := getattr(args, "parallel", None)):
@@ -226,7 +250,7 @@ def _make_spec(
         if args.ctx_size and not alone and "completion" not in info().capabilities:
             # Cap it, so that a --ctx-size meant for chat models lets an embedder load too.
             args.ctx_size = min(args.ctx_size, info().trained_context)
-        args.memory = shares.bytes and shares.share(spec)
+        args.memory = shares.bytes and shares.share(spec, on_gpu())
         with _hub_access(args):
             model = load_model(source, args)
         model.checkpoint.tokenizer.warm_up()  # Later, it would stall the streams in progress.
@@ -243,7 +267,9 @@ def _make_spec(
     aliases = [alias for alias in (*getattr(args, "aliases", []), *hub_id) if alias != name]
     settings = {key: getattr(args, key) for key in MODEL_SETTINGS if key in chosen.values}
     remote = remote and not chosen.preload
-    spec = ModelSpec(name, load, info, aliases, context, remote, settings, signature_of)
+    spec = ModelSpec(
+        name, load, info, aliases, context, remote, settings, signature_of, cache_bytes
+    )
     return spec, model
 
 

@@ -25,7 +25,7 @@ __all__ = [
     "Placement",
     "RunnerOptions",
     "choose",
-    "cpu_bytes",
+    "device_for",
     "memory_of",
     "memory_with_cpu",
     "plan",
@@ -52,23 +52,30 @@ class Chosen(NamedTuple):
     automatic: bool = False
 
 
+def device_for(given: Mapping[str, Any]) -> str:
+    """The option `device` of `load`, or "cpu" if its other options rule out a GPU."""
+    needs_cpu = given["numa"] or given["kv_type"] == "q16"  # Both exist only on the CPU.
+    if given["gpu_layers"] == 0 or (given["device"] == "auto" and needs_cpu):
+        return CPU
+    return str(given["device"])
+
+
 def choose(given: Mapping[str, Any], options: RunnerOptions) -> Chosen:
     """From the options of `load`. It refuses what this machine lacks, before any download."""
-    device, shares = given["device"], given["tensor_split"] or ()
-    [options, *_] = [replace(options, device=name) for name in device_names(device)]
-    if given["gpu_layers"] == 0:
-        return Chosen(replace(options, device=CPU))
+    for name in device_names(given["device"]):
+        replace(options, device=name)  # which checks the name, also where the CPU is to be used
+    device, shares = device_for(given), given["tensor_split"] or ()
+    options = replace(options, device=device_names(device)[0])
     names = _gpu_names(device, shares)
     found: Mapping[str, GpuInfo | None] = dict.fromkeys(names)
-    # Those two options exist only on the CPU, so they choose it.
-    automatic = options.device == "auto" and not options.numa and options.kv_type != "q16"
-    if automatic:
+    if automatic := device == "auto":
         found = {gpu.name: gpu for gpu in choice.automatic()}
         names = sorted(found, key=lambda name: int(name.partition(":")[2])) if shares else [*found]
     if not found:
-        if shares or given["gpu_layers"] or given["cpu_moe"] or given["n_cpu_moe"]:
+        offloads = shares or given["gpu_layers"] or given["cpu_moe"] or given["n_cpu_moe"]
+        if offloads and given["gpu_layers"] != 0:
             log.warning("No GPU is in use, so nothing is offloaded: see `tokenmill devices`.")
-        return Chosen(replace(options, device=CPU) if options.device == "auto" else options)
+        return Chosen(replace(options, device=CPU) if automatic else options)
     if any(shares[len(names) :]):
         raise ModelError(f"tensor_split has more shares than there are GPUs: {', '.join(names)}")
     if shares:
@@ -85,19 +92,22 @@ def choose(given: Mapping[str, Any], options: RunnerOptions) -> Chosen:
 def plan(name: str, parts: Mapping[str, ModelPart], chosen: Chosen) -> list[Plan]:
     """Where each copy of a model runs. It is divided among the GPUs only if it has to be.
 
-    Each GPU that the user names gets a copy, if all can hold one. "auto" makes a single copy.
+    Each GPU that the user names gets a copy, if all can hold one, and the first copy has the least
+    room. "auto" makes a single copy.
     """
     if not chosen.gpus:
         return [{key: part.options for key, part in parts.items()}]
     names, memory = list(chosen.gpus), chosen.options.memory
-    splitter = Splitter(parts, names, chosen.offload, _open)
-    if len(chosen.offload.tensor_split) < 2:
-        each = memory if chosen.automatic else memory and memory // len(names)
-        whole = [found for gpu in names if (found := splitter.whole(gpu, each))]
-        if whole and (chosen.automatic or len(whole) == len(names)):
-            return whole[:1] if chosen.automatic else whole
     integrated = [key for key, gpu in chosen.gpus.items() if gpu.uses_host_memory]
-    return [splitter.divided(name, memory, integrated)]
+    splitter = Splitter(parts, names, integrated, chosen.offload, _open)
+    if len(chosen.offload.tensor_split) < 2:
+        if chosen.automatic:
+            whole = [found for gpu in names if (found := splitter.whole(gpu, memory))][:1]
+        else:
+            whole = splitter.copies(memory)
+        if whole:
+            return whole
+    return [splitter.divided(name, memory)]
 
 
 def takes_gpu(device: str) -> bool:
@@ -105,10 +115,8 @@ def takes_gpu(device: str) -> bool:
     return choice.may_be_automatic() if device == "auto" else device.startswith(gpus.INTERFACES)
 
 
-def memory_of(device: str, gpu_layers: int | None = None, shares: Sequence[float] = ()) -> int:
+def memory_of(device: str, shares: Sequence[float] = ()) -> int:
     """The bytes that models could take, on all the GPUs of a name such as "cuda:0,1"."""
-    if gpu_layers == 0:
-        return host.usable_memory()
     if device == "auto":
         free = sum(gpus.free_bytes(gpu.name) for gpu in choice.automatic())
         return free if free >= _LEAST_FREE else host.usable_memory()
@@ -133,21 +141,10 @@ def _gpu_names(device: str, shares: Sequence[float] = ()) -> list[str]:
 
 
 def release_sources(chosen: Chosen, parts: Iterable[ModelPart]) -> None:
-    """Call it after loading, so that an integrated GPU has the only copy of the weights in RAM.
-
-    The system could evict the files' pages itself, but CUDA does not count those as free memory.
-    """
+    """Call it after loading, so that an integrated GPU has the only copy of the weights in RAM."""
     if any(gpu.uses_host_memory for gpu in chosen.gpus.values()):
         host.drop_from_page_cache({path for part in parts for path in part.options.sources})
         budget.return_freed_memory()
-
-
-def cpu_bytes(runner: DecoderRunner | EncoderRunner) -> int:
-    """The part of its `memory_bytes` that a plan has left to the CPU."""
-    if (device := runner.devices.get(CPU)) is None:
-        return 0
-    caches = sum(slots.nbytes for slots in device.caches.slots.values())
-    return device.options.charged(device.weight_bytes) + int(caches)
 
 
 def start(

@@ -35,7 +35,7 @@ def all_of(interface: str) -> list[str]:
     """As in llama.cpp, only the discrete GPUs count if there are any."""
     present = gpus.found(interface) or [gpus.find(interface)]  # which says what is missing
     discrete = [gpu for gpu in present if gpu.kind == "discrete"]
-    return [gpu.name for gpu in discrete or present]
+    return [gpu.name for gpu in _once_each(discrete or present)]
 
 
 def automatic() -> list[GpuInfo]:
@@ -63,12 +63,20 @@ def automatic() -> list[GpuInfo]:
 def best(known: Iterable[Verdict]) -> list[GpuInfo]:
     """The fastest GPU that suits "auto", and those of its interface that are not much slower."""
     good = _fastest_first(verdict for verdict in known if verdict.suits_auto)
-    return [
+    return _once_each(
         verdict.gpu
         for verdict in good
         if verdict.gpu.interface == good[0].gpu.interface
         and verdict.speedup >= _SLOWEST_PARTNER * good[0].speedup
-    ]
+    )
+
+
+def _once_each(found: Iterable[GpuInfo]) -> list[GpuInfo]:
+    """A card is listed once for each of its drivers, as with RADV and AMDVLK. The first stays."""
+    first: dict[str, GpuInfo] = {}
+    for gpu in found:
+        first.setdefault(gpu.uuid, gpu)
+    return list(first.values())
 
 
 def _fastest_first(known: Iterable[Verdict]) -> list[Verdict]:
@@ -83,7 +91,8 @@ def may_be_automatic() -> bool:
 def _may_have_gpu() -> bool:
     """Asking a driver could take seconds, wake a sleeping card, or crash."""
     if sys.platform == "linux":
-        return any(any(Path("/dev").glob(name)) for name in ("nvidiactl", "dri/renderD*"))
+        names = "nvidiactl", "dri/renderD*", "dxg"  # The last is a GPU under WSL.
+        return any(any(Path("/dev").glob(name)) for name in names)
     return any(map(find_library, ("vulkan-1", "vulkan", "MoltenVK")))
 
 

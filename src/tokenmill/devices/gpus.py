@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tokenmill.errors import ModelError
+from tokenmill.runtime import host
 
 INTERFACES = ("vulkan", "cuda")
 
@@ -28,7 +29,10 @@ class GpuInfo(NamedTuple):
 
     @property
     def uses_host_memory(self) -> bool:
-        return self.kind in ("integrated", "software")
+        """Firmware may set memory aside for an integrated GPU, which the system never sees. One
+        that has more than the system does must have such memory."""
+        has_own = self.total_bytes > host.usable_memory()
+        return self.kind == "software" or (self.kind == "integrated" and not has_own)
 
 
 def found(interface: str) -> list[GpuInfo]:

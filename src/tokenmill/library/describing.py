@@ -58,7 +58,7 @@ def describe(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> I
     info = describe_checkpoint(
         checkpoint, given["weights"], given["mmproj"], given["chat_template"], networks
     )
-    on_gpu = given["gpu_layers"] != 0 and devices.takes_gpu(given["device"])
+    on_gpu = devices.takes_gpu(devices.device_for(given))
     return replace(info, pageable_bytes=info.weight_bytes) if on_gpu else info
 
 

@@ -25,7 +25,7 @@ from tokenmill.library.multimodal.tower import RunningTower, find_tower
 from tokenmill.models.whisper import SpeechEncoder
 from tokenmill.options import LoadOptions, Options, stated
 from tokenmill.options.loading import resolve_load_options
-from tokenmill.runtime.split import Plan
+from tokenmill.runtime.split import CPU, Plan
 
 log = logging.getLogger(__name__)
 
@@ -76,34 +76,30 @@ def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Model
     with _refusing_failed_gpu(), ExitStack() as on_failure:
         plans, started = devices.plan(target.name, parts, chosen), []
 
-        def start(starter: Any, part: str, plan: Plan, index: int, taken: int = 0) -> Any:
+        def start(starter: Any, part: str, plan: Plan, index: int) -> Any:
             """Start a replica of a part, if there is one, and close it if loading fails later."""
             if part not in parts:
                 return None
-            memory = plan[part].memory
-            own = replace(
-                plan[part],
-                replica=(index, given["replicas"]),
-                memory=memory and max(memory - taken, 1),
-            )
+            own = replace(plan[part], replica=(index, given["replicas"]))
             started.append(runner := starter(parts[part].network, own))
             on_failure.callback(runner.close)
             source = drafter if drafter and part == "draft model" else target
             log.info("%s: %s", source.name, runner.summary)
             return runner
 
-        def spilled(runner: Any) -> int:
-            return devices.cpu_bytes(runner) if main.on_card else 0
-
-        main, replicas = plans[0][next(iter(parts))], []
+        main, replicas = plans[0][next(iter(parts))], list[ReplicaRunners]()
         for plan in plans:
+            if replicas and replicas[0].runner:  # A request may go to any copy.
+                plan["decoder"] = replace(plan["decoder"], context=replicas[0].runner.context)
             decoders = [start(devices.start, "decoder", plan, i) for i in range(given["replicas"])]
-            # A draft model gets the memory that the decoders have left.
-            taken = sum(decoder.memory_bytes - spilled(decoder) for decoder in decoders if decoder)
+            if (drafting := plan.get("draft model")) and drafting.memory:
+                # A draft model gets the memory that the decoders have left on its device.
+                taken = sum(decoder.device_bytes[drafting.device] for decoder in decoders)
+                plan["draft model"] = replace(drafting, memory=max(drafting.memory - taken, 1))
             replicas += [
                 ReplicaRunners(
                     decoder,
-                    start(devices.start, "draft model", plan, index, taken),
+                    start(devices.start, "draft model", plan, index),
                     start(devices.start_encoder, "encoder", plan, index),
                 )
                 for index, decoder in enumerate(decoders)
@@ -128,7 +124,7 @@ def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Model
             defaults=given["defaults"],
             parallel=given["parallel"],
             device=main.device,
-            cpu_bytes=sum(map(spilled, started)),
+            cpu_bytes=sum(each.device_bytes.get(CPU, 0) for each in started if main.on_card),
             weights=shared.weights,
             mmproj=given["mmproj"],
         )
@@ -164,7 +160,10 @@ def _refusing_failed_gpu() -> Iterator[None]:
     try:
         yield
     except DeviceError as error:
-        raise ModelError(f"the model could not be loaded: {error}") from None
+        raise ModelError(
+            f"the model could not be loaded: {error}. To keep more of it off the GPU, pass "
+            "--memory, --gpu-layers or --device cpu"
+        ) from None
 
 
 def _options_for(checkpoint: Checkpoint, place: devices.RunnerOptions) -> devices.RunnerOptions:

@@ -46,6 +46,10 @@ class PoolEntry(ABC):
         """The part of `weight_bytes` that it can do without, if the pool is too small for all."""
         return 0
 
+    def cache_bytes(self) -> int:
+        """What must be free beside `weight_bytes` before the load, as far as the pool allows."""
+        return 0
+
     def on_loaded(self, model: Model) -> None:  # noqa: B027
         """Called before any user gets the model."""
 
@@ -179,7 +183,7 @@ class ModelPool:
     def room_needed(self, entry: PoolEntry) -> int:
         """What must be free to load it: all of the pool's memory, if its weights are larger."""
         if (size := entry.weight_bytes()) <= self._memory:
-            return size
+            return int(min(size + entry.cache_bytes(), self._memory))
         self.check_size(entry, size - entry.pageable_bytes())
         return int(self._memory)
 
@@ -241,7 +245,7 @@ class ModelPool:
             model = entry.load()
             unless_kept.callback(model.close)
             if self._has_limits:
-                # The size of its KV cache is known only now. That memory is still untouched.
+                # The size of its KV cache is known only now. On the CPU, it is still untouched.
                 self._make_room(self.check_size(entry, model.memory_bytes))
             entry.on_loaded(model)
             with self._changed:

@@ -61,7 +61,12 @@ class DecoderRunner:
         self.min_chunk = self.max_rows if is_paged else 0
         self._footprint = _footprint(list(self.devices.values()))
         self.context, self.pages, self.window, self.window_pages, self.states = size
-        self.memory_bytes = options.charged(self._footprint.weights) + self._footprint.caches(size)
+        self.device_bytes = {
+            name: options.charged(device.weight_bytes) + _footprint([device]).caches(size)
+            for name, device in self.devices.items()
+        }
+        """The part of `memory_bytes` that is on each device."""
+        self.memory_bytes = sum(self.device_bytes.values())
         self.summary = f"{placed.summary}, context {self.context}, {self.device.cache_type} cache"
 
         rows = self.max_rows

@@ -69,7 +69,8 @@ class EncoderRunner:
             weights = sum(device.weight_bytes for device in group)
             check_weights(group[0].options, weights, group[0].memory)
         self.devices = placed.devices
-        self.memory_bytes = options.charged(placed.weight_bytes)
+        self.device_bytes = {n: options.charged(d.weight_bytes) for n, d in self.devices.items()}
+        self.memory_bytes = sum(self.device_bytes.values())
         self.summary = f"{placed.summary}, context {self.context}"
         self._pack_rows = min(device.pack_rows for device in self.devices.values())
         limits = StepLimits(max(self.context, self._pack_rows), self._pack_rows, self.context)

@@ -23,9 +23,9 @@ _CACHED_CONTEXTS, _CONTEXTS_ON_A_CARD = 8, 128
 
 A card serves more users, and has nothing else to do with its memory: there it may take half.
 """
-_INTEGRATED_CONTEXT = 16384
-"""An integrated GPU takes its whole cache from other programs' RAM at once, used or not. So by
-default it takes an eighth of the spare memory, unless one context of this length needs more."""
+GPU_CONTEXT, GPU_CONTEXT_SHARE = 16384, 0.75
+"""To reach this context, a GPU's cache may take this share of the spare memory. The rest is for
+more window pages and recurrent states."""
 _ONE_CHAT = 16
 """Windows, or states, that let a chat keep all that it may return to, and draft as well."""
 _MOST_WINDOWS, _MOST_STATES = 64, 128
@@ -171,9 +171,11 @@ def size_cache(
     def longest(room: int) -> int:
         return bisect_right(range(1, trained + 1), room, key=lambda n: cost(sequence(n)))
 
-    fitting, integrated = longest(spare // 2), limit and limit.integrated
-    if integrated:
-        fitting = min(fitting, max(longest(spare // 8), _INTEGRATED_CONTEXT))
+    # An integrated GPU takes its whole cache from other programs' RAM at once, used or not.
+    integrated = limit and limit.integrated
+    fitting = longest(spare // (8 if integrated else 2))
+    if options.on_card:
+        fitting = max(fitting, min(longest(int(GPU_CONTEXT_SHARE * spare)), GPU_CONTEXT))
     context = options.context or min(trained, options.cache_tokens or max(fitting, _LEAST_CONTEXT))
     tokens = max(context, options.cache_tokens or 0)
     size = sequence(tokens)._replace(context=context)
@@ -201,7 +203,8 @@ def size_cache(
         size = size._replace(pages=grown(size.pages, footprint.page, enough=enough, most=pages))
         if options.on_card and not integrated and footprint.page:  # 0 if every layer has a window
             pages = pages_for(_CONTEXTS_ON_A_CARD * (context + cross))
-            size = size._replace(pages=max(size.pages, min(pages, spare // 2 // footprint.page)))
+            most = size.pages + (spare // 2 - cost(size)) // footprint.page
+            size = size._replace(pages=max(size.pages, min(pages, most)))
     if size.window:
         span = _window_span(size.window)
         enough, most = _ONE_CHAT * span, _MOST_WINDOWS * span

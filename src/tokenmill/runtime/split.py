@@ -6,9 +6,10 @@ experts, of which a token reads only a few, and then whole layers. Both go from 
 """
 
 import logging
+import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import NamedTuple, cast
@@ -21,18 +22,27 @@ from tokenmill.graph.trace import CrossNetwork, trace_decoder, trace_encoder, tr
 from tokenmill.runtime import host
 from tokenmill.runtime.options import RunnerOptions
 from tokenmill.runtime.runner import OpenDevice, PlacedNetwork
-from tokenmill.runtime.sizing import Footprint, MemoryLimit, one_sequence
+from tokenmill.runtime.sizing import (
+    GPU_CONTEXT,
+    GPU_CONTEXT_SHARE,
+    Footprint,
+    MemoryLimit,
+    one_sequence,
+)
 
 log = logging.getLogger(__name__)
 
 CPU = "cpu"
 _MARGIN = 2**26
 """A GPU's free memory changes a little between planning and loading."""
+_FOR_THE_SYSTEM = 2**32
+"""An integrated GPU's memory cannot be swapped out, so it leaves this much RAM, or a quarter."""
 _LEAST_CACHE = 4096, 2
 """A context, and recurrent states. A model stays whole if a cache of this size fits beside it."""
-_AMPLE_CACHES = (16384, 32), (8192, 16)
+_AMPLE_CACHES = (GPU_CONTEXT, 32), (8192, 16)
 """A model that is split anyway gets the first of these that takes at most a quarter of the room."""
 _FILL_STEPS = 64
+"""Layers are spread by filling each GPU to 1/64 of its room, then to 2/64, until all fit."""
 
 
 class Offload(NamedTuple):
@@ -107,14 +117,13 @@ class _Sizes:
             return [0] * len(self._slots)
         network, options = cast(Network, self._network), self._options
         chosen = min(context, options.context or network.trained_context)
-        # Unless it is given one, it takes the context for which half of the spare memory suffices.
-        half, given = (one_sequence(options, network, n) for n in (chosen, options.context or 1))
-        return [
-            self._replicas
-            * (max(2 * slot.caches(half), slot.caches(given)) + states * own["state"])
-            for own in self._slots
-            for slot in [Footprint(0, own["page"], own["window_page"])]
-        ]
+        default, given = (one_sequence(options, network, n) for n in (chosen, options.context or 1))
+        rooms = []
+        for own in self._slots:
+            cost = Footprint(0, own["page"], own["window_page"]).caches
+            paged = max(math.ceil(cost(default) / GPU_CONTEXT_SHARE), cost(given))
+            rooms.append(self._replicas * (paged + states * own["state"]))
+        return rooms
 
     def layers(self, cut: _CpuShare, caches: Sequence[int]) -> list[int]:
         """What each layer takes if it is on this GPU."""
@@ -139,10 +148,12 @@ class Splitter:
         self,
         parts: Mapping[str, ModelPart],
         gpus: Sequence[str],
+        integrated: Collection[str],
         offload: Offload,
         open_device: OpenDevice,
     ) -> None:
-        self._parts, self._offload = parts, offload
+        """`integrated` are those of the `gpus` that use the host's memory."""
+        self._parts, self._integrated, self._offload = parts, integrated, offload
         self._main, *self._others = parts
         graphs = {name: _trace(part.network) for name, part in parts.items()}
         self._sizes = {
@@ -162,55 +173,83 @@ class Splitter:
         rooms = self._rooms({gpu: budget}, self._others)
         if self._asked.tables or sizes.least > rooms[gpu]:
             return None
-        return self._plan(Placement(), rooms, self._others, budget)
+        return self._plan(Placement(), rooms, self._others)
 
-    def divided(self, name: str, budget: int | None, integrated: Iterable[str]) -> Plan:
+    def copies(self, budget: int | None) -> list[Plan]:
+        """The whole model on every GPU, the tightest first, or nothing if one cannot hold it.
+
+        `budget` is for the GPUs together.
+        """
+        each = budget and budget // len(self._sizes)
+        gpus = sorted(self._sizes, key=lambda gpu: self._rooms({gpu: each}, self._others)[gpu])
+        plans = [plan for gpu in gpus if (plan := self.whole(gpu, each))]
+        return plans if len(plans) == len(gpus) else []
+
+    def divided(self, name: str, budget: int | None) -> Plan:
         """Over all the GPUs, and the CPU if need be. `budget` is for the GPUs together.
 
-        It logs what went where, under the model's `name`. `integrated` GPUs use the host's memory.
+        It logs what went where, under the model's `name`.
         """
-        free = {gpu: sizes[self._main].free for gpu, sizes in self._sizes.items()}
-        weights = dict(zip(free, self._offload.tensor_split or free.values(), strict=True))
-        total = sum(weights.values()) or 1
-        budgets = {gpu: budget and int(budget * share / total) for gpu, share in weights.items()}
+        shares = self._shares()
+        total = sum(shares.values()) or 1
+        budgets = {gpu: budget and int(budget * share / total) for gpu, share in shares.items()}
         beside = self._beside(budgets)
-        rooms = self._rooms(budgets, beside)
+        rooms, last = self._rooms(budgets, beside), [*budgets][-1]
         for cut, caches in self._attempts(sum(rooms.values())):
             sizes = {gpu: self._sizes[gpu][self._main].layers(cut, caches[gpu]) for gpu in rooms}
             homes = self._assign(sizes, rooms, cut.layers)
             if homes is not None:
                 break
         else:
-            room = max(*rooms.values(), 0) / 1e9
-            log.warning(
-                "%s runs on the CPU: %s has room for %.2f GB.", name, " or ".join(free), room
-            )
+            room = max(rooms[last], 0) / 1e9
+            log.warning("%s runs on the CPU: %s has room for only %.2f GB.", name, last, room)
             return {key: replace(part.options, device=CPU) for key, part in self._parts.items()}
 
         taken = Counter[str]()
         for layer, gpu in homes.items():
             taken[gpu] += sizes[gpu][layer]
-        shared = sum(
-            taken[gpu] + self._need(gpu, beside) * (gpu == [*rooms][-1]) for gpu in integrated
+        in_ram = sum(
+            self._reserved(gpu, beside if gpu == last else []) + taken[gpu]
+            for gpu in taken
+            if gpu in self._integrated
         )
-        if shared:
-            rooms = {CPU: host.usable_memory() - shared} | rooms
+        if in_ram:
+            rooms = {CPU: host.usable_memory() - in_ram} | rooms
         forced = cut != self._asked or beside != self._others
         summary = self._summary(cut, homes, taken, beside)
         log.log(logging.WARNING if forced else logging.INFO, "%s is split: %s.", name, summary)
-        return self._plan(self._placement(cut, homes), rooms, beside, budget)
+        return self._plan(self._placement(cut, homes), rooms, beside)
+
+    def _shares(self) -> dict[str, float]:
+        """The GPUs to use, with the user's proportions or else with their free memory."""
+        if self._offload.tensor_split:
+            return dict(zip(self._sizes, self._offload.tensor_split, strict=True))
+        free = {gpu: float(sizes[self._main].free) for gpu, sizes in self._sizes.items()}
+        # The last GPU gets the head, so one that is too full for it must not take part.
+        head = self._shape.layers(self._asked, self._shape.caches(*_LEAST_CACHE))[-1]
+        head += self._shape.adapters
+        return {gpu: free[gpu] for gpu in free if self._rooms({gpu: None}, [])[gpu] >= head} or free
 
     def _need(self, gpu: str, parts: Iterable[str]) -> int:
         return sum(self._sizes[gpu][name].least for name in parts)
+
+    def _reserved(self, gpu: str, beside: Sequence[str]) -> int:
+        """For the parts that are `beside` the first, and for the activations of all."""
+        overhead = sum(self._sizes[gpu][name].overhead for name in (self._main, *beside))
+        return overhead + self._need(gpu, beside)
 
     def _rooms(self, budgets: Mapping[str, int | None], beside: Sequence[str]) -> dict[str, int]:
         """Each GPU's bytes for the first part's weights and caches. The last has `beside` too."""
         rooms = {}
         for gpu, budget in budgets.items():
-            sizes, others = self._sizes[gpu], beside if gpu == [*budgets][-1] else []
-            overhead = sum(sizes[name].overhead for name in (self._main, *others))
-            free = sizes[self._main].free - overhead - _MARGIN
-            rooms[gpu] = min(free, free if budget is None else budget) - self._need(gpu, others)
+            others = beside if gpu == [*budgets][-1] else []
+            free = self._sizes[gpu][self._main].free
+            if gpu in self._integrated:
+                ram = host.usable_memory()
+                free = min(free, ram - min(_FOR_THE_SYSTEM, ram // 4))
+            rooms[gpu] = free - self._reserved(gpu, others) - _MARGIN
+            if budget is not None:
+                rooms[gpu] = min(rooms[gpu], budget - self._need(gpu, others))
         return rooms
 
     def _beside(self, budgets: Mapping[str, int | None]) -> list[str]:
@@ -270,21 +309,15 @@ class Splitter:
         tables = dict.fromkeys(self._shape.tables, CPU if cut.tables else layers[0])
         return Placement(layers, CPU if moved else None, frozenset(moved), tables)
 
-    def _plan(
-        self,
-        placement: Placement,
-        rooms: Mapping[str, int],
-        beside: Sequence[str],
-        budget: int | None,
-    ) -> Plan:
+    def _plan(self, placement: Placement, rooms: Mapping[str, int], beside: Sequence[str]) -> Plan:
         main, budgets = [*rooms][-1], {name: max(room, 1) for name, room in rooms.items()}
         options = self._parts[self._main].options
         plan = {self._main: replace(options, device=main, placement=placement, budgets=budgets)}
         for name in self._others:
             options = replace(self._parts[name].options, device=CPU, memory=None)
-            if name in beside:
-                rest = self._need(main, (other for other in beside if other != name))
-                options = replace(options, device=main, memory=budget and max(budget - rest, 1))
+            if name in beside:  # It may also have what the first part leaves of its room.
+                memory = budgets[main] + self._need(main, [name])
+                options = replace(options, device=main, memory=memory)
             plan[name] = options
         return plan
 
@@ -309,7 +342,7 @@ class Splitter:
             sizes, size = self._sizes[gpu][self._main], taken[gpu] + self._need(gpu, others)
             places.append(
                 f"{gpu} ({sizes.name}) has {held}, "
-                f"in {size / 1e9:.2f} GB of the {sizes.free / 1e9:.2f} GB that were free"
+                f"in up to {size / 1e9:.2f} GB of the {sizes.free / 1e9:.2f} GB that were free"
             )
         return "; ".join(places)
 

@@ -46,6 +46,8 @@ class ModelSpec:
     """The fields of `ServerSettings` that this model's preset overrides."""
     signature: Callable[[Model | None], str | None] = lambda _: None
     """Of this load of the model, or with None of the next: see `cli/control/signature.py`."""
+    cache_bytes: Callable[[], int] = lambda: 0
+    """See `PoolEntry.cache_bytes`."""
 
 
 class ModelProperties(NamedTuple):
@@ -128,6 +130,9 @@ class CatalogEntry(PoolEntry):
 
     def pageable_bytes(self) -> int:
         return self.spec.describe().pageable_bytes
+
+    def cache_bytes(self) -> int:
+        return self.spec.cache_bytes()
 
     def on_loaded(self, model: Model) -> None:
         if before := self._last_properties:  # Keep the scales that were set in /lora-adapters.

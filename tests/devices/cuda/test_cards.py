@@ -68,6 +68,15 @@ def test_the_memory_for_models_is_that_of_the_cards(monkeypatch):
     assert devices.memory_of("auto") == host.usable_memory()
 
 
+def test_an_integrated_card_may_have_the_systems_file_cache(monkeypatch):
+    install(monkeypatch, "13.0", [(12, 1)])
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda device: (3, 120))
+    monkeypatch.setattr(host, "available_memory", lambda: 110)
+    for integrated, free in (False, 3), (True, 110):
+        monkeypatch.setattr(card, "is_integrated", Mock(return_value=integrated))
+        assert gpus.free_bytes("cuda") == free
+
+
 def test_rocms_torch_offers_amd_cards_that_have_matrix_units(monkeypatch):
     install(monkeypatch, None, [(11, 0), (10, 3)], hip="7.0")
     first = gpus.find("cuda")

@@ -137,7 +137,8 @@ def _lines(verdict: "Verdict | None", figures: dict[str, Any]) -> list[str]:
                 for phase, (own, cpu) in figures["speeds"].items()
             ),
         ]
-    summary = f"passed, at {verdict.speedup:.2g} times the CPU's speed"
+    ratio = format(verdict.speedup, ".2g" if verdict.speedup < 10 else ".0f")
+    summary = f"passed, at {ratio} times the CPU's speed"
     if verdict.gpu.kind == "software":
         summary += ". It is a software renderer, which --device auto never takes"
     return [*lines, summary]

@@ -116,6 +116,8 @@ def free_bytes(device: "torch.device") -> int:
         return host.usable_memory()
     with reporting_failures():
         release()
+        if is_integrated(device) and not torch.version.hip:
+            return host.available_memory()  # CUDA would count the system's file cache as taken.
         return torch.cuda.mem_get_info(device)[0]
 
 
