@@ -18,6 +18,7 @@ from tests.scripted import HI, PATIENCE, ScriptedModel, tool
 from tokenmill.errors import TokenmillError
 from tokenmill.server.handling.bodies import RequestBody, _parse
 from tokenmill.server.middleware.uploads import MAX_BODY_BYTES
+from tokenmill.server.transport.connection import Connection
 from tokenmill.server.transport.listener import Server, bind
 
 if sys.version_info >= (3, 14):
@@ -141,6 +142,22 @@ def test_a_host_that_ends_in_sock_is_a_unix_socket(tmp_path):
         with pytest.raises(TokenmillError, match=r"cannot listen on x\.sock"):
             bind("x.sock", 8080)
         assert path.exists()
+
+
+def test_a_reply_to_a_closing_connection_is_no_error(serve, monkeypatch, caplog):
+    """When a client leaves, the transport closes one turn of the loop before uvicorn is told."""
+    receive = Connection.data_received
+
+    def receive_and_close(connection, data):
+        receive(connection, data)
+        connection._transport.close()
+
+    monkeypatch.setattr(Connection, "data_received", receive_and_close)
+    served = serve("red")
+    with pytest.raises(ConnectionError):
+        served.raw("/health")
+    served.close()
+    assert not caplog.records
 
 
 def test_a_client_that_resets_before_it_is_accepted_leaves_the_server_listening():

@@ -9,7 +9,7 @@ protocol, and finds where headers end with a parser of its own. Uvicorn takes su
 import asyncio
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import httptools
 import uvicorn
@@ -36,6 +36,20 @@ def reporting_to_connection(app: ASGIApp) -> ASGIApp:
     return wrapped
 
 
+class _DropWritesWhenClosing:
+    """Wraps a transport: uvicorn may write after a client has left, and winloop would raise."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+
 class Connection(asyncio.Protocol):
     """For uvicorn's `http` setting. The app must be wrapped by `reporting_to_connection`."""
 
@@ -55,7 +69,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
-        self._uvicorn.connection_made(transport)
+        self._uvicorn.connection_made(cast(asyncio.Transport, _DropWritesWhenClosing(transport)))
         self._reset_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
