@@ -109,6 +109,16 @@ def test_a_plan_serves_other_tokens_and_pages_but_no_other_place(vulkan, network
         np.testing.assert_array_equal(scores.logits(), expected[place])
 
 
+@pytest.mark.parametrize(
+    ("kind", "local", "free"), [("discrete", 8, 7), ("integrated", 20, 32), ("integrated", 96, 95)]
+)
+def test_an_integrated_gpu_has_the_hosts_memory_or_its_own(vulkan, monkeypatch, kind, local, free):
+    monkeypatch.setattr(card.host, "usable_memory", lambda: 32)
+    own = card.find(vulkan)._replace(kind=kind, total_bytes=local)
+    monkeypatch.setattr(card, "_heaps", lambda *_: [(local, local - 1, 1), (16, 16, 0)])
+    assert card.free_bytes(own) == free
+
+
 def test_closing_frees_all_memory(vulkan, network, calls):
     gc.collect()
     calls.clear()

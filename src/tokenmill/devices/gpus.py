@@ -29,10 +29,7 @@ class GpuInfo(NamedTuple):
 
     @property
     def uses_host_memory(self) -> bool:
-        """Firmware may set memory aside for an integrated GPU, which the system never sees. One
-        that has more than the system does must have such memory."""
-        has_own = self.total_bytes > host.usable_memory()
-        return self.kind == "software" or (self.kind == "integrated" and not has_own)
+        return host.shares_memory_with(self.kind, self.total_bytes)
 
 
 def found(interface: str) -> list[GpuInfo]:

@@ -56,6 +56,12 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def shares_memory_with(gpu_kind: str, gpu_bytes: int) -> bool:
+    """Firmware may set memory aside for an integrated GPU, which the system never sees. One that
+    has more than the system does must have such memory."""
+    return gpu_kind == "software" or (gpu_kind == "integrated" and gpu_bytes <= usable_memory())
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that could be taken now, without making other programs swap."""
     if sys.platform != "linux":

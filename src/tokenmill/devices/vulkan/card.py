@@ -83,11 +83,10 @@ def find(name: str) -> Card:
 
 
 def free_bytes(card: Card) -> int:
-    """A discrete card's own memory. Any other kind draws on the host's."""
     heaps = _heaps(card.handle, card.extensions)
-    if card.kind == "discrete":
-        return max(free for _, free, flags in heaps if flags & _LOCAL_HEAP)
-    return min(sum(free for _, free, _ in heaps), host.usable_memory())
+    if host.shares_memory_with(card.kind, card.total_bytes):
+        return min(sum(free for _, free, _ in heaps), host.usable_memory())
+    return max(free for _, free, flags in heaps if flags & _LOCAL_HEAP)
 
 
 def features(with_matrices: bool) -> Struct:

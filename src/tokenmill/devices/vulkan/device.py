@@ -19,6 +19,7 @@ from tokenmill.graph import lora
 from tokenmill.graph.graph import Node
 from tokenmill.graph.ops import Attention, Cache, Formula, Kind, Linear, MatMul, Rotary
 from tokenmill.graph.tensor import Bytes, Tensor
+from tokenmill.runtime import host
 from tokenmill.runtime.batch import Move
 from tokenmill.runtime.device import Device, Shard
 from tokenmill.runtime.options import RunnerOptions
@@ -54,7 +55,7 @@ class VulkanDevice(Device[Any]):
             4 * a.rows * (a.shape[1] + b.rows) for _, a, b, _ in lora.updates(self.formats)
         )
         self.weight_bytes = self.weights.bytes + adapters * options.replica[1]
-        integrated = own.kind != "discrete"
+        integrated = host.shares_memory_with(own.kind, own.total_bytes)
         self.memory = MemoryLimit(self.weights.memory, self._activation_bytes(), integrated)
         self.name = f"{own.name} on Vulkan"
         units = own.subgroup_size, own.int8_matrices, own.f16_matrices
@@ -67,8 +68,9 @@ class VulkanDevice(Device[Any]):
         shard = self.shard
         widths = [c.heads * c.shape[-1] for c in shard.caches if isinstance(c, Attention)]
         widths += [2 * matrix.shape[-1] for matrix in shard.matrices]  # gate and up, side by side
-        floats = 2 * shard.vocab_size + PARTIAL_FLOATS + 5 * max(widths, default=0)
-        return 4 * self.max_rows * floats + 2**28
+        rows = self.pack_rows if shard.is_encoder else self.max_rows
+        logits = 0 if shard.is_encoder else shard.vocab_size
+        return 4 * rows * (2 * logits + PARTIAL_FLOATS + 5 * max(widths, default=0)) + 2**28
 
     @cached_property
     def stream(self) -> GpuStream:
