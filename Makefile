@@ -25,11 +25,15 @@ test-rounding: $(VENV)/.has-test
 test-arm: $(VENV)/.has-test
 	tests/on_arm.sh $(BIN)/python build/arm $(ARGS)
 
-# The first line installs lavapipe. Then it runs with two sizes of subgroup at a time.
+# The first line installs lavapipe. Then two sizes of subgroup run side by side. Three slow files
+# gain little from a second size, so each is left out at one.
+test-vulkan: ON_LAVAPIPE = tests/vulkan/on_lavapipe.sh build/lavapipe
+test-vulkan: PYTEST = $(ON_LAVAPIPE) $(BIN)/pytest tests/vulkan $(ARGS)
 test-vulkan: $(VENV)/.has-test
-	tests/vulkan/on_lavapipe.sh build/lavapipe true
-	printf '%s\n' 8 16 | xargs -t -P 2 -I {} env SUBGROUP={} \
-		tests/vulkan/on_lavapipe.sh build/lavapipe $(BIN)/pytest tests/vulkan $(ARGS)
+	$(ON_LAVAPIPE) true
+	printf '%s\n' "SUBGROUP=16 $(PYTEST) --ignore-glob '*/test_schedules.py'" \
+		"SUBGROUP=8 $(PYTEST) --ignore-glob '*/test_splitting.py' --ignore-glob '*_shapes.py'" | \
+		xargs -t -P 2 -L 1 env
 
 test-windows: $(VENV)/.has-test
 	tests/on_windows.sh $(BIN)/uv build/windows $(ARGS)

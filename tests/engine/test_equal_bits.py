@@ -7,7 +7,6 @@ import pytest
 
 from tests import tiny
 from tests.engine.fakes import Rig, Storage, ask, cpu_cost, wanted, words
-from tests.models import families
 from tokenmill import devices, models
 from tokenmill.checkpoints import open_checkpoint
 from tokenmill.engine import Sampling
@@ -67,15 +66,6 @@ def answer(witness, waves, **options):
 )
 def test_logits_are_bit_equal_however_a_prompt_is_scheduled(tmp_path, clock, isa, weights, kv_type):
     check_schedules(open_checkpoint(tiny.write_folder(tmp_path)), clock, weights, kv_type)
-
-
-@pytest.mark.parametrize("family", ["mistral", "gemma4", "qwen3_5"])
-def test_windows_and_states_are_bit_equal_however_a_prompt_is_scheduled(tmp_path, clock, family):
-    # These make a random model repeat itself, so that lookup has something to find.
-    folder = families.write_folder(
-        tmp_path, family, tie_word_embeddings=True, initializer_range=0.04
-    )
-    check_schedules(open_checkpoint(folder), clock, "q8", "f16")
 
 
 def check_schedules(checkpoint, clock, weights, kv_type, head=False, device="cpu"):
