@@ -4,12 +4,13 @@ It knows a BPE or WordPiece tokenizer by a hash of its tokens, so those are publ
 """
 
 import shutil
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import errors, hf_hub_download
 
 from benchmarks import llama_tree
 from tests import tiny
@@ -20,11 +21,9 @@ TEXT = "The Sky is blue,  said the user: café ☃☃ 12345\n\n  thinking"
 
 
 def _published(repo, folder):
-    names = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-    source = Path(snapshot_download(repo, allow_patterns=[*names, "config.json"]))
-    for name in names:
-        if (source / name).exists():
-            shutil.copyfile(source / name, folder / name)
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        with suppress(errors.RemoteEntryNotFoundError):
+            shutil.copyfile(hf_hub_download(repo, name), folder / name)
 
 
 def smollm(folder):

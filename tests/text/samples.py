@@ -9,12 +9,12 @@ import gguf
 import numpy as np
 import tokenizers
 import transformers
-from huggingface_hub import snapshot_download
 from hypothesis import settings
 from hypothesis import strategies as st
 from transformers.tokenization_utils_base import generate_merges
 
 from tests import tiny
+from tokenmill.checkpoints import hub
 from tokenmill.checkpoints.folder import parse_folder
 from tokenmill.checkpoints.gguf.header import Metadata
 from tokenmill.checkpoints.gguf.tokenizer import read_vocabulary
@@ -47,7 +47,7 @@ def ours(theirs, **settings):
 
 @cache
 def smol_folder():
-    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+    return hub.fetch(SMOL, quant=None, families=())
 
 
 @cache
