@@ -4,26 +4,29 @@ It knows a BPE or WordPiece tokenizer by a hash of its tokens, so those are publ
 """
 
 import shutil
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import transformers
-from huggingface_hub import errors, hf_hub_download
 
 from benchmarks import llama_tree
 from tests import tiny
 from tests.text import samples
+from tokenmill.checkpoints import hub
 from tokenmill.checkpoints.gguf.header import read_header
 
 TEXT = "The Sky is blue,  said the user: café ☃☃ 12345\n\n  thinking"
 
 
 def _published(repo, folder):
-    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
-        with suppress(errors.RemoteEntryNotFoundError):
-            shutil.copyfile(hf_hub_download(repo, name), folder / name)
+    def copy(files, get):
+        names = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"}
+        for name in names.intersection(files):
+            shutil.copyfile(get(name), folder / name)
+        return get("config.json").parent
+
+    hub.fetch(repo, quant=None, families=(), gather=copy)
 
 
 def smollm(folder):
