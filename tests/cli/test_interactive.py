@@ -143,6 +143,13 @@ def test_a_message_that_does_not_fit_leaves_the_chat_open(model, capsys):
     assert "Shorten the message." in err and "/undo" not in err
 
 
+def test_set_turns_truncation_off_and_on(model, capsys):
+    turns = "".join(f"{str(number) * 70}\r" for number in range(10))
+    *_, last = converse(model, f"/set truncate false\r{turns}/set truncate true\rHi\r{CTRL_D}")
+    assert "make room with /undo" in capsys.readouterr().err
+    assert "Hi" in last and "0" * 70 not in last
+
+
 def test_retry_sends_a_message_that_failed_and_keeps_the_answer_before_it(model):
     _, second, again = converse(model, f"one\r/image {__file__}\rtwo\r/retry\r/retry\r{CTRL_D}")
     assert second == again and second.endswith("red green blue\nuser\ntwo\nassistant\n")

@@ -210,7 +210,7 @@ def test_a_worker_on_its_way_to_sleep_joins_the_next_program(monkeypatch):
 
 def test_idle_workers_go_to_sleep():
     outputs(start(network(), threads=3), [1])
-    for _ in range(100):
+    for _ in range(600):  # On a busy machine, each of a worker's yields can last a time slice.
         before = time.process_time()
         time.sleep(0.1)
         if time.process_time() - before < 0.005:

@@ -143,7 +143,9 @@ _FLAGS = {
 }
 
 # What `/set parameter` takes beside ANSWER: options that have no flag, and Ollama's names.
-_PARAMETERS = _declared("presence_penalty", "frequency_penalty", "typical_p", "repeat_last_n")
+_PARAMETERS = _declared(
+    "presence_penalty", "frequency_penalty", "typical_p", "repeat_last_n", "truncate"
+)
 _OLLAMA_NAMES = {"num_predict": "max_tokens", "think": "enable_thinking"}
 
 
