@@ -123,17 +123,18 @@ def test_shifted_caches_that_the_budget_cannot_hold_are_computed_again(loaded, m
     expected, scheduler = loaded.generate([5] * 200, **options), loaded.engine._scheduler
     monkeypatch.setattr(scheduler.cache, "bytes_of", lambda table: 1 << 40)
     monkeypatch.setattr(budget.shared, "limit", 1 << 30)
-    stream = loaded.stream([5] * 200, **options)
+    step, swapped = loaded.engine._loop._step, []
 
-    def preempt_all():
-        streams = [*scheduler.decoding]
-        for sequence in streams if len(streams) == 3 else ():
-            scheduler.evict(sequence)
-        return len(streams) == 3 and sum(bool(sequence.swapped) for sequence in streams)
+    def step_and_preempt_all_once():
+        step()
+        if len(streams := [*scheduler.decoding]) == 3 and not swapped:
+            for sequence in streams:
+                scheduler.evict(sequence)
+            swapped.extend(bool(sequence.swapped) for sequence in streams)
 
-    while not (copies := loaded.engine._loop.call(preempt_all)):
-        assert loaded.engine.busy
-    assert copies == 1 and stream.answer().choices == expected.choices
+    monkeypatch.setattr(loaded.engine._loop, "_step", step_and_preempt_all_once)
+    assert loaded.generate([5] * 200, **options).choices == expected.choices
+    assert sorted(swapped) == [False, False, True]
 
 
 @pytest.mark.parametrize(
