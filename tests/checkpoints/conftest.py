@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests import tiny
-from tests.checkpoints.mock_hub import hub  # noqa: F401
+from tests.checkpoints.mock_hub import hub, links  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

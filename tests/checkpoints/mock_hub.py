@@ -154,3 +154,13 @@ def go_offline(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setattr(Handler, "reply", refuse)
+
+
+@pytest.fixture(params=[True, False], ids=["links", "no links"])
+def links(request, monkeypatch):
+    """Whether the hub's client makes symbolic links. Windows lets few users make them."""
+    if request.param and huggingface_hub.constants.HF_HUB_DISABLE_SYMLINKS:
+        pytest.skip("needs symbolic links")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_SYMLINKS", not request.param)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_SYMLINKS_WARNING", True)
+    return request.param

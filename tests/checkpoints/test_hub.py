@@ -156,7 +156,7 @@ def test_a_listing_of_version_1_vouches_for_a_model_offline(hub, tmp_path):
             open_checkpoint("org/m")
 
 
-def test_damage_to_downloaded_weights_is_refused_until_they_are_fetched_again(hub):
+def test_damage_to_downloaded_weights_is_refused_until_they_are_fetched_again(hub, links):
     opened = open_checkpoint("org/m")
     fingerprint, blob = opened.fingerprint, opened.weight_files[-1].resolve()
     blob.write_bytes(blob.read_bytes()[:-64] + bytes(64))
@@ -164,6 +164,12 @@ def test_damage_to_downloaded_weights_is_refused_until_they_are_fetched_again(hu
         open_checkpoint("org/m").fingerprint  # noqa: B018
     blob.unlink()
     assert open_checkpoint("org/m").fingerprint == fingerprint
+
+
+def test_weights_that_arrive_damaged_are_refused(hub, links):
+    hub.damaging = {name for name in hub.files if name.endswith(".safetensors")}
+    with pytest.raises(ModelError, match="SHA-256 is not the published one"):
+        open_checkpoint("org/m").fingerprint  # noqa: B018
 
 
 def test_a_damaged_listing_is_fetched_again(hub, tmp_path):

@@ -14,7 +14,7 @@ import pytest
 import tokenmill
 from tests import tiny
 from tests.checkpoints.conftest import original, sharded  # noqa: F401
-from tests.checkpoints.mock_hub import files_of, go_offline, hub  # noqa: F401
+from tests.checkpoints.mock_hub import files_of, go_offline, hub, links  # noqa: F401
 from tests.cli.test_run_in_server import server
 from tests.scripted import PATIENCE, ScriptedModel
 from tokenmill import cli, storage
@@ -62,16 +62,6 @@ def run(capsys):
         return out + err
 
     return run
-
-
-@pytest.fixture(params=[True, False], ids=["links", "no links"])
-def links(request, monkeypatch):
-    """Whether the hub's client makes symbolic links. Windows lets few users make them."""
-    if request.param and huggingface_hub.constants.HF_HUB_DISABLE_SYMLINKS:
-        pytest.skip("needs symbolic links")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_SYMLINKS", not request.param)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_SYMLINKS_WARNING", True)
-    return request.param
 
 
 def names():

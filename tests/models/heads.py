@@ -60,10 +60,10 @@ class MultiToken:
         _randomize(self.head.layers, config)
 
     def save(self, path):
-        from safetensors.torch import load_file, save_file
+        from safetensors.torch import load, save_file
 
         self.model.save_pretrained(path)
-        tensors = load_file(path / "model.safetensors")
+        tensors = load((path / "model.safetensors").read_bytes())  # Windows locks a mapped file.
         for name, values in self.head.layers[0].state_dict().items():
             part, rest = name.split(".", 1)
             at = self._names[part].format(self.model.config.num_hidden_layers)

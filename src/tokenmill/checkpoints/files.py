@@ -222,13 +222,29 @@ def file_hash(stamp: Stamp) -> bytes:
 
 
 def verified_hash(path: Path, stamp: Stamp) -> bytes:
-    """As `file_hash`, but raise if a downloaded file no longer has the hash that it is named by."""
+    """As `file_hash`, but raise if a downloaded file does not have its published hash."""
     digest = file_hash(stamp)
-    with reading(path):
-        stored = path.parent / path.readlink() if path.is_symlink() else path
-    if (blob := _BLOB.search(stored.as_posix())) and blob[1] != digest.hex():
+    if _published_hash(path) not in (None, digest.hex()):
         raise ModelError(
             f"{path} is damaged: its SHA-256 is not the published one. "
             f"Delete {stamp.path} and download it again"
         )
     return digest
+
+
+def record_published_hash(path: Path, sha256: str) -> None:
+    """For a download that is not named by its hash, as in a cache without symbolic links."""
+    storage.read_or_build(_published_record(path), sha256.encode)
+
+
+def _published_hash(path: Path) -> str | None:
+    with reading(path):
+        stored = path.parent / path.readlink() if path.is_symlink() else path
+    if blob := _BLOB.search(stored.as_posix()):
+        return blob[1]
+    record = storage.read(_published_record(path))
+    return None if record is None else record.decode()
+
+
+def _published_record(path: Path) -> Path:
+    return storage.cache_path("hashes", "published", os.path.realpath(path))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tokenmill import storage
 from tokenmill.checkpoints import naming
-from tokenmill.checkpoints.files import read_json, unknown_architecture
+from tokenmill.checkpoints.files import read_json, record_published_hash, unknown_architecture
 from tokenmill.errors import ModelError
 
 if TYPE_CHECKING:
@@ -310,12 +310,24 @@ def download(
         path = Path(
             api().hf_hub_download(id, name, revision=revision, cache_dir=cache, tqdm_class=bar)
         )
+        if name.lower().endswith((".safetensors", ".gguf")) and not path.is_symlink():
+            _record_hash(id, name, path)
         if families and name == "config.json":
             check_config(repo, path.parent, families)
         return path
 
     with readable_errors(repo):
         return gather(files, get)
+
+
+def _record_hash(id: str, name: str, path: Path) -> None:
+    """The hub gives a large file's SHA-256 as its ETag, and a small one's shorter hash in git."""
+    from huggingface_hub import hf_hub_url
+
+    snapshot = path.parents[name.count("/")]  # It is named by its commit.
+    etag = api().get_hf_file_metadata(url=hf_hub_url(id, name, revision=snapshot.name)).etag
+    if etag and len(etag) == 64:
+        record_published_hash(path, etag)
 
 
 def _reporting_bar(report: Callable[[int], None]) -> type:

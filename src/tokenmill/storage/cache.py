@@ -105,15 +105,25 @@ def write_whole(path: Path, chunks: Iterable[bytes | memoryview]) -> bool:
 
 def read_or_build(path: Path, build: Callable[[], bytes]) -> bytes:
     """Return the cached content if its checksum matches. Otherwise call `build` and cache that."""
-    name = path.name.encode()  # In the checksum, so that a renamed entry is rejected.
+    if (content := read(path)) is None:
+        content = build()
+        write_whole(path, [_entry_checksum(path, content), content])
+    return content
+
+
+def read(path: Path) -> bytes | None:
+    """The content that `read_or_build` has cached, or None if it is missing or damaged."""
     with suppress(OSError):
         stored = path.read_bytes()
-        if stored[:4] == checksum(name + stored[4:]):
+        if stored[:4] == _entry_checksum(path, stored[4:]):
             mark_used(path)
             return stored[4:]
-    content = build()
-    write_whole(path, [checksum(name + content), content])
-    return content
+    return None
+
+
+def _entry_checksum(path: Path, content: bytes) -> bytes:
+    """It covers the name too, so that a renamed entry is rejected."""
+    return checksum(path.name.encode() + content)
 
 
 def checksum(content: bytes | memoryview) -> bytes:
