@@ -38,7 +38,14 @@ class _List(NamedTuple):
     target: NDArray[Any]
     """The same memory, as the host sees it."""
     compute: Callable[[Step], Any]
-    by_outline: bool
+
+
+class _Plan(NamedTuple):
+    """All that a step's outline decides, ready to be copied."""
+
+    outline: object
+    copies: list[tuple[memoryview, bytes]]
+    bounds: dict[Hashable, int]
 
 
 class StepLists:
@@ -46,26 +53,35 @@ class StepLists:
         self._arena, self._limits = Arena(gpu, "upload"), limits
         self._lists: dict[Hashable, _List] = {}
         self._counts: dict[Hashable, Callable[[Step], int]] = {}
-        self._bounds: dict[Hashable, int] = {}
-        self._planned: tuple[object, dict[Hashable, Any]] = None, {}
+        self._by_outline: list[_List] = []
+        self._by_contents: list[_List] = []
+        self._plan = self._written = _Plan(None, [], {})
+        self._is_adapted = False
 
     def plan(self, step: Step) -> None:
         """Works out the lists for a step that may come. The card's are left as they are."""
-        lists = ((key, each) for key, each in self._lists.items() if each.by_outline)
-        self._planned = step.outline, {k: np.asarray(each.compute(step)) for k, each in lists}
+        copies = []
+        for each in self._by_outline:
+            if len(values := np.asarray(each.compute(step), each.target.dtype)):
+                copies.append((each.target[: len(values)].data.cast("B"), values.tobytes()))
+        counts = ((key, count(step)) for key, count in self._counts.items())
+        bounds = {key: n and 1 << (n - 1).bit_length() for key, n in counts}
+        self._plan = _Plan(step.outline, copies, bounds)
 
     def write(self, step: Step) -> None:
-        outline, planned = self._planned
-        planned = planned if outline and outline == step.outline else {}
-        for key, each in self._lists.items():
-            if len(values := planned[key] if key in planned else each.compute(step)):
+        if not self._plan.outline or self._plan.outline != step.outline:
+            self.plan(step)
+        self._written = self._plan
+        for target, content in self._written.copies:
+            target[:] = content
+        for each in self._by_contents:
+            if len(values := each.compute(step)):
                 each.target[: len(values)] = values
-        for key, count in self._counts.items():
-            self._bounds[key] = (n := count(step)) and 1 << (n - 1).bit_length()
+        self._is_adapted = any(entry.adapters for entry in step.entries)
 
     def size(self) -> Hashable:
         """Steps of one size have the same grids."""
-        return tuple(self._bounds.values())
+        return self._is_adapted, *self._written.bounds.values()
 
     # For the grids.
 
@@ -93,7 +109,7 @@ class StepLists:
         return self._bound(("stretches", most), count)
 
     def is_adapted(self) -> Bound:
-        return self._bound("adapted", lambda step: any(entry.adapters for entry in step.entries))
+        return lambda: self._is_adapted
 
     # For the kernels.
 
@@ -224,7 +240,7 @@ class StepLists:
 
     def _bound(self, key: Hashable, count: Callable[[Step], int]) -> Bound:
         self._counts.setdefault(key, count)
-        return lambda: self._bounds[key]
+        return lambda: self._written.bounds[key]
 
     def _list(
         self,
@@ -240,7 +256,8 @@ class StepLists:
             count = (length or self._limits.capacity(rows)) * max(width, 1)
             array = self._arena.take(count * np.dtype(dtype).itemsize).holding(dtype, width)
             target = mapped(array, count, dtype).reshape((-1, width) if width else -1)
-            self._lists[key] = _List(array, target, compute, name not in _BY_CONTENTS)
+            self._lists[key] = new = _List(array, target, compute)
+            (self._by_contents if name in _BY_CONTENTS else self._by_outline).append(new)
         return self._lists[key].array
 
 
