@@ -40,7 +40,7 @@ class _List(NamedTuple):
     compute: Callable[[Step], Any]
 
 
-class _Plan(NamedTuple):
+class _PlannedStep(NamedTuple):
     """All that a step's outline decides, ready to be copied."""
 
     outline: object
@@ -55,7 +55,7 @@ class StepLists:
         self._counts: dict[Hashable, Callable[[Step], int]] = {}
         self._by_outline: list[_List] = []
         self._by_contents: list[_List] = []
-        self._plan = self._written = _Plan(None, [], {})
+        self._plan = self._written = _PlannedStep(None, [], {})
         self._is_adapted = False
 
     def plan(self, step: Step) -> None:
@@ -66,7 +66,7 @@ class StepLists:
                 copies.append((each.target[: len(values)].data.cast("B"), values.tobytes()))
         counts = ((key, count(step)) for key, count in self._counts.items())
         bounds = {key: n and 1 << (n - 1).bit_length() for key, n in counts}
-        self._plan = _Plan(step.outline, copies, bounds)
+        self._plan = _PlannedStep(step.outline, copies, bounds)
 
     def write(self, step: Step) -> None:
         if not self._plan.outline or self._plan.outline != step.outline:
