@@ -113,7 +113,7 @@ class Pull:
                     new.hardlink_to(old)
 
     def _checked(self, path: Path, name: str) -> Path:
-        """A load checks weights against their blob's name. Without links, there is no such name."""
+        """Without links, only an evictable record gives a load the hash, so check it now too."""
         if name in self.model.weights and not path.is_symlink() and not self._is_same(path, name):
             path.unlink()
             raise ModelError(f"{name} arrived damaged, with another hash: pull it again")
